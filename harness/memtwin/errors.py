@@ -1,0 +1,17 @@
+"""The errors that memtwin raises on purpose."""
+
+
+class MemtwinError(Exception):
+    """Something the user can act on. The message names the cause and the way out."""
+
+    exit_status = 2
+
+
+class InputError(MemtwinError):
+    """A job, case or option is wrong."""
+
+
+class ProbeError(MemtwinError):
+    """A probe could not run."""
+
+    exit_status = 3

@@ -1,0 +1,114 @@
+"""The one result type that the twin and the probes return. docs/figures.md defines every field."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
+
+from memtwin.errors import InputError
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleRow:
+    """One module of one model chunk. `parameters` and `activation_bytes` leave its children out, so rows add up."""
+
+    chunk: int
+    path: str
+    type: str
+    parameters: int
+    activation_bytes: int
+    forward_peak_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A moment of the training step. `module` is absent outside the model's modules."""
+
+    phase: str
+    module: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SourceLine:
+    """Memory that one line of Megatron or TE allocated and that is alive at the peak."""
+
+    line: str
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class RankProfile:
+    """One rank's memory in bytes. None stands for a figure that cannot be known."""
+
+    rank: int
+    stage: int | None = None
+    parameters: int | None = None
+    resident_bytes: int | None = None
+    first_step_peak_bytes: int | None = None
+    peak_bytes: int | None = None
+    peak_at: Place | None = None
+    at_peak: Mapping[str, int] | None = None
+    reserved_peak_bytes: int | None = None
+    out_of_memory_in_step: int | None = None
+    micro_batches: int | None = None
+    peak_lines: Sequence[SourceLine] | None = None
+    modules: Sequence[ModuleRow] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        known = {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}
+        if self.peak_at:
+            known["peak_at"] = {name: value for name, value in asdict(self.peak_at).items() if value is not None}
+        for name in known.keys() & {"peak_lines", "modules"}:
+            known[name] = [asdict(row) for row in known[name]]
+        return known
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        known = dict(stored)
+        if "peak_at" in known:
+            known["peak_at"] = Place(**known["peak_at"])
+        for name, row_type in (("peak_lines", SourceLine), ("modules", ModuleRow)):
+            if name in known:
+                known[name] = tuple(row_type(**row) for row in known[name])
+        return cls(**known)
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """The memory of some ranks of one job, and the evidence it rests on: `twin`, `trace` or `cuda`."""
+
+    evidence: str
+    gpu: str
+    ranks: Sequence[RankProfile]
+    versions: Mapping[str, str] = field(default_factory=dict)
+    unmodelled: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    system: str = "megatron"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        return {
+            "schema": SCHEMA,
+            "system": self.system,
+            "evidence": self.evidence,
+            "gpu": self.gpu,
+            "versions": dict(self.versions),
+            "ranks": [rank.to_dict() for rank in self.ranks],
+            "unmodelled": list(self.unmodelled),
+            "warnings": list(self.warnings),
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        if stored.get("schema") != SCHEMA:
+            raise InputError(f"This memtwin reads profiles of schema {SCHEMA}, not {stored.get('schema')!r}.")
+        return cls(
+            evidence=stored["evidence"],
+            gpu=stored["gpu"],
+            ranks=tuple(RankProfile.from_dict(rank) for rank in stored["ranks"]),
+            versions=dict(stored["versions"]),
+            unmodelled=tuple(stored["unmodelled"]),
+            warnings=tuple(stored["warnings"]),
+            system=stored["system"],
+        )
