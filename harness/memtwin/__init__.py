@@ -1,0 +1,35 @@
+"""Predicts each GPU's memory in a Megatron-Core training job, and checks the prediction against the real model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from memtwin.analysis.compare import compare
+    from memtwin.errors import MemtwinError
+    from memtwin.job import Job, load_job
+    from memtwin.probes import measure
+    from memtwin.profile import Profile
+    from memtwin.twin import estimate
+
+__all__ = ["Job", "MemtwinError", "Profile", "compare", "estimate", "load_job", "measure"]
+
+# Each name is imported on first use, so that a command pays only for what it runs.
+_HOMES = {
+    "Job": "job",
+    "MemtwinError": "errors",
+    "Profile": "profile",
+    "compare": "analysis.compare",
+    "estimate": "twin",
+    "load_job": "job",
+    "measure": "probes",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
