@@ -1,0 +1,1 @@
+"""Holds the twin against a probe: compare one job, validate many, summarize the errors."""

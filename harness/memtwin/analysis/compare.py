@@ -1,0 +1,182 @@
+"""Compares an estimate with a measurement, figure by figure."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from memtwin.errors import InputError
+from memtwin.profile import ModuleRow, Profile, RankProfile
+
+SLACK_BYTES = 64 * 1024
+"""A difference of this many bytes passes whatever its percentage."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    """The largest passing errors, as fractions. Parameters are always exact."""
+
+    peak: float
+    activations: float
+
+
+TOLERANCES = {"trace": Tolerance(peak=0.0025, activations=0.001), "cuda": Tolerance(peak=0.01, activations=0.02)}
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """One figure of one rank, from both sides."""
+
+    rank: int
+    quantity: str
+    """A field of the profile, or `modules`: how many modules of the type there are."""
+    estimated: int | None
+    measured: int | None
+    tolerance: float | None = None
+    """None for a figure that is reported and not judged."""
+    module_type: str | None = None
+    """None for a figure of the whole rank."""
+    module: str | None = None
+    """The module of that type that differs most."""
+    problem: str | None = None
+    """A disagreement that fails the check whatever its error."""
+
+    @property
+    def difference(self) -> int | None:
+        return None if self.estimated is None or self.measured is None else self.estimated - self.measured
+
+    @property
+    def error(self) -> float | None:
+        """`estimated / measured - 1`; infinite where only the twin has any."""
+        if not self.difference:
+            return None if self.difference is None else 0.0
+        return self.difference / self.measured if self.measured else math.inf
+
+    @property
+    def negligible(self) -> bool:
+        return abs(self.difference or 0) <= (SLACK_BYTES if self.quantity.endswith("_bytes") else 0)
+
+    @property
+    def passed(self) -> bool:
+        if self.problem:
+            return False
+        return self.tolerance is None or self.negligible or abs(self.error or 0) <= self.tolerance
+
+    @property
+    def severity(self) -> tuple[bool, bool, float]:
+        """Sorts failures highest, then differences past the slack, each by the size of the error."""
+        return not self.passed, not self.negligible, abs(self.error or 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """Every check of one job, and the evidence they rest on."""
+
+    evidence: str
+    checks: Sequence[Check]
+
+    @property
+    def failures(self) -> list[Check]:
+        """The checks that did not pass, worst first."""
+        failed = [check for check in self.checks if not check.passed]
+        return sorted(failed, key=lambda check: check.severity, reverse=True)
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+def compare(estimate: Profile, measured: Profile) -> Comparison:
+    """Hold the twin's profile of a job against a probe's, with the tolerances of that probe."""
+    if measured.evidence not in TOLERANCES:
+        raise InputError(
+            f"compare takes the estimate, then a measurement by {' or '.join(TOLERANCES)}; "
+            f"its second profile rests on {measured.evidence!r}."
+        )
+    tolerance = TOLERANCES[measured.evidence]
+    ours, theirs = ({rank.rank: rank for rank in profile.ranks} for profile in (estimate, measured))
+    checks: list[Check] = []
+    for rank in sorted(ours.keys() | theirs.keys()):
+        checks += _rank_checks(ours.get(rank, RankProfile(rank)), theirs.get(rank, RankProfile(rank)), tolerance)
+    return Comparison(measured.evidence, tuple(checks))
+
+
+def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> Iterator[Check]:
+    problem = None
+    if real.out_of_memory_in_step is not None:
+        problem = f"the probe ran out of memory in step {real.out_of_memory_in_step}"
+    elif twin.peak_bytes is None or real.peak_bytes is None:
+        problem = f"the {'twin' if twin.peak_bytes is None else 'probe'} has no figures for this rank"
+    yield Check(real.rank, "peak_bytes", twin.peak_bytes, real.peak_bytes, tolerance.peak, problem=problem)
+    if problem:
+        return
+    for quantity, limit in (("first_step_peak_bytes", None), ("resident_bytes", None), ("parameters", 0.0)):
+        yield Check(real.rank, quantity, getattr(twin, quantity), getattr(real, quantity), limit)
+    yield from _module_checks(real.rank, twin.modules or (), real.modules or (), tolerance)
+
+
+Rows = dict[tuple[int, str], ModuleRow]
+
+
+def _module_checks(
+    rank: int, twin: Sequence[ModuleRow], real: Sequence[ModuleRow], tolerance: Tolerance
+) -> Iterator[Check]:
+    ours, theirs = ({(row.chunk, row.path): row for row in rows} for rows in (twin, real))
+    by_type: defaultdict[str, tuple[Rows, Rows]] = defaultdict(lambda: ({}, {}))
+    for side, rows in enumerate((ours, theirs)):
+        for key, row in rows.items():
+            by_type[row.type][side][key] = row
+
+    for module_type, (mine, yours) in sorted(by_type.items()):
+        check = partial(Check, rank, module_type=module_type)
+        strays = [key for key in mine | yours if key not in mine or key not in yours]
+        problem = _stray(ours.get(strays[0]), theirs.get(strays[0])) + _more(len(strays)) if strays else None
+        yield check("modules", len(mine), len(yours), 0.0, problem=problem)
+
+        pairs = [(row, yours[key]) for key, row in mine.items() if key in yours]
+        miscounted = [(a, b) for a, b in pairs if a.parameters != b.parameters]
+        problem = None
+        if miscounted:
+            a, b = miscounted[0]
+            problem = f"{_name(a)} has {a.parameters:,} parameters in the twin and {b.parameters:,} in the real model"
+            problem += _more(len(miscounted))
+        yield check("parameters", _total(mine, "parameters"), _total(yours, "parameters"), 0.0, problem=problem)
+
+        differing = [(abs(a.activation_bytes - b.activation_bytes), a) for a, b in pairs]
+        most, culprit = max(differing, key=lambda pair: pair[0], default=(0, None))
+        totals = _total(mine, "activation_bytes"), _total(yours, "activation_bytes")
+        yield check(
+            "activation_bytes", *totals, tolerance.activations, module=_name(culprit) if culprit and most else None
+        )
+
+        if pairs:
+            # High-water marks do not add up, so the module that differs most stands for its type.
+            a, b = max(pairs, key=_forward_peak_gap)
+            yield check("forward_peak_bytes", a.forward_peak_bytes, b.forward_peak_bytes, module=_name(a))
+
+
+def _forward_peak_gap(pair: tuple[ModuleRow, ModuleRow]) -> tuple[int, int]:
+    twin, real = pair
+    return abs(twin.forward_peak_bytes - real.forward_peak_bytes), real.forward_peak_bytes
+
+
+def _total(rows: Rows, quantity: str) -> int:
+    return sum(getattr(row, quantity) for row in rows.values())
+
+
+def _name(row: ModuleRow) -> str:
+    return (row.path or "the model") + (f" of chunk {row.chunk}" if row.chunk else "")
+
+
+def _stray(twin: ModuleRow | None, real: ModuleRow | None) -> str:
+    if twin and real:
+        return f"{_name(real)} is a {twin.type} in the twin and a {real.type} in the real model"
+    if twin:
+        return f"{_name(twin)} is only in the twin"
+    assert real
+    return f"{_name(real)} is only in the real model"
+
+
+def _more(count: int) -> str:
+    return f" (and {count - 1} more of this type)" if count > 1 else ""

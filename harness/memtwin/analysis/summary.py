@@ -1,0 +1,107 @@
+"""Groups a run's errors by case and rank, module type and parallel setting, worst first.
+
+A group's error is the signed error of its worst check, never a sum or a mean, so that errors cannot cancel.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from memtwin.analysis.validate import Run
+
+_CHECK_COLUMNS = {
+    "module_type": "string",
+    "quantity": "string",
+    "estimated": "Int64",
+    "measured": "Int64",
+    "difference": "Int64",
+    "error": "Float64",
+    "tolerance": "Float64",
+    "negligible": "bool",
+    "passed": "bool",
+    "module": "string",
+    "problem": "string",
+}
+_COLUMNS = {"case": "string", "parallel": "string", "rank": "Int64", "stage": "Int64", **_CHECK_COLUMNS}
+_PREFIXES = {
+    "peak_bytes": "peak",
+    "first_step_peak_bytes": "first_step_peak",
+    "resident_bytes": "resident",
+    "activation_bytes": "activation",
+    "forward_peak_bytes": "forward_peak",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """The tables of one run. docs/validation.md lists their columns."""
+
+    checks: pd.DataFrame
+    ranks: pd.DataFrame
+    module_types: pd.DataFrame
+    parallel: pd.DataFrame
+    module_types_by_parallel: pd.DataFrame
+
+
+def summarize(run: Run) -> Summary:
+    checks = _checks(run)
+    compared = checks[checks["rank"].notna()]
+    modules = compared[compared["module_type"].notna()]
+    of_modules = ["activation_bytes", "forward_peak_bytes"]
+    by_rank = _grouped(compared, ["case", "parallel", "rank", "stage"], list(_PREFIXES))
+    return Summary(
+        checks=checks,
+        ranks=by_rank.drop(columns=["cases", *by_rank.filter(regex="_case$")]),
+        module_types=_grouped(modules, ["module_type"], of_modules),
+        parallel=_grouped(compared, ["parallel"], list(_PREFIXES)),
+        module_types_by_parallel=_grouped(modules, ["module_type", "parallel"], of_modules),
+    )
+
+
+def _checks(run: Run) -> pd.DataFrame:
+    """One row per check, and one for each case that was not compared."""
+    rows: list[dict[str, object]] = []
+    for result in run.results:
+        case = {"case": result.case.name, "parallel": result.parallel}
+        if not result.comparison or not result.measured:
+            rows.append(case | {"negligible": False, "passed": False, "problem": result.error})
+            continue
+        stages = {rank.rank: rank.stage for rank in result.measured.ranks}
+        for check in result.comparison.checks:
+            place = {"rank": check.rank, "stage": stages.get(check.rank)}
+            rows.append(case | place | {name: getattr(check, name) for name in _CHECK_COLUMNS})
+    checks = pd.DataFrame(rows, columns=list(_COLUMNS), dtype=object).astype(_COLUMNS)
+    return _worst_first(checks, counts=checks["tolerance"].notna())
+
+
+def _worst_first(checks: pd.DataFrame, counts: "pd.Series[bool] | bool" = True) -> pd.DataFrame:
+    """Failures, then differences past the slack, by the size of their error; equals by the memory at stake."""
+    keys = pd.DataFrame(
+        {
+            "failed": ~checks["passed"],
+            "notable": ~checks["negligible"] & counts,
+            "error": checks["error"].abs().where(pd.Series(counts, checks.index), 0),
+            "bytes": checks["measured"].where(checks["quantity"].isin(["peak_bytes", "activation_bytes"]), 0),
+        }
+    ).fillna(0)
+    return checks.loc[keys.sort_values(list(keys.columns), ascending=False, kind="stable").index]
+
+
+def _grouped(checks: pd.DataFrame, keys: list[str], quantities: Sequence[str]) -> pd.DataFrame:
+    """A row per group, in the order of the checks, with the group's worst check of each quantity."""
+    counts = checks["quantity"].isin(["parameters", "modules"])
+    table = (
+        checks.assign(parameters_exact=checks["passed"] | ~counts)
+        .groupby(keys, sort=False, dropna=False)
+        .agg(cases=("case", "nunique"), passed=("passed", "all"), parameters_exact=("parameters_exact", "all"))
+        .reset_index()
+    )
+    for quantity in quantities:
+        worst = _worst_first(checks[checks["quantity"] == quantity]).drop_duplicates(keys)
+        details = ["error", "estimated", "measured", "case"]
+        if quantity == "activation_bytes" and "module_type" not in keys:
+            details.append("module_type")
+        figures = worst[keys].assign(**{f"{_PREFIXES[quantity]}_{name}": worst[name] for name in details})
+        table = table.merge(figures, on=keys, how="left")
+    return table
