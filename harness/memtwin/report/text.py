@@ -1,0 +1,71 @@
+"""What every report is made of: paragraphs and tables of plain text, and the way figures are written."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+MIB, GIB = 2**20, 2**30
+UNKNOWN = "-"
+
+EVIDENCE = {
+    "twin": "an estimate; nothing ran",
+    "trace": "real Megatron and TE code on meta tensors, not a GPU measurement",
+    "cuda": "real Megatron and TE, measured on a GPU",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    title: str
+    rows: Sequence[Mapping[str, str]]
+    """Each row maps the same headings to its cells."""
+    left: Sequence[str] = ()
+    """The headings of the columns of words. The others hold figures."""
+    note: str = ""
+
+
+Block = str | Table
+
+
+def evidence(kind: str) -> str:
+    return f"Evidence: {kind} ({EVIDENCE[kind]})."
+
+
+def stack(gpus: Sequence[str], versions: Mapping[str, str]) -> str:
+    return "; ".join([f"GPU: {', '.join(gpus)}", *(f"{name} {version}" for name, version in versions.items())]) + "."
+
+
+def in_unit(size: int | None, unit: int) -> str:
+    return UNKNOWN if size is None else f"{size / unit:,.{2 if unit == GIB else 1}f}"
+
+
+def size(count: int | None) -> str:
+    """Bytes with the unit that suits them."""
+    if count is None:
+        return UNKNOWN
+    for name, unit in (("GiB", GIB), ("MiB", MIB), ("KiB", 1024)):
+        if abs(count) >= unit:
+            return f"{in_unit(count, unit)} {name}"
+    return f"{count} B"
+
+
+def elements(count: int | None) -> str:
+    if count is None:
+        return UNKNOWN
+    for name, unit, digits in (("B", 10**9, 2), ("M", 10**6, 1), ("K", 10**3, 1)):
+        if count >= unit:
+            return f"{count / unit:.{digits}f}{name}"
+    return str(count)
+
+
+def percent(error: float | None) -> str:
+    """A signed error. A bare 0 is agreement to the byte; `+0.000%` is a small error."""
+    if error is None:
+        return UNKNOWN
+    if math.isinf(error):
+        return "twin only"
+    return f"{error:+.{3 if abs(error) < 0.1 else 1}%}" if error else "0"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")

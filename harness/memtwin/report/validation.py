@@ -1,0 +1,230 @@
+"""The report on a validation run: in full for Markdown, and cut to its worst rows for a terminal."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES
+from memtwin.analysis.summary import Summary
+from memtwin.analysis.validate import CaseResult, Run
+from memtwin.report import text
+from memtwin.report.text import UNKNOWN, Block, Table, percent
+
+Row = dict[Any, Any]
+_WORDS = ("Case", "Parallel", "Module type", "Worst case", "Worst type", "Result", "What differs", "Why", "Warning")
+_LEGEND = "TP tensor, SP sequence, CP context, PP pipeline, DP data parallel; VP chunks per interleaved stage."
+
+
+def full_report(run: Run, summary: Summary) -> Iterator[Block]:
+    yield verdict(run)
+    yield from _preamble(run)
+    tables = [
+        _not_compared(run),
+        _failures(run, summary),
+        _module_types(run, summary),
+        _parallel(run, summary),
+        _matrix(run, summary),
+        _ranks(run, summary.ranks, "case and rank"),
+        _warnings(run),
+    ]
+    yield from (table for table in tables if table.rows)
+
+
+def short_report(run: Run, summary: Summary) -> Iterator[Block]:
+    yield "\n".join(_preamble(run))
+    real = run.evidence.capitalize()
+    worst_ranks = _ranks(run, summary.ranks.drop_duplicates("case"), "case, on its worst rank")
+    tables = [
+        _cut(worst_ranks, 10, "Case", "Rank", f"{real} peak", "Peak error", "Activation error", "Result"),
+        _cut(_module_types(run, summary), 30, "Module type", "Cases", f"{real} kept", "Activation error", "Result"),
+        _cut(_parallel(run, summary), 30, "Parallel", "Cases", "Peak error", "Activation error", "Result"),
+        _cut(_crossed(run, summary), 10),
+        _cut(_warnings(run), 5),
+        _cut(_failures(run, summary), 10),
+        _not_compared(run),
+    ]
+    yield from (table for table in tables if table.rows)
+    yield verdict(run)
+
+
+def progress_line(result: CaseResult) -> str:
+    line = f"{result.status if result.passed else result.status.upper():5} {result.case.name:46}"
+    peaks = [check for check in result.comparison.checks if check.quantity == "peak_bytes"] if result.comparison else []
+    if peaks:
+        line += f" peak {percent(max(peaks, key=lambda check: check.severity).error):>8}"
+    return f"{line} {result.seconds:4.0f} s"
+
+
+def verdict(run: Run) -> str:
+    statuses = [result.status for result in run.results]
+    cases = text.plural(len(statuses), "case")
+    if run.passed:
+        return f"PASSED: the twin is within tolerance of the {run.evidence} probe on {len(statuses)} of {cases}."
+    return (
+        f"FAILED: of {cases} against the {run.evidence} probe, {statuses.count('pass')} passed, "
+        f"{statuses.count('fail')} failed a check and {statuses.count('error')} could not be compared."
+    )
+
+
+def _preamble(run: Run) -> Iterator[str]:
+    tolerance = TOLERANCES[run.evidence]
+    yield text.evidence(run.evidence)
+    if run.gpus:
+        yield text.stack(run.gpus, run.versions)
+    yield (
+        f"Error is twin / {run.evidence} - 1, and 0 means equal to the byte. Each row shows its worst check. "
+        f"To pass, every rank needs its peak within {tolerance.peak * 100:g}%, the activations of each module type "
+        f"within {tolerance.activations * 100:g}% and the parameters of each module exact; a difference of up to "
+        f"{SLACK_BYTES // 1024} KiB always passes. Other errors are reported and not judged."
+    )
+
+
+def _ranks(run: Run, ranks: pd.DataFrame, title: str) -> Table:
+    rows = [
+        {
+            "Case": row["case"],
+            "Parallel": row["parallel"],
+            "Rank": str(row["rank"]),
+            f"{run.evidence.capitalize()} peak": text.size(row["peak_measured"]),
+            "Twin peak": text.size(row["peak_estimated"]),
+            **_rank_errors(row),
+        }
+        for row in _records(ranks)
+    ]
+    return _table(run, f"Error per {title}", rows)
+
+
+def _parallel(run: Run, summary: Summary) -> Table:
+    rows = [
+        {"Parallel": row["parallel"], "Cases": str(row["cases"]), **_rank_errors(row)}
+        for row in _records(summary.parallel)
+    ]
+    return _table(run, "Error per parallel setting", rows, _LEGEND)
+
+
+def _rank_errors(row: Row) -> dict[str, str]:
+    return {
+        "Peak error": percent(row["peak_error"]),
+        "Step-1 peak error": percent(row["first_step_peak_error"]),
+        "Resident error": percent(row["resident_error"]),
+        "Activation error": percent(row["activation_error"]),
+        "Worst type": row["activation_module_type"] if row["activation_error"] else UNKNOWN,
+        **_result(row),
+    }
+
+
+def _module_types(run: Run, summary: Summary) -> Table:
+    rows = [
+        {
+            "Module type": row["module_type"],
+            "Cases": str(row["cases"]),
+            f"{run.evidence.capitalize()} kept": text.size(row["activation_measured"]),
+            "Twin kept": text.size(row["activation_estimated"]),
+            "Activation error": percent(row["activation_error"]),
+            "Worst case": row["activation_case"] if row["activation_error"] else UNKNOWN,
+            "Forward peak error": percent(row["forward_peak_error"]),
+            **_result(row),
+        }
+        for row in _records(summary.module_types)
+        if _holds_activations(row) or not row["passed"]
+    ]
+    note = "Kept is what the type's modules leave alive after one forward pass, in its worst case or else its largest."
+    if idle := len(summary.module_types) - len(rows):
+        note += f" Left out: {text.plural(idle, 'type')} keeping nothing on either side."
+    return _table(run, "Error per module type", rows, note)
+
+
+def _crossed(run: Run, summary: Summary) -> Table:
+    """The pairs of module type and parallel setting that differ."""
+    rows = [
+        {
+            "Module type": row["module_type"],
+            "Parallel": row["parallel"],
+            "Activation error": percent(row["activation_error"]),
+            "Result": _result(row)["Result"],
+        }
+        for row in _records(summary.module_types_by_parallel)
+        if row["activation_error"] or not row["passed"]
+    ]
+    return _table(run, "Error per module type and parallel setting, where there is one", rows)
+
+
+def _matrix(run: Run, summary: Summary) -> Table:
+    cells = {
+        (row["module_type"], row["parallel"]): percent(row["activation_error"]) + ("" if row["passed"] else " FAIL")
+        for row in _records(summary.module_types_by_parallel)
+    }
+    settings = summary.module_types_by_parallel["parallel"].unique()
+    rows = [
+        {"Module type": row["module_type"]} | {name: cells.get((row["module_type"], name), "") for name in settings}
+        for row in _records(summary.module_types)
+        if _holds_activations(row) or not row["passed"]
+    ]
+    note = "Activation errors, worst at the top left. An empty cell: no case has that type under that setting."
+    return _table(run, "Error per module type and parallel setting", rows, note)
+
+
+def _failures(run: Run, summary: Summary) -> Table:
+    failed = summary.checks[~summary.checks["passed"] & summary.checks["rank"].notna()]
+    rows = [
+        {"Case": row["case"], "Rank": str(row["rank"]), "What differs": _difference(row)} for row in _records(failed)
+    ]
+    return _table(run, "Failed checks", rows)
+
+
+def _difference(check: Row) -> str:
+    subject = f"{check['module_type']}: " if check["module_type"] else ""
+    if check["problem"]:
+        return f"{subject}{check['problem']}"
+    figure = text.size if check["quantity"].endswith("_bytes") else "{:,}".format
+    return (
+        f"{subject}{check['quantity']} {percent(check['error'])}, "
+        f"{figure(check['estimated'])} against {figure(check['measured'])}"
+        + (f", most in {check['module']}" if check["module"] else "")
+    )
+
+
+def _not_compared(run: Run) -> Table:
+    rows = [{"Case": result.case.name, "Why": result.error} for result in run.results if result.error]
+    return Table("Cases that could not be compared", rows, _WORDS)
+
+
+def _warnings(run: Run) -> Table:
+    cases: dict[str, list[str]] = {}
+    for result in run.results:
+        for warning in result.warnings:
+            cases.setdefault(warning, []).append(result.case.name)
+    rows = [
+        {"Case": first + (f" and {len(others)} more" if others else ""), "Warning": warning}
+        for warning, (first, *others) in cases.items()
+    ]
+    return Table("Warnings", rows, _WORDS)
+
+
+def _result(row: Row) -> dict[str, str]:
+    return {
+        "Parameters": "exact" if row["parameters_exact"] else "differ",
+        "Result": "pass" if row["passed"] else "FAIL",
+    }
+
+
+def _holds_activations(row: Row) -> bool:
+    return bool(row["activation_measured"] or row["activation_estimated"])
+
+
+def _table(run: Run, title: str, rows: Sequence[dict[str, str]], note: str = "") -> Table:
+    return Table(f"{title} (twin against {run.evidence})", rows, _WORDS, note)
+
+
+def _cut(table: Table, count: int, *headings: str) -> Table:
+    """The table's first rows, under the given headings or all of them."""
+    rows = [{heading: row[heading] for heading in headings or row} for row in table.rows[:count]]
+    rest = f"The first {count} of {len(table.rows)} rows; report.md has all. " if len(table.rows) > count else ""
+    return replace(table, rows=rows, note=(rest + table.note).strip())
+
+
+def _records(frame: pd.DataFrame) -> list[Row]:
+    """Rows of plain values, with None for a missing one."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
