@@ -61,7 +61,7 @@ def _known(record: dict[str, Any]) -> dict[str, Any]:
 def _csv(table: pd.DataFrame, evidence: str) -> str:
     table = table.copy()
     table.insert(0, "evidence", evidence)
-    for column in table.select_dtypes("string").columns:
+    for column in map(str, table.select_dtypes("string")):
         # A spreadsheet would run text that starts like a formula.
         table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
     return table.to_csv(index=False, lineterminator="\n")
