@@ -1,0 +1,67 @@
+"""Hands the user's flags to Megatron's own parser, changed only so that two short steps run on synthetic data."""
+
+import sys
+from typing import Any
+
+import megatron.core
+from megatron.training import arguments
+
+from memtwin.errors import InputError
+from memtwin.job import Job, flags_for_probe
+
+_RUN_FLAGS = (
+    "--train-iters 3 --lr 1e-6 --eval-iters 0 --eval-interval 1000 --log-interval 1000 --initial-loss-scale 1 "
+    "--tokenizer-type NullTokenizer --mock-data --dataloader-type external --num-workers 0"
+)
+
+
+def parse(job: Job, warnings: list[str], capped: bool) -> Any:
+    """Megatron's validated `args`. What was lifted to get them is added to `warnings`."""
+    validate = arguments.validate_args
+
+    def validate_adjusted(args: Any, *defaults: Any) -> Any:
+        if capped:
+            _cap_micro_batches(args)
+        implementation = args.cross_entropy_fusion_impl
+        if _refuses_te_cross_entropy(args):
+            warnings.append(
+                f"Megatron {megatron.core.__version__} refuses --cross-entropy-fusion-impl te for its numerics; "
+                "the probe lifted the refusal."
+            )
+            args.cross_entropy_fusion_impl = "native"
+        validate(args, *defaults)
+        args.cross_entropy_fusion_impl = implementation
+        return args
+
+    arguments.validate_args = validate_adjusted
+    installed = ".".join(megatron.core.__version__.split(".")[:2])
+    sys.argv = ["memtwin", *flags_for_probe(job, installed), *_RUN_FLAGS.split()]
+    try:
+        return arguments.parse_and_validate_args()
+    except (AssertionError, ValueError) as refusal:
+        raise InputError(f"Megatron {megatron.core.__version__} refuses this job: {refusal}") from refusal
+
+
+def _refuses_te_cross_entropy(args: Any) -> bool:
+    wanted = args.cross_entropy_loss_fusion and args.cross_entropy_fusion_impl == "te"
+    return wanted and not (_megatron_at_least(0, 21) and megatron.core.utils.is_te_min_version("2.19.0"))
+
+
+def _megatron_at_least(*version: int) -> bool:
+    return tuple(map(int, megatron.core.__version__.split(".")[:2])) >= version
+
+
+def _cap_micro_batches(args: Any) -> None:
+    """Shrink the global batch to the few micro-batches that already reach the schedule's steady state."""
+    stages = args.pipeline_model_parallel_size
+    # An interleaved schedule runs whole groups, and needs a second one to fill up.
+    group = args.microbatch_group_size_per_vp_stage or 1
+    cap = max(-(-max(4, 2 * stages) // group), 2) * group
+    if args.defer_embedding_wgrad_compute:
+        # Each deferred micro-batch keeps its logits' gradient, so all of them count.
+        if not args.wgrad_deferral_limit:
+            return
+        cap += -(-args.wgrad_deferral_limit // (group * stages)) * group * stages
+    replicas = args.world_size // (args.tensor_model_parallel_size * args.context_parallel_size * stages)
+    if args.global_batch_size and args.micro_batch_size:
+        args.global_batch_size = min(args.global_batch_size, cap * args.micro_batch_size * replicas)

@@ -1,0 +1,130 @@
+"""Runs a probe from the outside: each rank in a process of its own, under a time limit."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Self
+
+from memtwin.errors import MemtwinError, ProbeError
+from memtwin.job import Job
+from memtwin.probes import launch, machine
+from memtwin.probes.request import Request
+from memtwin.profile import Profile
+
+TIME_LIMIT = 600.0
+_START_UP_SECONDS = 300.0
+_JOB_VARIABLES = ("NVTE_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
+"""These reach a probe through the job alone, so that it sees what the twin sees."""
+
+
+class Prober:
+    """Measures jobs one after another. Use one per thread, each with its own `slot`."""
+
+    def __init__(self, probe: str, slot: int = 0, time_limit: float = TIME_LIMIT) -> None:
+        self.probe, self.slot, self.time_limit = machine.choose(probe), slot, time_limit
+        self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._worker_serves: object = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._worker:
+            process, connection = self._worker
+            self._worker = None
+            connection.close()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def measure(self, job: Job, ranks: Sequence[int] | None = None, *, capped: bool = True) -> Profile:
+        """The given ranks, or else one per stage; under a launch of the job's own size, every rank."""
+        wanted = job.parallel.select(list(ranks or ()))
+        request = Request(job, 0, self.time_limit, capped=capped)
+        if launch.size() == 1:
+            profiles = [self._ask(replace(request, rank=rank)) for rank in wanted]
+        else:
+            profiles = self._measure_together(request, wanted)
+            profiles = [profile for profile in profiles if not ranks or profile.ranks[0].rank in wanted]
+        warnings = [*job.warnings, *(warning for profile in profiles for warning in profile.warnings)]
+        return replace(
+            profiles[0],
+            ranks=tuple(sorted((profile.ranks[0] for profile in profiles), key=lambda figures: figures.rank)),
+            warnings=tuple(dict.fromkeys(warnings)),
+        )
+
+    def _measure_together(self, request: Request, wanted: list[int]) -> list[Profile]:
+        launch.connect()
+        key = launch.next_round()
+        if request.job.world_size == launch.size():
+            mine = [replace(request, rank=launch.position(), rendezvous=key if self.probe == "cuda" else None)]
+        else:
+            mine = [replace(request, rank=rank) for rank in wanted[launch.position() :: launch.size()]]
+        outcome: list[Profile] | MemtwinError
+        try:
+            outcome = [self._ask(each) for each in mine]
+        except MemtwinError as error:
+            outcome = error
+        return launch.share(key, outcome, patience=_START_UP_SECONDS + self.time_limit * len(wanted))
+
+    def _ask(self, request: Request) -> Profile:
+        connection = self._connection(request.job)
+        try:
+            connection.send(request)
+            if not connection.poll(_START_UP_SECONDS + self.time_limit):
+                raise TimeoutError
+            reply: Profile | MemtwinError = connection.recv()
+        except (EOFError, OSError) as problem:
+            self.close()
+            raise ProbeError(f"The {self.probe} probe gave no answer. Set MEMTWIN_DEBUG=1 to see why.") from problem
+        if isinstance(reply, MemtwinError):
+            raise reply
+        return reply
+
+    def _connection(self, job: Job) -> Connection:
+        """A worker for this job's GPU and environment, both of which TE reads as it is imported."""
+        serves = (job.gpu, dict(job.env))
+        if self._worker is None or self._worker_serves != serves or self._worker[0].poll() is not None:
+            self.close()
+            ours, theirs = Pipe()
+            output = sys.__stderr__ if os.environ.get("MEMTWIN_DEBUG") else subprocess.DEVNULL
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "memtwin.probes.worker", self.probe, str(theirs.fileno())],
+                    env=self._environment(job),
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            self._worker, self._worker_serves = (process, ours), serves
+        return self._worker[1]
+
+    def _environment(self, job: Job) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)}
+        environment = inherited | dict(job.env)
+        # Megatron insists on this for speed's sake; it moves no memory.
+        environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+        if self.probe == "trace":
+            environment |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        elif launch.size() == 1:
+            environment["LOCAL_RANK"] = str(self.slot)
+        return environment
+
+
+def measure(
+    job: Job, probe: str = "auto", ranks: Sequence[int] | None = None, time_limit: float = TIME_LIMIT
+) -> Profile:
+    """Run the real model of `job` for two steps. `time_limit` is in seconds for each rank."""
+    with Prober(probe, time_limit=time_limit) as prober:
+        return prober.measure(job, ranks)

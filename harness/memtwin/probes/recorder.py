@@ -1,0 +1,108 @@
+"""Watches a training run from the inside and turns what the meter saw into a rank's figures."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from memtwin.probes.attribution import History, Mark
+from memtwin.probes.meter import Meter
+from memtwin.profile import ModuleRow, RankProfile
+
+PEAK_LINES = 15
+
+
+class Recorder:
+    def __init__(self, meter: Meter, rank: int) -> None:
+        self.meter = meter
+        self.figures = RankProfile(rank)
+        self.steps_done = 0
+        self._marks: list[Mark] = []
+        self._last_step_begins = 0
+        self._chunks: Sequence[Any] = ()
+        self._optimizer: Any = None
+
+    def watch(self, chunks: Sequence[Any], optimizer: Any) -> None:
+        """Follow the model's chunks, given without their wrappers."""
+        self._chunks, self._optimizer = chunks, optimizer
+        for index, chunk in enumerate(chunks):
+            for path, module in chunk.named_modules():
+                # Hooks would change how torch and TE call the module, so wrap its forward instead.
+                module.forward = partial(self._call, index, path, module.forward)
+        parameters = sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters())
+        self.figures = replace(self.figures, parameters=parameters)
+
+    def _call(self, chunk: int, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._mark("enter", path, chunk)
+        output = forward(*args, **kwargs)
+        self._mark("exit", path, chunk)
+        return output
+
+    def _mark(self, kind: Literal["phase", "enter", "exit"], name: str, chunk: int = 0) -> None:
+        self._marks.append(Mark(self.meter.position(), kind, name, chunk, torch._C._autograd._get_sequence_nr()))
+
+    def phase(self, name: str) -> None:
+        self._mark("phase", name)
+
+    def begin_step(self) -> None:
+        self._last_step_begins = len(self._marks)
+        self.phase("forward")
+
+    def end_step(self) -> None:
+        self.steps_done += 1
+        self.figures = replace(self.figures, resident_bytes=self.meter.allocated())
+        if self.steps_done == 1:
+            self.figures = replace(self.figures, first_step_peak_bytes=self.meter.peak())
+
+    def out_of_memory(self) -> RankProfile:
+        """The figures known so far. Step 0 is the building of the model."""
+        return replace(self.figures, out_of_memory_in_step=self.steps_done + 1 if self._chunks else 0)
+
+    def finish(self) -> RankProfile:
+        history = History(self.meter.events(), self._marks)
+        peak = self.meter.peak()
+        parts = history.peak_parts(dict(self._roles()))
+        # On a GPU the counter also holds the slack of blocks handed out larger than asked.
+        parts["workspace"] += peak - sum(parts.values())
+        return replace(
+            self.figures,
+            peak_bytes=peak,
+            peak_at=history.peak_place(),
+            at_peak=parts,
+            reserved_peak_bytes=self.meter.reserved_peak(),
+            peak_lines=history.peak_lines(PEAK_LINES) or None,
+            modules=tuple(self._rows(history)),
+        )
+
+    def _rows(self, history: History) -> Iterator[ModuleRow]:
+        forward = history.forward_figures(self._last_step_begins)
+        for index, chunk in enumerate(self._chunks):
+            for path, module in chunk.named_modules():
+                yield ModuleRow(
+                    chunk=index,
+                    path=path,
+                    type=type(module).__name__,
+                    parameters=sum(parameter.numel() for parameter in module.parameters(recurse=False)),
+                    activation_bytes=forward.activation_bytes[index, path],
+                    forward_peak_bytes=forward.forward_peak_bytes[index, path],
+                )
+
+    def _roles(self) -> Iterator[tuple[int, str]]:
+        """Storage addresses with their roles. Later entries win: an fp32 weight is its own main copy."""
+        for part in getattr(self._optimizer, "chained_optimizers", [self._optimizer]):
+            if part.optimizer is None:
+                continue
+            tensors = [tensor for group in part.optimizer.param_groups for tensor in group["params"]]
+            tensors += [value for state in part.optimizer.state.values() for value in state.values()]
+            yield from ((_address(tensor), "optimizer") for tensor in tensors if torch.is_tensor(tensor))
+        for chunk in self._chunks:
+            for parameter in chunk.parameters():
+                yield _address(parameter), "weights"
+                if hasattr(parameter, "main_grad"):
+                    yield _address(parameter.main_grad), "gradients"
+
+
+def _address(tensor: Any) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,128 @@
+"""Two steps of Megatron's own training loop on synthetic data. Both probes run exactly this."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.datasets import utils as dataset_utils
+from megatron.core.enums import ModelType
+from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
+from megatron.training import argument_utils, global_vars, training
+
+from memtwin.errors import ProbeError
+from memtwin.job import Job
+from memtwin.probes import arguments
+from memtwin.probes.meter import Meter
+from memtwin.probes.recorder import Recorder
+from memtwin.profile import RankProfile
+
+STEPS = 2
+
+
+class _Finished(BaseException):
+    """Leaves Megatron's loop, past its handlers for errors."""
+
+
+def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, list[str]]:
+    """The figures of `rank` and the warnings that go with them. A process can do this once."""
+    warnings: list[str] = []
+    args = arguments.parse(job, warnings, capped)
+    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    if hasattr(global_vars, "set_run_config"):
+        global_vars.set_run_config(config)
+    # The wheel lacks the Makefile of the dataset helpers, and synthetic data needs none.
+    dataset_utils.compile_helpers = lambda: None
+
+    recorder = Recorder(meter, rank)
+    _instrument(recorder)
+    try:
+        training.pretrain(config, _datasets, ModelType.encoder_or_decoder, partial(_forward, args))
+    except _Finished:
+        figures = recorder.finish()
+    except torch.OutOfMemoryError:
+        figures = recorder.out_of_memory()
+    else:
+        raise ProbeError(f"Megatron stopped after {recorder.steps_done} of {STEPS} optimizer steps.")
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    return replace(figures, stage=stage, micro_batches=get_num_microbatches()), [*warnings, *meter.warnings()]
+
+
+def _instrument(recorder: Recorder) -> None:
+    setup, train_step = training.setup_model_and_optimizer, training.train_step
+
+    def in_phase(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            recorder.phase(phase)
+            return function(*args, **kwargs)
+
+        return marked
+
+    def watched_setup(*args: Any, **kwargs: Any) -> Any:
+        model, optimizer, scheduler = setup(*args, **kwargs)
+        recorder.watch(unwrap_model(model), optimizer)
+        optimizer.step = in_phase("optimizer", optimizer.step)
+        return model, optimizer, scheduler
+
+    def counted_step(*args: Any, **kwargs: Any) -> Any:
+        recorder.begin_step()
+        result = train_step(*args, **kwargs)
+        skipped = result[1]
+        if skipped:
+            raise ProbeError(f"The optimizer skipped step {recorder.steps_done + 1}: its gradients were not finite.")
+        recorder.end_step()
+        if recorder.steps_done == STEPS:
+            raise _Finished
+        return result
+
+    training.setup_model_and_optimizer, training.train_step = watched_setup, counted_step
+    schedules.forward_step = in_phase("forward", schedules.forward_step)
+    schedules.backward_step = in_phase("backward", schedules.backward_step)
+
+
+def _datasets(sizes: Any, vp_stage: int | None = None) -> Any:
+    return itertools.repeat({}), None, None
+
+
+_datasets.is_distributed = True  # type: ignore[attr-defined]
+
+
+def _forward(args: Any, _batches: Any, model: Any) -> tuple[Any, Callable[[Any], Any]]:
+    batch = _batch(args, unwrap_model(model))
+    output = model(
+        batch.get("tokens"),
+        batch.get("position_ids"),
+        batch.get("attention_mask"),
+        labels=batch.get("labels"),
+        loss_mask=batch.get("loss_mask"),
+    )
+    return output, partial(_loss, batch.get("loss_mask"))
+
+
+def _batch(args: Any, chunk: Any) -> dict[str, Any]:
+    """The tensors that Megatron's GPT data path leaves on this chunk's GPU."""
+    shape = (args.micro_batch_size, args.seq_length)
+    predicts_ahead = getattr(chunk, "mtp_process", False)
+    batch = {}
+    if chunk.pre_process or predicts_ahead:
+        batch["tokens"] = torch.randint(chunk.vocab_size, shape, device="cuda")
+        batch["position_ids"] = torch.arange(args.seq_length, device="cuda").repeat(args.micro_batch_size, 1)
+    if chunk.post_process or predicts_ahead:
+        batch["labels"] = torch.randint(chunk.vocab_size, shape, device="cuda")
+        batch["loss_mask"] = torch.ones(shape, device="cuda")
+    if batch and args.create_attention_mask_in_dataloader:
+        square = (args.micro_batch_size, 1, args.seq_length, args.seq_length)
+        batch["attention_mask"] = torch.ones(square, dtype=torch.bool, device="cuda").triu_(1)
+    return get_batch_on_this_cp_rank(batch, False, cp_group=parallel_state.get_context_parallel_group())
+
+
+def _loss(mask: Any, token_losses: Any) -> tuple[Any, Any, dict[str, Any]]:
+    total = (token_losses.view(-1).float() * mask.view(-1)).sum()
+    tokens = mask.sum().int()
+    return total, tokens, {"lm loss": torch.stack([total.detach(), tokens])}

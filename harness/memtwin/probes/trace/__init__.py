@@ -1,0 +1,33 @@
+"""The trace probe: real Megatron and TE code on meta tensors, with shape rules for their native calls."""
+
+import gc
+import importlib
+
+import torch
+
+from memtwin.job import Gpu
+from memtwin.probes import peers
+from memtwin.probes.meter import Meter
+from memtwin.probes.trace import kernels, native, runtime, tensors
+from memtwin.probes.trace.dispatch import Tracer
+from memtwin.probes.trace.ledger import Ledger
+
+
+def start(gpu: Gpu) -> Meter:
+    """Turn this process into a host with one imaginary `gpu`, and import Megatron and TE. There is no way back."""
+    # These look at the real machine as they are imported.
+    for module in ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"):
+        importlib.import_module(module)
+    torch.set_num_threads(1)
+    tracer = Tracer(Ledger(), gpu)
+    tensors.install(tracer)
+    runtime.install(tracer)
+    kernels.install(tracer)
+    peers.install()
+    tracer.__enter__()
+    native.install(tracer)
+    importlib.import_module("memtwin.probes.step")
+    tensors.install_type_names()
+    kernels.install_in_megatron()
+    gc.freeze()
+    return tracer.ledger

@@ -1,0 +1,186 @@
+"""Runs every op on meta tensors, charging the storages that it makes and the scratch that its CUDA kernel takes."""
+
+import os
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memtwin.errors import ProbeError
+from memtwin.job import Gpu
+from memtwin.probes.trace import values
+from memtwin.probes.trace.ledger import Ledger
+from memtwin.probes.trace.values import is_meta, tensors_in
+
+aten = torch.ops.aten
+META, CPU = torch.device("meta"), torch.device("cpu")
+_empty_strided = torch.empty_strided
+
+_GEMMS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+_CONSTANTS = {aten.zeros_like: 0, aten.new_zeros: 0, aten.zero_: 0, aten.ones_like: 1, aten.new_ones: 1}
+_WITHOUT_EFFECT = {
+    aten.record_stream,
+    # Finds no overflow, so the flag that it would set stays 0.
+    aten._amp_foreach_non_finite_check_and_unscale_,
+}
+_IN_PLACE = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, aten.index_put_, aten._index_put_impl_}
+
+
+@dataclass(frozen=True, slots=True)
+class _Traits:
+    written: tuple[tuple[int, str], ...]
+    """Position and name of each argument that the op writes to."""
+    is_view: bool
+    returns_self: bool
+    is_opaque: bool
+    """Its results do not follow from its arguments."""
+
+
+@cache
+def _traits(op: Any) -> _Traits:
+    schema, packet = op._schema, op.overloadpacket
+    written = tuple(
+        (i, arg.name) for i, arg in enumerate(schema.arguments) if arg.alias_info and arg.alias_info.is_write
+    )
+    aliases = any(result.alias_info for result in schema.returns) or packet is aten._unsafe_view
+    return _Traits(
+        written=written,
+        is_view=(aliases and not written) or (torch.Tag.inplace_view in op.tags and packet is not aten.resize_),
+        returns_self=written == ((0, "self"),) and (torch.Tag.pointwise in op.tags or packet in _IN_PLACE),
+        is_opaque="empty" in packet.__name__ or torch.Tag.nondeterministic_seeded in op.tags or packet in _GEMMS,
+    )
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, is_meta(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return type(value), value
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return values.known(value)
+    if isinstance(value, list | tuple):
+        return [_on_host(item) for item in value]
+    return CPU if isinstance(value, torch.device) else value
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, ledger: Ledger, gpu: Gpu) -> None:
+        super().__init__()
+        self.ledger, self.gpu = ledger, gpu
+        self.inside = False
+        """Within an op, tensors must show their true device to torch's own shape functions."""
+        self.backward_depth = 0
+        self.stream = 0
+        self._layouts: dict[Any, Any] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        accumulates = op is aten.add.Tensor and sys._getframe(1).f_code.co_name == "run_backward"
+        self.inside = True
+        try:
+            if _traits(op).is_view:
+                return op(*args, **(kwargs or {}))
+            self.ledger.begin_op(accumulates)
+            return self._run(op, args, kwargs or {})
+        finally:
+            self.inside = False
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        inputs = [tensor for tensor in tensors_in((args, tuple(kwargs.values()))) if is_meta(tensor)]
+        device = kwargs.get("device")
+        if not inputs and device != META:
+            return op(*args, **kwargs)
+        packet = op.overloadpacket
+        if op.namespace == "c10d":
+            raise ProbeError(f"The trace has no stand-in for the collective {op}.")
+        if packet in _WITHOUT_EFFECT:
+            return None
+        if op is aten._local_scalar_dense.default:
+            return values.read(args[0], self.ledger).item()
+        if op is aten._to_copy.default and device == CPU:
+            return values.read(args[0], self.ledger).to(kwargs.get("dtype") or args[0].dtype, copy=True)
+        if op is aten.copy_.default and not is_meta(args[0]):
+            return args[0].copy_(values.read(args[1], self.ledger))
+        if op is aten.equal.default:
+            return torch.equal(*(values.read(tensor, self.ledger) for tensor in args))
+
+        result = self._shape_only(op, args, kwargs)
+        outputs = [tensor for tensor in tensors_in((result,)) if is_meta(tensor)]
+        for tensor in outputs:
+            self._charge(tensor)
+        self._take_scratch(packet, args)
+        self._follow_values(op, args, kwargs, inputs, outputs)
+        return result
+
+    def _shape_only(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Many of torch's shape functions are slow Python, so each distinct call runs once."""
+        traits = _traits(op)
+        if traits.returns_self:
+            return args[0]
+        if traits.written:
+            return op(*args, **kwargs)
+        key = (op, _signature(args), _signature(tuple(kwargs.items())))
+        if layouts := self._layouts.get(key):
+            made = [_empty_strided(shape, stride, dtype=dtype, device=META) for shape, stride, dtype in layouts]
+            return made[0] if len(made) == 1 else tuple(made)
+        result = op(*args, **kwargs)
+        made = list(result) if isinstance(result, tuple) else [result]
+        if all(type(item) is torch.Tensor and not item.storage_offset() and not item._is_zerotensor() for item in made):
+            self._layouts[key] = [(item.shape, item.stride(), item.dtype) for item in made]
+        return result
+
+    def _charge(self, tensor: Any) -> None:
+        if tensor._is_zerotensor():
+            return
+        storage = tensor.untyped_storage()
+        allocation = getattr(storage, "allocation", None)
+        if allocation is None or allocation.nbytes != storage.nbytes():
+            storage.allocation = self.ledger.allocate(storage.nbytes())
+
+    def _take_scratch(self, packet: Any, args: Any) -> None:
+        if packet in _GEMMS:
+            self.use_cublas()
+        elif packet is aten.count_nonzero:
+            # On CUDA this is `(x != 0).sum()`, and the sum first casts its input to int64.
+            _mask, _counts = self.ledger.allocate(args[0].numel()), self.ledger.allocate(8 * args[0].numel())
+
+    def use_cublas(self) -> None:
+        """torch gives cuBLAS a workspace per thread and stream, and backward has a thread of its own."""
+        key = ("cublas", self.backward_depth > 0, self.stream)
+        numbers = [int(number) for number in os.environ.get("CUBLAS_WORKSPACE_CONFIG", "").split(":")[1:]]
+        kibibytes = sum(size * count for size, count in zip(numbers[::2], numbers[1::2], strict=True))
+        if not numbers:
+            kibibytes = 32 * 1024 if self.gpu.capability >= (9, 0) else 2 * 4096 + 8 * 16
+        self.ledger.workspace(key, kibibytes * 1024)
+
+    def _follow_values(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any], outputs: list[Any]) -> None:
+        traits, packet = _traits(op), op.overloadpacket
+        named = [args[index] if index < len(args) else kwargs.get(name) for index, name in traits.written]
+        written = [tensor for tensor in tensors_in(named) if is_meta(tensor)]
+        small = all(tensor.untyped_storage().nbytes() <= values.LARGEST_KNOWN_BYTES for tensor in outputs + written)
+        if small and not traits.is_opaque:
+            if packet in _CONSTANTS:
+                return values.remember(outputs[0], torch.scalar_tensor(_CONSTANTS[packet]))
+            if op is aten.fill_.Scalar:
+                return values.remember(args[0], torch.scalar_tensor(args[1], dtype=args[0].dtype))
+            if op is aten.copy_.default and (source := values.known(args[1])) is not None:
+                return values.remember(args[0], source)
+            if all(values.known(tensor) is not None for tensor in inputs):
+                result = op(*_on_host(args), **{name: _on_host(value) for name, value in kwargs.items()})
+                if not written:
+                    for tensor, contents in zip(outputs, tensors_in((result,)), strict=True):
+                        values.remember(tensor, contents)
+                return None
+        for tensor in written:
+            values.forget(tensor)
+        return None

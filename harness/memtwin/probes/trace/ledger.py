@@ -1,0 +1,143 @@
+"""The trace's allocator: it charges each storage while it lives, and keeps the history."""
+
+import itertools
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from types import FrameType
+from typing import Any
+
+import torch
+
+from memtwin.probes.attribution import Event, charged
+
+_LIBRARIES = ("/megatron/", "/transformer_engine/")
+_ACCUMULATION = "accumulation"
+
+
+@cache
+def _library_file(filename: str) -> str | None:
+    return next((filename[filename.rindex(name) + 1 :] for name in _LIBRARIES if name in filename), None)
+
+
+def source_line() -> str | None:
+    """The innermost running line of Megatron or TE."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if name := _library_file(frame.f_code.co_filename):
+            return f"{name}:{frame.f_lineno} ({frame.f_code.co_name})"
+        frame = frame.f_back
+    return None
+
+
+class Allocation:
+    """Lives exactly as long as the storage that it is attached to."""
+
+    __slots__ = ("address", "ledger", "nbytes", "values")
+
+    def __init__(self, ledger: "Ledger", address: int, nbytes: int) -> None:
+        self.ledger, self.address, self.nbytes = ledger, address, nbytes
+        self.values: Any = None
+        """A CPU storage with the real contents, where they are known."""
+
+    def __del__(self) -> None:
+        if self.nbytes:
+            self.ledger.record(Event(self.address, -charged(self.nbytes)))
+
+
+class Ledger:
+    """Implements `Meter`.
+
+    Several eager ops can be one kernel on a GPU. While such a kernel is open its events wait, and what it both
+    allocates and releases never counts.
+    """
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self.node: int | None = None
+        self._events: list[Event] = []
+        self._level = self._peak = 0
+        self._addresses = itertools.count(1 << 40, 1 << 40)
+        self._kernel: Hashable = None
+        self._made: dict[int, Event] = {}
+        self._released: list[Event] = []
+        self._compiled_depth = 0
+        self._compiled_nodes: dict[int, int] = {}
+        self._workspaces: dict[Hashable, Allocation] = {}
+
+    def allocate(self, nbytes: int) -> Allocation:
+        allocation = Allocation(self, next(self._addresses), nbytes)
+        if nbytes:
+            self.record(Event(allocation.address, charged(nbytes), source_line(), self.node))
+        return allocation
+
+    def workspace(self, key: Hashable, nbytes: int) -> None:
+        """Allocate once per key, for good."""
+        if key not in self._workspaces:
+            self._workspaces[key] = self.allocate(nbytes)
+
+    def record(self, event: Event) -> None:
+        if self._kernel is None:
+            self._events.append(event)
+            self._level += event.bytes
+            self._peak = max(self._peak, self._level)
+        elif event.bytes > 0:
+            self._made[event.address] = event
+        elif not self._made.pop(event.address, None):
+            self._released.append(event)
+
+    def _open(self, kernel: Hashable) -> None:
+        if self._compiled_depth or (kernel == self._kernel and kernel != _ACCUMULATION):
+            return
+        made, released = list(self._made.values()), self._released
+        waiting = released + made if self._kernel == _ACCUMULATION else made + released
+        self._kernel, self._made, self._released = None, {}, []
+        for event in waiting:
+            self.record(event)
+        self._kernel = kernel
+
+    @contextmanager
+    def compiled(self) -> Iterator[None]:
+        """Count the ops of a `torch.compile`d function as one kernel, and their backward ops as another."""
+        first_node = torch._C._autograd._get_sequence_nr()
+        self._open(object())
+        self._compiled_depth += 1
+        try:
+            yield
+        finally:
+            self._compiled_depth -= 1
+            self._open(None)
+            nodes = range(first_node, torch._C._autograd._get_sequence_nr())
+            self._compiled_nodes.update(dict.fromkeys(nodes, first_node))
+
+    def begin_op(self, accumulates: bool) -> None:
+        """Called before each op.
+
+        Autograd sums gradients in place on a GPU, but never under a dispatch mode. Releasing the addends of such a
+        sum before charging it comes to the same.
+        """
+        node = torch._C._current_autograd_node()
+        self.node = None if node is None else node._sequence_nr()
+        self._open(_ACCUMULATION if accumulates else self._compiled_nodes.get(self.node))  # type: ignore[arg-type]
+
+    def allocated(self) -> int:
+        self._open(None)
+        return self._level
+
+    def peak(self) -> int:
+        self._open(None)
+        return self._peak
+
+    def reserved_peak(self) -> None:
+        return None
+
+    def position(self) -> int:
+        return len(self.events())
+
+    def events(self) -> Sequence[Event]:
+        self._open(None)
+        return self._events
+
+    def warnings(self) -> Sequence[str]:
+        return self.notes

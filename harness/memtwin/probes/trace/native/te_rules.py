@@ -1,0 +1,167 @@
+"""What each native call of TE allocates, after the C++ of `transformer-engine-torch`.
+
+The workspaces that cuDNN attention and the norms' backward ask for at run time are not known here.
+"""
+
+import math
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from memtwin.errors import ProbeError
+from memtwin.probes.trace.native.norms import row_statistics
+from memtwin.probes.trace.runtime import CUDNN_VERSION, always, nothing
+
+TE_VERSION = tuple(int(part) for part in version("transformer-engine").split(".")[:2])
+
+_DTYPES = {"kFloat32": torch.float32, "kFloat16": torch.float16, "kBFloat16": torch.bfloat16}
+_IN_PLACE = (
+    "multi_tensor_adam multi_tensor_adam_param_remainder multi_tensor_adam_fp8 multi_tensor_scale "
+    "multi_tensor_scale_tensor multi_tensor_sgd"
+)
+
+RULES: dict[str, Callable[..., Any]] = dict.fromkeys(_IN_PLACE.split(), nothing) | {
+    "get_cublasLt_version": always(130100),
+    "get_cudnn_version": always(CUDNN_VERSION),
+    "get_num_cublas_streams": always(4),
+}
+
+
+def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names or [function.__name__], function))
+        return function
+
+    return register
+
+
+def _output(like: Any, shape: Any, dtype: Any, quantizer: Any) -> Any:
+    if quantizer is not None:
+        raise ProbeError(f"The trace has no shape rule for outputs quantized by {type(quantizer).__name__}.")
+    return like.new_empty(shape, dtype=like.dtype if dtype is None else _DTYPES[dtype.name])
+
+
+@rule()
+def layernorm_fwd(x: Any, weight: Any, bias: Any, eps: float, out: Any, quantizer: Any, dtype: Any, *_: Any) -> Any:
+    mean, deviation = row_statistics(x), row_statistics(x)
+    return _output(x, x.shape, dtype, quantizer) if out is None else out, mean, deviation
+
+
+@rule()
+def rmsnorm_fwd(x: Any, weight: Any, eps: float, out: Any, quantizer: Any, dtype: Any, *_: Any) -> Any:
+    deviation = row_statistics(x)
+    return _output(x, x.shape, dtype, quantizer) if out is None else out, None, deviation
+
+
+@rule()
+def layernorm_bwd(grad: Any, x: Any, mean: Any, deviation: Any, weight: Any, *_: Any) -> Any:
+    grad, x = grad.contiguous(), x.contiguous()
+    return torch.empty_like(x), torch.empty_like(weight), torch.empty_like(weight)
+
+
+@rule()
+def rmsnorm_bwd(grad: Any, x: Any, deviation: Any, weight: Any, *_: Any) -> Any:
+    grad, x = grad.contiguous(), x.contiguous()
+    return torch.empty_like(x), torch.empty_like(weight)
+
+
+@rule()
+def generic_gemm(
+    a: Any,
+    transpose_a: bool,
+    b: Any,
+    transpose_b: bool,
+    out: Any,
+    quantizer: Any,
+    dtype: Any,
+    bias: Any,
+    bias_dtype: Any,
+    gelu: bool,
+    gelu_input: Any,
+    is_gradient: bool,
+    *_: Any,
+    extra_output: Any = None,
+    **__: Any,
+) -> Any:
+    if gelu:
+        raise ProbeError("The trace has no shape rule for transformer_engine_torch.generic_gemm with a fused GELU.")
+    if out is None:
+        rows = b.shape[-1:] if transpose_b else b.shape[:-1]
+        columns = math.prod(a.shape[:-1]) if transpose_a else a.shape[-1]
+        out = _output(a, (*rows, columns), dtype, quantizer)
+    bias_grad = out.new_empty(b.shape[-1]) if is_gradient and bias is not None else None
+    return out, bias_grad, None, extra_output
+
+
+_SOFTMAXES = [f"scaled_{mask}softmax" for mask in ("", "masked_", "upper_triang_masked_", "aligned_causal_masked_")]
+
+
+@rule("fused_rope_forward", "fused_rope_backward", *(f"{name}_forward" for name in _SOFTMAXES))
+def _same_shape(x: Any, *_: Any) -> Any:
+    return x.new_empty(x.shape)
+
+
+@rule(*(f"{name}_backward" for name in _SOFTMAXES))
+def _softmax_backward(grad: Any, *_: Any) -> Any:
+    grad = grad.contiguous()
+    return torch.empty_like(grad) if TE_VERSION >= (2, 17) else grad
+
+
+@rule()
+def multi_tensor_l2norm(chunk_size: int, flag: Any, tensors: Any, per_tensor: bool = False) -> Any:
+    _partial_sums = flag.new_empty(320, dtype=torch.float32)
+    return _partial_sums.new_empty(1), _partial_sums.new_empty(len(tensors[0]) if per_tensor else 0)
+
+
+@rule()
+def get_fused_attn_backend(*_: Any) -> Any:
+    """cuDNN takes every shape that TE's Python has let through."""
+    import transformer_engine_torch  # type: ignore[import-not-found]
+
+    backend = transformer_engine_torch.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen
+    return (backend, "") if len(_) == 1 else backend
+
+
+def _attention_arguments(arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, list[str]]:
+    """Q, K, V and the layouts' names. Their positions differ between versions of TE."""
+    query, key, value = [item for item in arguments if torch.is_tensor(item) and item.is_floating_point()][:3]
+    layouts = [item.name.removeprefix("NVTE_") for item in arguments if type(item).__name__ == "NVTE_QKV_Layout"]
+    if layouts[0].startswith("T"):
+        raise ProbeError("The trace has no shape rule for transformer_engine_torch.fused_attn_fwd on packed sequences.")
+    return query, key, value, layouts
+
+
+@rule()
+def fused_attn_fwd(longest_query: int, *arguments: Any) -> Any:
+    query, _, value, layouts = _attention_arguments(arguments)
+    batch = query.shape[1 if layouts[0].startswith("S") else 0]
+    out = query.new_empty((*query.shape[:-1], value.shape[-1]))
+    random_state = query.new_empty(2, dtype=torch.int64)
+    return [out, query.new_empty((batch, query.shape[2], longest_query, 1), dtype=torch.float32), random_state]
+
+
+@rule()
+def fused_attn_bwd(*arguments: Any) -> Any:
+    *inputs, layouts = _attention_arguments(arguments)
+    last_group = layouts[-1].split("_")[-1]
+    # The gradients are interleaved in one storage wherever the layout says that the inputs are.
+    count = 3 if "3" in last_group else 2 if "2" in last_group else 0
+    grads = [tensor.new_empty(tensor.shape) for tensor in inputs[: 3 - count]]
+    if count:
+        shape, axis = inputs[-1].shape, -3 if last_group.endswith("HD") else -2
+        grads += inputs[-1].new_empty((*shape[: axis + 1], count, *shape[axis + 1 :])).unbind(axis)
+    return [*grads, None, None]
+
+
+@rule()
+def fa_prepare_fwd(query: Any) -> Any:
+    length, batch, heads, width = query.shape
+    return query.new_empty((3, batch, length, heads, width))
+
+
+@rule()
+def fa_prepare_bwd(query: Any, key: Any, value: Any) -> Any:
+    batch, length, heads, width = query.shape
+    return query.new_empty((length, batch, heads, 3 * width))

@@ -1,0 +1,95 @@
+"""The process behind a `Prober`. It reads requests, and answers each from a fork of its own.
+
+A trace imports once, before it forks. CUDA does not survive a fork, so that probe imports after it.
+"""
+
+import os
+import signal
+import sys
+import traceback
+from importlib.metadata import version
+from multiprocessing.connection import Connection
+
+from memtwin.errors import MemtwinError, ProbeError
+from memtwin.job import GPUS
+from memtwin.probes.meter import Meter
+from memtwin.probes.request import Request
+from memtwin.profile import Profile
+
+
+def _measure(request: Request, trace_meter: Meter | None) -> Profile:
+    import torch
+
+    from memtwin.probes import cuda, launch, peers
+
+    job = request.job
+    os.environ.update(RANK=str(request.rank), WORLD_SIZE=str(job.world_size))
+    if trace_meter is None and request.rendezvous is None:
+        peers.install()
+    meter = trace_meter or cuda.start()
+    if request.rendezvous is None:
+        peers.join(request.rank, job.world_size)
+    else:
+        launch.join_real_ranks(request.rendezvous, "nccl")
+
+    import megatron.core
+
+    from memtwin.probes import step
+
+    figures, warnings = step.run(job, request.rank, meter, request.capped)
+    versions = {"memtwin": version("memtwin"), "torch": str(torch.__version__), "megatron": megatron.core.__version__}
+    if engine := getattr(sys.modules.get("transformer_engine"), "__version__", None):
+        versions["transformer_engine"] = engine
+    evidence, gpu = ("trace", job.gpu) if trace_meter else ("cuda", cuda.gpu_name())
+    return Profile(evidence, gpu, (figures,), versions, warnings=tuple(warnings))
+
+
+def _as_error(problem: BaseException) -> MemtwinError:
+    if isinstance(problem, MemtwinError):
+        return problem
+    traceback.print_exception(problem)
+    frame = traceback.extract_tb(problem.__traceback__)[-1]
+    place = f"{frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"
+    return ProbeError(f"The probe stopped at {place} with {type(problem).__name__}: {problem}")
+
+
+def _answer_in_fork(connection: Connection, request: Request, trace_meter: Meter | None) -> None:
+    child = os.fork()
+    if not child:
+        signal.setitimer(signal.ITIMER_REAL, request.time_limit)
+        reply: Profile | MemtwinError
+        try:
+            reply = _measure(request, trace_meter)
+        except BaseException as problem:
+            reply = _as_error(problem)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        connection.send(reply)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status == -signal.SIGALRM:
+        connection.send(ProbeError(f"Rank {request.rank} ran past {request.time_limit:g} s. Raise --time-limit."))
+    elif status:
+        ending = f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
+        connection.send(ProbeError(f"The process of rank {request.rank} died with {ending}."))
+
+
+def serve(probe: str, connection: Connection) -> None:
+    trace_meter = None
+    while True:
+        try:
+            request: Request = connection.recv()
+        except EOFError:
+            return
+        if probe == "trace" and trace_meter is None:
+            try:
+                from memtwin.probes import trace
+
+                trace_meter = trace.start(GPUS[request.job.gpu])
+            except Exception as problem:
+                connection.send(_as_error(problem))
+                return
+        _answer_in_fork(connection, request, trace_meter)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], Connection(int(sys.argv[2])))
