@@ -28,13 +28,15 @@ def parse_arguments(flags: Mapping[str, tuple[str, ...]], version: Version) -> P
     table, default = flag_table(), defaults(version)
     given = [table[name] for name in flags]
     for flag in given:
-        if flag.effect == "architecture":
+        # Old versions described a plain GPT with ratios and encoder sizes of zero.
+        if flag.effect == "architecture" and flags[flag.name] not in (("0",), ("0.0",)):
             raise _other_architecture(flag.name, flag.architecture)
 
     values = dict(default)
     active: dict[Flag, Any] = {}
+    last_for_dest = {flag.dest: flag for flag in given if flag.dest}
     # A feature's own flag is read before the flags that only it gives a meaning.
-    for flag in sorted((flag for flag in given if flag.dest), key=lambda flag: bool(flag.gates)):
+    for flag in sorted(last_for_dest.values(), key=lambda flag: bool(flag.gates)):
         if not flag.gates or any(is_set(values, gate, version) for gate in flag.gates):
             values[flag.dest] = active[flag] = _parse(flag, flags[flag.name])
 
@@ -89,6 +91,9 @@ def _parse(flag: Flag, words: tuple[str, ...]) -> object:
 def _parse_item(flag: Flag, text: str) -> object:
     if flag.choices and text not in flag.choices:
         raise InputError(f"{flag.name} cannot be {_quote(text)}. Choose from {', '.join(flag.choices)}.")
+    # In a probe's command line, such a value would be a flag of its own.
+    if re.match(r"-(?![\d.])", text):
+        raise InputError(f"{flag.name} cannot be {_quote(text)}, which looks like a flag. Give each flag its own line.")
     match flag.item_kind:
         case "int":
             return _number(flag, text, int, "a whole number")
@@ -109,7 +114,7 @@ def _number(flag: Flag, text: str, convert: type[int] | type[float], what: str) 
         number = convert(text)
     except ValueError:
         number = math.nan
-    if number != number:
+    if number != number:  # math.isnan overflows on a huge integer
         raise InputError(f"{flag.name} must be {what}, not {_quote(text)}.")
     if abs(number) > MAX_INTEGER:
         raise InputError(f"{flag.name} is {_quote(text)}, beyond the limit of {MAX_INTEGER:,}.")

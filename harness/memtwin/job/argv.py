@@ -1,11 +1,11 @@
 """Flags as people write them, brought to Megatron's spelling."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from memtwin.errors import InputError
 from memtwin.job.flags import REFUSED, Flag, flag_table
-from memtwin.job.limits import MAX_VALUES
+from memtwin.job.limits import MAX_FLAGS, MAX_VALUES
 
 Written = tuple[str, tuple[str, ...]]
 """A flag's name as written, and the words that follow it."""
@@ -39,20 +39,21 @@ def split_argv(argv: Sequence[str]) -> list[Written]:
     return [(name, tuple(values)) for name, values in groups]
 
 
-def collect(written: Iterable[Written], warnings: list[str]) -> dict[str, tuple[str, ...]]:
+def collect(written: Sequence[Written], warnings: list[str]) -> dict[str, tuple[str, ...]]:
     """The known flags that are set, in the order of their last mention. A later mention replaces an earlier one."""
+    if len(written) > MAX_FLAGS:
+        raise InputError(f"The job has {len(written):,} flags, beyond the limit of {MAX_FLAGS:,}.")
+    if sum(len(words) for _, words in written) > MAX_VALUES:
+        raise InputError(f"The job's flags have values beyond the limit of {MAX_VALUES:,}. Leave out the data paths.")
     flags: dict[str, tuple[str, ...]] = {}
     unknown: dict[str, None] = {}
-    total = 0
     for name, words in written:
-        total += len(words)
-        if total > MAX_VALUES:
-            raise InputError(f"The flags have more than {MAX_VALUES:,} values by {name}. Leave out the data paths.")
         flag = _find(name, warnings)
         if flag is None:
-            if not _is_unset(words):
-                _refuse_if_listed(name)
+            if _respell(name) not in REFUSED:
                 unknown[name] = None
+            elif not _is_unset(words):
+                raise InputError(f"{name}: {REFUSED[_respell(name)]}")
             continue
         flags.pop(flag.name, None)
         values = _values(flag, words)
@@ -83,11 +84,6 @@ def _find(name: str, warnings: list[str]) -> Flag | None:
     return flag
 
 
-def _refuse_if_listed(name: str) -> None:
-    if way_out := REFUSED.get(_respell(name)):
-        raise InputError(f"{name}: {way_out}")
-
-
 def _nearest(name: str) -> str:
     from difflib import get_close_matches
 
@@ -113,10 +109,11 @@ def _values(flag: Flag, words: tuple[str, ...]) -> tuple[str, ...] | None:
         return tuple(re.findall(r"""[^\s,\[\]'"]+""", " ".join(words)))
     if flag.kind in ("layout", "expr", "pair"):
         # Backslashes and quotes are there for the shell that Megatron-LM's tests paste these values into.
-        text = re.sub(r"""[\s\\'"]""", "", ",".join(word.strip(",") for word in words))
+        text = re.sub(r"""[\\'"]""", "", " ".join(words))
         if flag.kind == "pair":
-            text = text.strip("[]()")
-        elif flag.kind == "expr" and len(words) > 1:
-            text = f"[{text}]" if all(map(str.isdigit, words)) else re.sub(r"""[\s\\'"]""", "", "".join(words))
+            text = ",".join(re.findall(r"[^\s,\[\]()]+", text))
+        elif flag.kind == "expr" and len(words) > 1 and all(map(str.isdigit, words)):
+            text = f"[{','.join(words)}]"
+        text = "".join(text.split())
         return (text,) if text else ()
     return words

@@ -12,6 +12,13 @@ from memtwin.job.arguments import Args
 from memtwin.job.job import Parallel
 from memtwin.job.versions import Version
 
+# Megatron looks at --recompute-modules only under selective recompute, so these are not the flag's choices.
+_RECOMPUTABLE = (
+    *("core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts", "mla_up_proj"),
+    *("gdn", "gdn_norm_out", "gdp_in_proj", "gdp_qkv", "mhc", "shortcut_pre_mlp_layernorm", "residual_stream"),
+    *("dsa_simple_routing", "dsa_indexer_k", "dsa_selected_scores"),
+)
+
 
 def check(args: Args, parallel: Parallel, version: Version) -> None:
     problems = [
@@ -35,12 +42,19 @@ def cautions(args: Args, version: Version) -> Iterator[str]:
             f"Megatron {versions.format_version(version)} turns --cross-entropy-fusion-impl te away as unstable. "
             "The figures are those of a run with that refusal lifted."
         )
+    if uses_torch_norm(args) and not args.no_persist_layer_norm:
+        yield "Megatron runs --transformer-impl local with --normalization RMSNorm only with --no-persist-layer-norm."
     if not args.group_query_attention and args.num_query_groups not in (1, args.num_attention_heads):
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):
         yield "--recompute-method and --recompute-num-layers do nothing without --recompute-granularity full."
     if args.recompute_granularity != "selective" and args.recompute_modules:
         yield "--recompute-modules does nothing without --recompute-granularity selective."
+
+
+def uses_torch_norm(args: Args) -> bool:
+    """Apex has no RMSNorm for Megatron, so local layers take torch's, which has fewer options."""
+    return bool(args.transformer_impl == "local" and args.normalization == "RMSNorm")
 
 
 def _query_groups(args: Args) -> int:
@@ -74,16 +88,15 @@ def _model(args: Args, version: Version) -> Iterator[str]:
         yield "--deterministic-mode cannot be used with --cross-entropy-loss-fusion. Keep one."
     if args.expert_model_parallel_size > 1 and not args.num_experts:
         yield f"--expert-model-parallel-size {args.expert_model_parallel_size} needs --num-experts."
-    local_rmsnorm = args.transformer_impl == "local" and args.normalization == "RMSNorm"
-    if local_rmsnorm and versions.LOCAL_RMSNORM_IS_PLAIN.covers(version):
+    if uses_torch_norm(args):
         for name, is_set in (
             ("--sequence-parallel", args.sequence_parallel),
             ("--apply-layernorm-1p", args.layernorm_zero_centered_gamma),
         ):
             if is_set:
                 yield (
-                    f"--transformer-impl local cannot run --normalization RMSNorm with {name} in this version of "
-                    "Megatron. Use --transformer-impl transformer_engine."
+                    f"--transformer-impl local cannot run --normalization RMSNorm with {name}. "
+                    "Use --transformer-impl transformer_engine."
                 )
 
 
@@ -205,8 +218,10 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
         if args.recompute_num_layers is not None:
             yield f"--recompute-num-layers belongs to full recompute. Drop it, or drop {selective}."
         modules = args.recompute_modules or ()
+        if strays := [module for module in modules if module not in _RECOMPUTABLE]:
+            yield f"--recompute-modules cannot be {strays[0]!r}. A dense model has core_attn, layernorm and mlp."
         if "moe_act" in modules and not args.moe_grouped_gemm:
-            yield "--recompute-modules moe_act needs --num-experts and --moe-grouped-gemm."
+            yield "--recompute-modules moe_act needs experts with --moe-grouped-gemm."
         if "mla_up_proj" in modules and not args.multi_latent_attention:
             yield "--recompute-modules mla_up_proj needs --multi-latent-attention."
     if args.distribute_saved_activations:

@@ -106,8 +106,8 @@ def _entries(line: str, effect: Effect, gates: tuple[str, ...]) -> dict[str, Fla
 
 def _default(kind: str, texts: tuple[str, ...]) -> object:
     if kind in ("on", "off"):
-        return texts == ("true",) if texts else kind == "off"
+        return {"true": True, "false": False, "none": None}[texts[0]] if texts else kind == "off"
     if not texts:
         return None
-    convert = {"int": int, "float": float}.get(kind.rstrip("+*"), str)
+    convert = {"int": int, "expr": int, "float": float}.get(kind.rstrip("+*"), str)
     return tuple(map(convert, texts)) if kind[-1] in "+*" else convert(texts[0])

@@ -1,6 +1,7 @@
 """How large an input may be. Each limit is far above real use, and is checked before the work that it bounds."""
 
 MAX_FILE_BYTES = 512 * 1024
+MAX_FLAGS = 5_000
 MAX_VALUES = 200_000
 """Values of all flags together. YAML aliases can repeat a long list far beyond the size of the file."""
 MAX_LAYERS = 100_000

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from memtwin.errors import ProbeError
 from memtwin.job.arguments import Args, is_set, parse_arguments
+from memtwin.job.checks import uses_torch_norm
 from memtwin.job.derive import vocabulary
 from memtwin.job.flags import Flag, defaults, flag_table
 from memtwin.job.job import Job
@@ -35,6 +36,8 @@ def flags_for_probe(job: Job, installed: str) -> list[str]:
     argv += ["--vocab-size", str(vocabulary(args, version))]
     argv += _changed_defaults(args, {flag.dest for flag in active}, version, target)
     argv += _checkpoint_format(args)
+    if uses_torch_norm(args) and not args.no_persist_layer_norm:
+        argv.append("--no-persist-layer-norm")
     return argv
 
 

@@ -30,8 +30,6 @@ NULL_TOKENIZER_ADDS_ONE = Span(until=(0, 17))
 QUERY_GROUPS_NEED_ONE_RANK = Span(until=(0, 15))
 # Since 0.21, only a learned position table has to cover the sequence.
 POSITIONS_BOUND_EVERY_EMBEDDING = Span(until=(0, 20))
-# Local RMSNorm was torch's own, behind a wrapper that refused sequence parallelism and a zero-centered gamma.
-LOCAL_RMSNORM_IS_PLAIN = Span(until=(0, 20))
 # Late 0.18 and 0.19 turn TE's cross entropy away as numerically unstable. Later versions take it with TE 2.19 or newer.
 TE_CROSS_ENTROPY_DISABLED = Span(since=(0, 19), until=(0, 19))
 
