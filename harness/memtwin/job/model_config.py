@@ -98,7 +98,9 @@ def _pairs(path: Path, node: "Node", merged: set["Node"]) -> Iterator[tuple["Nod
     if node in merged or node.value in ("", "null", "~"):
         return
     if not _is(node, "mapping") or not all(_is(key, "scalar") for key, _ in node.value):
-        raise InputError(f"{_place(path, node)}: expected one `name: value` a line, with a plain space after the colon.")
+        raise InputError(
+            f"{_place(path, node)}: expected one `name: value` a line, with a plain space after the colon."
+        )
     merged.add(node)
     for key, value in node.value:
         if key.value == "<<":
