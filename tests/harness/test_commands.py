@@ -152,6 +152,7 @@ def test_validate_exits_with_1_past_a_tolerance(run_cli, sides, profile, case_fi
     sides.estimate = lambda job: profile("twin", peak_bytes=11 * GIB)
     result = run_cli("validate", case_file())
     assert result.exit_code == 1
+    assert "1 rank: median size 10.0%, worst +10.0%; 0 equal" in words(result.stdout)
     assert "peak_bytes +10.0%, 11.00 GiB against 10.00 GiB" in words(result.stdout)
 
 

@@ -88,6 +88,7 @@ def test_summary_puts_the_worst_first_and_lets_nothing_cancel(sides, profile, ca
     assert (worst.module_type, worst.cases, worst.passed, worst.activation_case) == ("MLP", 4, False, "tiny-dp8")
     assert worst.activation_error == pytest.approx(0.02)
     assert summary.module_types.passed.tolist() == [False, True, True, True, True]
+    assert summary.module_types.set_index("module_type").cases["ModuleList"] == 0
     assert summary.parallel.parallel.tolist() == ["DP8", "DP2", "TP2 DP2", "1 GPU"]
     assert summary.ranks.case.tolist() == ["tiny-dp8", "tiny-dp2", "tiny-tp2", "tiny-dp1"]
     assert summary.ranks.activation_module_type.tolist() == ["MLP", "MLP", "MLP", "Norm"]

@@ -76,13 +76,16 @@ def _checks(run: Run) -> pd.DataFrame:
 
 
 def _worst_first(checks: pd.DataFrame, counts: "pd.Series[bool] | bool" = True) -> pd.DataFrame:
-    """Failures, then differences past the slack, by the size of their error; equals by the memory at stake."""
+    """Failures, then differences past the slack, by the size of their error; equals by the memory at stake.
+
+    Only the rows in `counts` are ranked by their figures.
+    """
     keys = pd.DataFrame(
         {
             "failed": ~checks["passed"],
             "notable": ~checks["negligible"] & counts,
             "error": checks["error"].abs().where(pd.Series(counts, checks.index), 0),
-            "bytes": checks["measured"].where(checks["quantity"].isin(["peak_bytes", "activation_bytes"]), 0),
+            "bytes": checks["measured"].where(checks["quantity"].isin(list(_PREFIXES)) & counts, 0),
         }
     ).fillna(0)
     return checks.loc[keys.sort_values(list(keys.columns), ascending=False, kind="stable").index]
@@ -90,11 +93,13 @@ def _worst_first(checks: pd.DataFrame, counts: "pd.Series[bool] | bool" = True) 
 
 def _grouped(checks: pd.DataFrame, keys: list[str], quantities: Sequence[str]) -> pd.DataFrame:
     """A row per group, in the order of the checks, with the group's worst check of each quantity."""
-    counts = checks["quantity"].isin(["parameters", "modules"])
+    tallies = checks["quantity"].isin(["parameters", "modules"])
+    # TE builds all its attention backends and runs one. A case in which a type sits idle proves nothing about it.
+    idle = checks["passed"] & (tallies | (checks["measured"].eq(0) & checks["estimated"].eq(0)))
     table = (
-        checks.assign(parameters_exact=checks["passed"] | ~counts)
+        checks.assign(parameters_exact=checks["passed"] | ~tallies, active_case=checks["case"].mask(idle))
         .groupby(keys, sort=False, dropna=False)
-        .agg(cases=("case", "nunique"), passed=("passed", "all"), parameters_exact=("parameters_exact", "all"))
+        .agg(cases=("active_case", "nunique"), passed=("passed", "all"), parameters_exact=("parameters_exact", "all"))
         .reset_index()
     )
     for quantity in quantities:

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from queue import SimpleQueue
-from typing import Any
 
 from memtwin import probes, twin
 from memtwin.analysis.compare import Comparison, compare
@@ -81,7 +80,7 @@ class Run:
 
 def validate(
     cases: Sequence[Case],
-    probe: Any = "auto",
+    probe: str = "auto",
     *,
     time_limit: float = 600,
     on_result: Callable[[CaseResult], None] = lambda result: None,

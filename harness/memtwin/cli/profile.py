@@ -36,7 +36,7 @@ def estimate(ranks: Sequence[int], modules: bool, as_json: bool, **description: 
 @time_limit_option
 @job_options
 def measure(
-    probe: Any, time_limit: float, ranks: Sequence[int], modules: bool, as_json: bool, **description: Any
+    probe: str, time_limit: float, ranks: Sequence[int], modules: bool, as_json: bool, **description: Any
 ) -> None:
     """Run two steps of the real model and report its memory.
 

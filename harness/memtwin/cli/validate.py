@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -37,7 +36,7 @@ def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tu
 @click.option("--shard", callback=_shard, metavar="I/N", help="Run every Nth case from the Ith, into DIR/shard-I-of-N.")
 @click.option("--list", "list_only", is_flag=True, help="Print the names of the cases and stop.")
 def validate(
-    patterns: Sequence[str], probe: Any, time_limit: float, out: Path, shard: tuple[int, int] | None, list_only: bool
+    patterns: Sequence[str], probe: str, time_limit: float, out: Path, shard: tuple[int, int] | None, list_only: bool
 ) -> None:
     """Hold the twin against the real model, and report the errors.
 

@@ -22,14 +22,19 @@ class Node:
 
 
 def module_report(profile: Profile) -> Iterator[Block]:
-    owners: defaultdict[Node, list[str]] = defaultdict(list)
+    owners: defaultdict[Node, dict[int, list[int]]] = defaultdict(dict)
     for rank in profile.ranks:
         chunks: defaultdict[int, list[ModuleRow]] = defaultdict(list)
         for row in rank.modules or ():
             chunks[row.chunk].append(row)
         for chunk, rows in chunks.items():
-            owners[_tree(rows)].append(f"rank {rank.rank}" + (f" chunk {chunk}" if len(chunks) > 1 else ""))
-    for tree, names in owners.items():
+            owners[_tree(rows)].setdefault(rank.rank, []).append(chunk)
+    interleaved = any(any(held) for ranks in owners.values() for held in ranks.values())
+    for tree, ranks in owners.items():
+        names = [
+            f"rank {rank}" + (f" (chunk {', '.join(map(str, held))})" if interleaved else "")
+            for rank, held in ranks.items()
+        ]
         yield Table(f"Modules of {', '.join(names)}", list(_rows(tree, "", 0)), left=["Module"])
     if owners:
         yield (

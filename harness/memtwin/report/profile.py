@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from memtwin.analysis.labels import parallel_label
 from memtwin.job import GPUS, Job
-from memtwin.profile import Profile, RankProfile
+from memtwin.profile import Place, Profile, RankProfile
 from memtwin.report import text
 from memtwin.report.text import GIB, MIB, UNKNOWN, Block, Table
 
@@ -41,10 +41,8 @@ def profile_report(job: Job, profile: Profile) -> Iterator[Block]:
     if splits:
         yield Table(f"What the peak is made of, in {unit_name}", splits)
 
-    places = [
-        _place(rank) | {"Module": rank.peak_at.module} for rank in profile.ranks if rank.peak_at and rank.peak_at.module
-    ]
-    if places:
+    places = [_place(rank) | {"Module": _module(rank.peak_at)} for rank in profile.ranks if rank.peak_at]
+    if any(rank.peak_at and rank.peak_at.module is not None for rank in profile.ranks):
         yield Table("The module in which the peak falls", places, left=["Module"])
 
     if fullest.peak_lines:
@@ -56,6 +54,10 @@ def profile_report(job: Job, profile: Profile) -> Iterator[Block]:
 
 def _place(rank: RankProfile) -> dict[str, str]:
     return {"Stage": UNKNOWN if rank.stage is None else str(rank.stage), "Rank": str(rank.rank)}
+
+
+def _module(place: Place) -> str:
+    return "outside the modules" if place.module is None else place.module or "the model's own code, such as the loss"
 
 
 def _job(job: Job, profile: Profile) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import pandas as pd
@@ -18,11 +19,11 @@ _LEGEND = "TP tensor, SP sequence, CP context, PP pipeline, DP data parallel; VP
 
 
 def full_report(run: Run, summary: Summary) -> Iterator[Block]:
-    yield verdict(run)
+    yield f"{_verdict(run)} {_headline(summary)}"
     yield from _preamble(run)
     tables = [
         _not_compared(run),
-        _failures(run, summary),
+        _failures(run, summary.checks, "Failed checks"),
         _module_types(run, summary),
         _parallel(run, summary),
         _matrix(run, summary),
@@ -36,17 +37,18 @@ def short_report(run: Run, summary: Summary) -> Iterator[Block]:
     yield "\n".join(_preamble(run))
     real = run.evidence.capitalize()
     worst_ranks = _ranks(run, summary.ranks.drop_duplicates("case"), "case, on its worst rank")
+    worst_checks = summary.checks.drop_duplicates(["module_type", "quantity"])
     tables = [
         _cut(worst_ranks, 10, "Case", "Rank", f"{real} peak", "Peak error", "Activation error", "Result"),
         _cut(_module_types(run, summary), 30, "Module type", "Cases", f"{real} kept", "Activation error", "Result"),
         _cut(_parallel(run, summary), 30, "Parallel", "Cases", "Peak error", "Activation error", "Result"),
         _cut(_crossed(run, summary), 10),
         _cut(_warnings(run), 5),
-        _cut(_failures(run, summary), 10),
+        _cut(_failures(run, worst_checks, "The worst failure of each kind"), 10),
         _not_compared(run),
     ]
     yield from (table for table in tables if table.rows)
-    yield verdict(run)
+    yield f"{_headline(summary)}\n{_verdict(run)}".strip()
 
 
 def progress_line(result: CaseResult) -> str:
@@ -57,7 +59,17 @@ def progress_line(result: CaseResult) -> str:
     return f"{line} {result.seconds:4.0f} s"
 
 
-def verdict(run: Run) -> str:
+def _headline(summary: Summary) -> str:
+    errors = summary.ranks["peak_error"].dropna().tolist()
+    if not errors:
+        return ""
+    return (
+        f"Peak error over {text.plural(len(errors), 'rank')}: median size {percent(median(map(abs, errors))).lstrip('+')}, "
+        f"worst {percent(max(errors, key=abs))}; {errors.count(0)} equal to the byte."
+    )
+
+
+def _verdict(run: Run) -> str:
     statuses = [result.status for result in run.results]
     cases = text.plural(len(statuses), "case")
     if run.passed:
@@ -148,13 +160,14 @@ def _crossed(run: Run, summary: Summary) -> Table:
         for row in _records(summary.module_types_by_parallel)
         if row["activation_error"] or not row["passed"]
     ]
-    return _table(run, "Error per module type and parallel setting, where there is one", rows)
+    return _table(run, "Module types by parallel setting, where they differ", rows)
 
 
 def _matrix(run: Run, summary: Summary) -> Table:
     cells = {
         (row["module_type"], row["parallel"]): percent(row["activation_error"]) + ("" if row["passed"] else " FAIL")
         for row in _records(summary.module_types_by_parallel)
+        if row["cases"]
     }
     settings = summary.module_types_by_parallel["parallel"].unique()
     rows = [
@@ -162,16 +175,16 @@ def _matrix(run: Run, summary: Summary) -> Table:
         for row in _records(summary.module_types)
         if _holds_activations(row) or not row["passed"]
     ]
-    note = "Activation errors, worst at the top left. An empty cell: no case has that type under that setting."
+    note = "Activation errors, worst at the top left. An empty cell: no case uses that type under that setting."
     return _table(run, "Error per module type and parallel setting", rows, note)
 
 
-def _failures(run: Run, summary: Summary) -> Table:
-    failed = summary.checks[~summary.checks["passed"] & summary.checks["rank"].notna()]
+def _failures(run: Run, checks: pd.DataFrame, title: str) -> Table:
+    failed = checks[~checks["passed"] & checks["rank"].notna()]
     rows = [
         {"Case": row["case"], "Rank": str(row["rank"]), "What differs": _difference(row)} for row in _records(failed)
     ]
-    return _table(run, "Failed checks", rows)
+    return _table(run, title, rows)
 
 
 def _difference(check: Row) -> str:
