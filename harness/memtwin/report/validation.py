@@ -63,8 +63,9 @@ def _headline(summary: Summary) -> str:
     errors = summary.ranks["peak_error"].dropna().tolist()
     if not errors:
         return ""
+    typical = percent(median(map(abs, errors))).lstrip("+")
     return (
-        f"Peak error over {text.plural(len(errors), 'rank')}: median size {percent(median(map(abs, errors))).lstrip('+')}, "
+        f"Peak error over {text.plural(len(errors), 'rank')}: median size {typical}, "
         f"worst {percent(max(errors, key=abs))}; {errors.count(0)} equal to the byte."
     )
 
