@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from memtwin.profile import Profile
     from memtwin.twin import estimate
 
+__version__ = "0.1.0"
 __all__ = ["Job", "MemtwinError", "Profile", "compare", "estimate", "load_job", "measure"]
 
 # Each name is imported on first use, so that a command pays only for what it runs.

@@ -91,8 +91,8 @@ class Prober:
         return reply
 
     def _connection(self, job: Job) -> Connection:
-        """A worker for this job's GPU and environment, both of which TE reads as it is imported."""
-        serves = (job.gpu, dict(job.env))
+        """A worker for this job's machine and environment, which are fixed as TE is imported."""
+        serves = (job.gpu, job.megatron_version, dict(job.env))
         if self._worker is None or self._worker_serves != serves or self._worker[0].poll() is not None:
             self.close()
             ours, theirs = Pipe()

@@ -11,7 +11,6 @@ from importlib.metadata import version
 from multiprocessing.connection import Connection
 
 from memtwin.errors import MemtwinError, ProbeError
-from memtwin.job import GPUS
 from memtwin.probes.meter import Meter
 from memtwin.probes.request import Request
 from memtwin.profile import Profile
@@ -84,7 +83,7 @@ def serve(probe: str, connection: Connection) -> None:
             try:
                 from memtwin.probes import trace
 
-                trace_meter = trace.start(GPUS[request.job.gpu])
+                trace_meter = trace.start(request.job)
             except Exception as problem:
                 connection.send(_as_error(problem))
                 return

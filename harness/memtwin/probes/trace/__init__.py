@@ -2,10 +2,12 @@
 
 import gc
 import importlib
+from importlib.metadata import version
 
 import torch
 
-from memtwin.job import Gpu
+from memtwin.job import GPUS, Job
+from memtwin.job.versions import parse_version
 from memtwin.probes import peers
 from memtwin.probes.meter import Meter
 from memtwin.probes.trace import kernels, native, runtime, tensors
@@ -13,13 +15,13 @@ from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.ledger import Ledger
 
 
-def start(gpu: Gpu) -> Meter:
-    """Turn this process into a host with one imaginary `gpu`, and import Megatron and TE. There is no way back."""
+def start(job: Job) -> Meter:
+    """Turn this process into a host with the job's GPU, and import Megatron and TE. There is no way back."""
     # These look at the real machine as they are imported.
     for module in ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"):
         importlib.import_module(module)
     torch.set_num_threads(1)
-    tracer = Tracer(Ledger(), gpu)
+    tracer = Tracer(Ledger(), GPUS[job.gpu], parse_version(job.megatron_version or version("megatron-core")))
     tensors.install(tracer)
     runtime.install(tracer)
     kernels.install(tracer)

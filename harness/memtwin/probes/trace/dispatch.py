@@ -71,9 +71,9 @@ def _on_host(value: Any) -> Any:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, ledger: Ledger, gpu: Gpu) -> None:
+    def __init__(self, ledger: Ledger, gpu: Gpu, megatron_version: tuple[int, int]) -> None:
         super().__init__()
-        self.ledger, self.gpu = ledger, gpu
+        self.ledger, self.gpu, self.megatron_version = ledger, gpu, megatron_version
         self.inside = False
         """Within an op, tensors must show their true device to torch's own shape functions."""
         self.backward_depth = 0
@@ -90,7 +90,7 @@ class Tracer(TorchDispatchMode):
         try:
             if _traits(op).is_view:
                 return op(*args, **(kwargs or {}))
-            self.ledger.begin_op(accumulates)
+            self.ledger.begin_op(values.allocation_of(args[0]) if accumulates else None)
             return self._run(op, args, kwargs or {})
         finally:
             self.inside = False
@@ -160,7 +160,10 @@ class Tracer(TorchDispatchMode):
         numbers = [int(number) for number in os.environ.get("CUBLAS_WORKSPACE_CONFIG", "").split(":")[1:]]
         kibibytes = sum(size * count for size, count in zip(numbers[::2], numbers[1::2], strict=True))
         if not numbers:
-            kibibytes = 32 * 1024 if self.gpu.capability >= (9, 0) else 2 * 4096 + 8 * 16
+            # torch's default was 32 MiB on Hopper alone until the containers of Megatron 0.18 brought it to Blackwell.
+            major = self.gpu.capability[0]
+            large = major == 9 or (major > 9 and self.megatron_version >= (0, 18))
+            kibibytes = 32 * 1024 if large else 2 * 4096 + 8 * 16
         self.ledger.workspace(key, kibibytes * 1024)
 
     def _follow_values(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any], outputs: list[Any]) -> None:

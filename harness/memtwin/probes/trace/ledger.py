@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -13,7 +14,6 @@ import torch
 from memtwin.probes.attribution import Event, charged
 
 _LIBRARIES = ("/megatron/", "/transformer_engine/")
-_ACCUMULATION = "accumulation"
 
 
 @cache
@@ -29,6 +29,13 @@ def source_line() -> str | None:
             return f"{name}:{frame.f_lineno} ({frame.f_code.co_name})"
         frame = frame.f_back
     return None
+
+
+@dataclass(eq=False)
+class _Accumulation:
+    """Autograd adding a gradient to the one at `address`."""
+
+    address: int
 
 
 class Allocation:
@@ -63,7 +70,7 @@ class Ledger:
         self._made: dict[int, Event] = {}
         self._released: list[Event] = []
         self._compiled_depth = 0
-        self._compiled_nodes: dict[int, int] = {}
+        self._compiled_nodes: dict[int | None, int] = {}
         self._workspaces: dict[Hashable, Allocation] = {}
 
     def allocate(self, nbytes: int) -> Allocation:
@@ -88,10 +95,10 @@ class Ledger:
             self._released.append(event)
 
     def _open(self, kernel: Hashable) -> None:
-        if self._compiled_depth or (kernel == self._kernel and kernel != _ACCUMULATION):
+        if self._compiled_depth or kernel == self._kernel:
             return
-        made, released = list(self._made.values()), self._released
-        waiting = released + made if self._kernel == _ACCUMULATION else made + released
+        reused = self._kernel.address if isinstance(self._kernel, _Accumulation) else None
+        waiting = sorted([*self._made.values(), *self._released], key=lambda event: event.address != reused)
         self._kernel, self._made, self._released = None, {}, []
         for event in waiting:
             self.record(event)
@@ -111,15 +118,15 @@ class Ledger:
             nodes = range(first_node, torch._C._autograd._get_sequence_nr())
             self._compiled_nodes.update(dict.fromkeys(nodes, first_node))
 
-    def begin_op(self, accumulates: bool) -> None:
+    def begin_op(self, accumulates_into: Allocation | None) -> None:
         """Called before each op.
 
-        Autograd sums gradients in place on a GPU, but never under a dispatch mode. Releasing the addends of such a
-        sum before charging it comes to the same.
+        On a GPU autograd adds to a gradient in place if nothing else holds it, but never under a dispatch mode.
+        Releasing that gradient before charging the sum comes to the same.
         """
         node = torch._C._current_autograd_node()
         self.node = None if node is None else node._sequence_nr()
-        self._open(_ACCUMULATION if accumulates else self._compiled_nodes.get(self.node))  # type: ignore[arg-type]
+        self._open(_Accumulation(accumulates_into.address) if accumulates_into else self._compiled_nodes.get(self.node))
 
     def allocated(self) -> int:
         self._open(None)

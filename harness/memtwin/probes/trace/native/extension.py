@@ -26,7 +26,7 @@ class _NativeType(type):
     __members__: dict[str, _Member]
 
     def __getattr__(cls, name: str) -> _Member:
-        if name.startswith("_") or not (name[0].isupper() or name[0] == "k" and name[1].isupper()):
+        if name.startswith("_") or not (name[0].isupper() or (name[0] == "k" and name[1].isupper())):
             raise AttributeError(name)
         member: _Member = cls(_FIXED_NUMBERS.get(name, len(cls.__members__)))
         member.name = name

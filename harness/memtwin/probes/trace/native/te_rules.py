@@ -4,6 +4,7 @@ The workspaces that cuDNN attention and the norms' backward ask for at run time 
 """
 
 import math
+import sys
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -106,7 +107,7 @@ def _same_shape(x: Any, *_: Any) -> Any:
 @rule(*(f"{name}_backward" for name in _SOFTMAXES))
 def _softmax_backward(grad: Any, *_: Any) -> Any:
     grad = grad.contiguous()
-    return torch.empty_like(grad) if TE_VERSION >= (2, 17) else grad
+    return torch.empty_like(grad) if TE_VERSION >= (2, 19) else grad
 
 
 @rule()
@@ -116,12 +117,17 @@ def multi_tensor_l2norm(chunk_size: int, flag: Any, tensors: Any, per_tensor: bo
 
 
 @rule()
-def get_fused_attn_backend(*_: Any) -> Any:
-    """cuDNN takes every shape that TE's Python has let through."""
-    import transformer_engine_torch  # type: ignore[import-not-found]
-
-    backend = transformer_engine_torch.NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen
-    return (backend, "") if len(_) == 1 else backend
+def get_fused_attn_backend(*arguments: Any) -> Any:
+    """cuDNN takes what TE's Python has let through, except repeatable gradients with dropout on Blackwell."""
+    backends = sys.modules["transformer_engine_torch"].NVTE_Fused_Attn_Backend
+    bundled = len(arguments) == 1
+    if bundled:
+        dropout, deterministic = arguments[0].dropout, arguments[0].deterministic
+    else:
+        dropout, deterministic = next(item for item in arguments if type(item) is float), arguments[-1]
+    refused = deterministic and dropout and torch.cuda.get_device_capability() >= (10, 0)
+    backend = backends.NVTE_No_Backend if refused else backends.NVTE_F16_arbitrary_seqlen
+    return (backend, "") if bundled else backend
 
 
 def _attention_arguments(arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, list[str]]:

@@ -1,0 +1,123 @@
+"""Puts a rank together: its state, its workspaces and its schedule, over two steps."""
+
+from collections.abc import Hashable, Sequence
+
+from memtwin import __version__
+from memtwin.job import NEWEST_VERSION, Job
+from memtwin.profile import Place, Profile, RankProfile
+from memtwin.twin.chunk import Chunk, chunks_of, micro_batch
+from memtwin.twin.folding import FoldingTape, Summary
+from memtwin.twin.model import Model
+from memtwin.twin.rows import LazyRows, dotted
+from memtwin.twin.schedule import Interleaved, Passes, Peak, one_forward_one_backward
+from memtwin.twin.state import Planner, State
+from memtwin.twin.tape import Tape, rounded
+
+
+def estimate(job: Job, ranks: Sequence[int] | None = None) -> Profile:
+    """Predict the memory of the given global ranks, or else of one rank of each pipeline stage."""
+    parallel, twins, figures = job.parallel, {}, []
+    for rank in parallel.select(list(ranks or ())):
+        place = parallel.context_rank_of(rank), parallel.data_rank_of(rank)
+        if place not in twins:
+            twins[place] = _Twin(job, *place)
+        figures.append(twins[place].rank(rank))
+    versions = {"memtwin": __version__, "megatron": job.megatron_version or NEWEST_VERSION}
+    return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings)
+
+
+def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
+    """One micro-batch forward and backward, with the schedule's part played as Megatron plays it."""
+    received = None if chunk.is_first else tape.new(model.hidden)
+    start = len(tape.log)
+    output = micro_batch(tape, model, chunk, received, defers)
+    forward = tape.span(start)
+    edge = output.edge
+    del output
+    in_flight = sum(tape.log)
+    edge.grad = _held_by_schedule = tape.storage(edge.size)
+    start = len(tape.log)
+    tape.backward()
+    left_over = sum(getattr(kept, "storage", kept).bytes for kept in tape.left_over)
+    return Passes(forward, tape.span(start), in_flight, left_over, not chunk.is_first, not chunk.is_last)
+
+
+class _Twin:
+    """The ranks of one pipeline, which share the work done for like chunks and like layers."""
+
+    def __init__(self, job: Job, context_rank: int, data_rank: int) -> None:
+        self.job, self.model = job, Model.of(job, context_rank)
+        self.planner = Planner(self.model, data_rank * job.parallel.context + context_rank)
+        self._summaries: dict[Hashable, Summary] = {}
+        self._passes: dict[tuple[Chunk, bool], tuple[Passes, dict[Hashable, int]]] = {}
+
+    def rank(self, rank: int) -> RankProfile:
+        model, stage = self.model, self.job.parallel.stage_of(rank)
+        chunks = chunks_of(self.job, stage)
+        state = self.planner.state(chunks, stage == 0)
+        activations, workspace = self._schedule(stage, chunks)
+        # Each chunk keeps its last input, and that keeps its gradient.
+        lingering = 2 * rounded(model.hidden) * (model.parallel.virtual - (stage == 0))
+        first, second = (_moments(state, activations, workspace, lingering, step) for step in (1, 2))
+        first_peak, _, _ = max(first, key=lambda moment: moment[0])
+        peak, place, parts = max(first + second, key=lambda moment: moment[0])
+        resident = state.weights + state.gradients + state.main_gradients + state.optimizer + workspace + lingering
+        return RankProfile(
+            rank=rank,
+            stage=stage,
+            parameters=state.parameters,
+            resident_bytes=resident,
+            first_step_peak_bytes=first_peak,
+            peak_bytes=peak,
+            peak_at=place,
+            at_peak=dict(zip(("weights", "gradients", "optimizer", "activations", "workspace"), parts, strict=True)),
+            modules=LazyRows(model, chunks),
+        )
+
+    def _run(self, chunk: Chunk, defers: bool) -> tuple[Passes, dict[Hashable, int]]:
+        if (chunk, defers) not in self._passes:
+            tape = FoldingTape(self._summaries)
+            self._passes[chunk, defers] = run_chunk(tape, self.model, chunk, defers), tape.workspaces
+        return self._passes[chunk, defers]
+
+    def _schedule(self, stage: int, chunks: Sequence[tuple[Chunk, int]]) -> tuple[Peak, int]:
+        """The peak of the activations, and the workspaces, each charged once however many chunks use it."""
+        model, settings, micro_batches = self.model, self.model.settings, self.job.micro_batches
+        defers = settings.defer_embedding_wgrad_compute and chunks[-1][0].is_last
+        defers_some = defers and 0 < settings.wgrad_deferral_limit < micro_batches
+        workspaces: dict[Hashable, int] = {}
+        runs = []
+        for chunk, number in chunks:
+            passes, needed = self._run(chunk, chunk.is_last and defers and not defers_some)
+            runs.append((passes, number))
+            workspaces |= {name: max(size, workspaces.get(name, 0)) for name, size in needed.items()}
+        if model.parallel.virtual > 1:
+            peak = Interleaved(model, stage, micro_batches, runs).peak()
+        else:
+            peak = one_forward_one_backward(model, stage, micro_batches, runs[0][0])
+        if defers_some:
+            deferred = settings.wgrad_deferral_limit * self._run(chunks[-1][0], True)[0].left_over
+            peak = peak._replace(bytes=peak.bytes + deferred)
+        # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
+        angles = model.parallel.virtual * rounded(4 * model.length * model.rotary_width)
+        gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
+        return peak, sum(workspaces.values()) + angles + gather_buffers
+
+
+def _moments(
+    state: State, activations: Peak, workspace: int, lingering: int, step: int
+) -> list[tuple[int, Place, tuple[int, ...]]]:
+    """The moments of a step that can hold its peak, each with its bytes, its place and its parts."""
+    before = state.optimizer if step > 1 else state.optimizer_before_first_step
+    gradients = state.gradients + state.main_gradients
+    optimizer = max(before + state.zero_count_scratch, state.optimizer + state.step_scratch)
+    moments = [
+        (
+            Place(activations.phase, dotted(activations.place) or None),
+            (state.weights, state.gradients, before, activations.bytes, workspace),
+        ),
+        (Place("optimizer"), (state.weights, gradients, optimizer, lingering, workspace)),
+    ]
+    if step == 1:
+        moments.append((Place("build"), (state.build_peak - state.build_gradients, state.build_gradients, 0, 0, 0)))
+    return [(sum(parts), place, parts) for place, parts in moments]

@@ -1,0 +1,78 @@
+"""The sizes of one rank's share of the model, derived once."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from memtwin.job import Job, Parallel, Settings
+from memtwin.twin.rules import Rules, rules_for
+
+ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    settings: Settings
+    parallel: Parallel
+    rules: Rules
+    context_rank: int
+    uses_te: bool
+    item: int
+    """Bytes of a weight or an activation."""
+    batch: int
+    length: int
+    """Positions of each sequence that this context rank holds."""
+    tokens: int
+    full_hidden: int
+    """Bytes of all those tokens' hidden states."""
+    hidden: int
+    """Bytes of the hidden states between modules, which sequence parallelism splits."""
+    heads: int
+    groups: int
+    """Key and value heads on this rank. Where tensor ranks outnumber them, several ranks share one."""
+    shares_groups: bool
+    qkv_width: int
+    ffn_width: int
+    fc1_width: int
+    vocabulary: int
+    learned_positions: bool
+    rotary_width: int
+    """Channels of a head that RoPE turns; 0 without it."""
+
+    @classmethod
+    def of(cls, job: Job, context_rank: int) -> Self:
+        settings, parallel = job.settings, job.parallel
+        item, length = ITEM_BYTES[settings.params_dtype], settings.seq_length // parallel.context
+        tokens = length * settings.micro_batch_size
+        all_groups = (settings.group_query_attention and settings.num_query_groups) or settings.num_attention_heads
+        ffn_width = settings.ffn_hidden_size // parallel.tensor
+        turned = int(settings.kv_channels * min(settings.rotary_percent, 1))
+        return cls(
+            settings=settings,
+            parallel=parallel,
+            rules=rules_for(job),
+            context_rank=context_rank,
+            uses_te=settings.transformer_impl != "local",
+            item=item,
+            batch=settings.micro_batch_size,
+            length=length,
+            tokens=tokens,
+            full_hidden=tokens * settings.hidden_size * item,
+            hidden=tokens // (parallel.tensor if parallel.sequence else 1) * settings.hidden_size * item,
+            heads=settings.num_attention_heads // parallel.tensor,
+            groups=max(all_groups // parallel.tensor, 1),
+            shares_groups=all_groups < parallel.tensor,
+            qkv_width=(settings.num_attention_heads + 2 * all_groups) * settings.kv_channels // parallel.tensor,
+            ffn_width=ffn_width,
+            fc1_width=ffn_width * (2 if settings.swiglu else 1),
+            vocabulary=settings.padded_vocab_size // parallel.tensor,
+            learned_positions=settings.position_embedding_type == "learned_absolute",
+            rotary_width=turned + turned % 2 if settings.position_embedding_type in ("rope", "yarn", "mrope") else 0,
+        )
+
+    def wide(self, width: int) -> int:
+        """Bytes of an activation with `width` channels for every token."""
+        return self.tokens * width * self.item
+
+    def recomputes(self, module: str) -> bool:
+        settings = self.settings
+        return settings.recompute_granularity == "selective" and module in (settings.recompute_modules or ["core_attn"])

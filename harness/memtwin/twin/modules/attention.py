@@ -1,0 +1,92 @@
+"""Self-attention around its core: projections, QK norm and RoPE."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from memtwin.twin.model import Model
+from memtwin.twin.modules import linear
+from memtwin.twin.modules.basic import norm
+from memtwin.twin.modules.core_attention import core_attention
+from memtwin.twin.recompute import checkpoint
+from memtwin.twin.tape import Tape, Tensor
+
+
+def self_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, exchange: str) -> Tensor:
+    projected = _query_key_value(tape, model, hidden)
+    query, key, value = projected
+    if model.rotary_width:
+        query, key = rope(tape, model, query), rope(tape, model, key)
+
+    def core(*inputs: Tensor | None) -> Tensor:
+        return tape.call("core_attention", core_attention, model, *inputs, exchange)
+
+    if model.recomputes("core_attn"):
+        context = checkpoint(tape, core, query, key, value, mask)
+    else:
+        context = core(query, key, value, mask)
+    if model.rules.attention_releases_inputs_early:
+        del projected, query, key, value
+    return tape.call("linear_proj", linear.row, model, context, model.heads * model.settings.kv_channels)
+
+
+def _query_key_value(tape: Tape, model: Model, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    settings = model.settings
+    head = model.wide(settings.kv_channels)
+    mixed = tape.call("linear_qkv", linear.column, model, hidden, model.qkv_width, settings.add_qkv_bias)
+    if model.shares_groups:
+        mixed = _gather_heads(tape, model, mixed)
+    query, key, value = (Tensor(mixed.storage, head * count, True) for count in (model.heads, *[model.groups] * 2))
+    if model.shares_groups:
+        _split_shared_group(tape, model, mixed, (query, key, value))
+    else:
+        tape.record((query, key, value), (mixed,), (), None)
+    if model.heads > model.groups > 1:
+        # Each group's queries lie before its key and value, so lining up the heads takes a copy.
+        query = tape.copy(query)
+    if settings.qk_layernorm:
+        query = tape.call("q_layernorm", norm, model, query, settings.kv_channels)
+        key = tape.call("k_layernorm", norm, model, key, settings.kv_channels)
+    return query, key, value
+
+
+def _gather_heads(tape: Tape, model: Model, mixed: Tensor) -> Tensor:
+    """Ranks that share a key head each gather the whole projection."""
+    own, whole = mixed.size, mixed.size * model.parallel.tensor
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        _by_rank = tape.storage(whole)
+        return (tape.storage(own),)
+
+    _by_rank = tape.storage(whole)
+    return tape.op(whole, mixed, backward=backward)
+
+
+def _split_shared_group(tape: Tape, model: Model, mixed: Tensor, parts: Sequence[Tensor]) -> None:
+    whole, group = mixed.size, mixed.size // (model.settings.num_query_groups or 1)
+
+    def backward(grads: list[Any], _: list[Any]) -> Sequence[Any]:
+        _group_grad = tape.storage(group)
+        grads.clear()
+        return (tape.storage(whole),)
+
+    tape.record(parts, (mixed,), (), backward)
+
+
+def rope(tape: Tape, model: Model, x: Tensor) -> Tensor:
+    if model.settings.apply_rope_fusion:
+        return tape.op(x.size, x)
+    size, turned = x.size, x.size // model.settings.kv_channels * model.rotary_width
+    cosine_and_sine = [tape.storage(model.length * model.rotary_width * model.item) for _ in range(2)]
+
+    def backward(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
+        tape.scratch(turned, turned, turned // 2)
+        saved.clear()
+        _turned_grad = tape.storage(turned)
+        # The turned and the untouched channels each give a gradient of the full size.
+        _untouched_grad = tape.storage(size)
+        grads.clear()
+        return (tape.storage(size),)
+
+    tape.scratch(turned, turned, turned)
+    _rotated = tape.storage(turned)
+    return tape.op(size, x, saves=cosine_and_sine, backward=backward)

@@ -1,0 +1,34 @@
+"""Norms, dropout and the residual sum."""
+
+from memtwin.twin.model import Model
+from memtwin.twin.tape import Storage, Tape, Tensor, pass_on
+
+
+def norm_statistics(tape: Tape, model: Model, size: int, width: int) -> list[Storage]:
+    """One float per row for RMSNorm, two for LayerNorm."""
+    floats = 4 * (size // model.item // width)
+    return [tape.storage(floats) for _ in range(1 if model.settings.normalization == "RMSNorm" else 2)]
+
+
+def norm(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
+    x = tape.contiguous(x)
+    return tape.op(x.size, x, saves=(x, norm_statistics(tape, model, x.size, width)))
+
+
+def dropout(tape: Tape, model: Model, x: Tensor, probability: float) -> Tensor:
+    if not probability:
+        return x
+    return tape.op(x.size, x, saves=(tape.storage(x.size // model.item),))
+
+
+def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor) -> Tensor:
+    settings = model.settings
+    if not settings.bias_dropout_fusion:
+        biased = tape.copy(x) if settings.add_bias_linear else x
+        dropped = dropout(tape, model, biased, settings.hidden_dropout)
+        return tape.op(x.size, residual, dropped, backward=pass_on)
+    if not settings.hidden_dropout:
+        return tape.op(x.size, residual, x, backward=pass_on)
+    size = x.size
+    mask = tape.storage(size // model.item)
+    return tape.op(size, residual, x, saves=(mask,), backward=lambda grads, _: (grads[0], tape.storage(size)))

@@ -1,0 +1,64 @@
+"""The attention core: TE's choice of backend, and the two backends that are one kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from memtwin.twin.model import Model
+from memtwin.twin.modules import attention_kernel, context_parallel, unfused_attention
+from memtwin.twin.tape import Tape, Tensor
+
+
+def core_attention(
+    tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, exchange: str
+) -> Tensor:
+    if not model.uses_te:
+        return unfused_attention.local(tape, model, query, key, value, mask)
+    # TE reads Q, K and V in place only while they are still interleaved head by head.
+    interleaved = query.storage is value.storage and model.heads == model.groups and not model.shares_groups
+    if not interleaved:
+        query, key, value = map(tape.contiguous, (query, key, value))
+    if model.rules.attention_backend == "unfused":
+        return tape.call("unfused_attention", unfused_attention.te, model, query, key, value, mask)
+    if model.rules.attention_backend == "flash":
+        return tape.call("flash_attention", _flash, model, query, key, value, exchange)
+    return tape.call("fused_attention", _fused, model, query, key, value, exchange)
+
+
+def _fused(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
+    if model.parallel.context > 1:
+        query, key, value = map(tape.contiguous, (query, key, value))
+    return _attend(tape, model, query, key, value, exchange)
+
+
+def _flash(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
+    """flash-attn wants the batch first, which costs copies on the way in and out."""
+    if query.strided and model.settings.kv_channels == 128 and model.tokens >= 512:
+        query, key, value = _transpose_together(tape, query, key, value)
+    else:
+        query, key, value = (tape.copy(x) if model.batch > 1 or x.strided else x for x in (query, key, value))
+    context = _attend(tape, model, query, key, value, exchange)
+    return tape.copy(context) if model.batch > 1 else context
+
+
+def _transpose_together(tape: Tape, *inputs: Tensor) -> Sequence[Tensor]:
+    size = inputs[0].size
+    storage = tape.storage(3 * size)
+    outputs = [Tensor(storage, size) for _ in inputs]
+    tape.record(outputs, inputs, (), lambda *_: [tape.storage(3 * size)] * 3)
+    return outputs
+
+
+def _attend(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
+    if model.parallel.context > 1:
+        return context_parallel.attention(tape, model, query, key, value, exchange)
+    call, interleaved = attention_kernel.Call(model.length, model.length, model.heads, model.groups), query.strided
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        if interleaved:
+            return [tape.storage(3 * model.wide(model.heads * model.settings.kv_channels))] * 3
+        return attention_kernel.backward(tape, model, call)
+
+    storage, statistics = attention_kernel.forward(tape, model, call)
+    context = Tensor(storage, query.size)
+    tape.record((context,), (query, key, value), (query, key, value, storage, statistics), backward)
+    return context

@@ -1,0 +1,36 @@
+"""The feed-forward block."""
+
+from memtwin.twin.model import Model
+from memtwin.twin.modules import linear
+from memtwin.twin.tape import Tape, Tensor
+
+
+def mlp(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
+    settings = model.settings
+    x = tape.call("linear_fc1", linear.column, model, hidden, model.fc1_width, False)
+    if settings.bias_swiglu_fusion if settings.swiglu else settings.bias_gelu_fusion:
+        x = tape.op(model.wide(model.ffn_width), x, saves=(x,))
+    else:
+        if settings.add_bias_linear:
+            x = tape.copy(x)
+        x = (swiglu if settings.swiglu else squared_relu if settings.squared_relu else gelu)(tape, x)
+    return tape.call("linear_fc2", linear.row, model, x, model.ffn_width)
+
+
+def gelu(tape: Tape, x: Tensor) -> Tensor:
+    return tape.op(x.size, x, saves=(x,))
+
+
+def squared_relu(tape: Tape, x: Tensor) -> Tensor:
+    """Compiled, so its backward is one kernel."""
+    return tape.op(x.size, x, saves=(tape.storage(x.size),))
+
+
+def swiglu(tape: Tape, x: Tensor) -> Tensor:
+    half = x.size // 2
+    gate, value = Tensor(x.storage, half), Tensor(x.storage, half)
+    tape.record((gate, value), (x,), (), None)
+    opened = tape.op(half, gate, saves=(gate,))
+    # Megatron adds an offset to the linear half even when it is 0.
+    shifted = tape.copy(value)
+    return tape.op(half, opened, shifted, saves=(opened, shifted))

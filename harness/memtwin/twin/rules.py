@@ -1,0 +1,79 @@
+"""Every rule of the twin that depends on the GPU or on a version, with its mechanism.
+
+A Megatron version stands for the container that it is run in: 0.19 goes with TE 2.16, 0.21 with TE 2.21.
+"""
+
+from dataclasses import dataclass
+
+from memtwin.job import GPUS, NEWEST_VERSION, Job
+from memtwin.job.versions import parse_version
+
+KIB, MIB = 2**10, 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    cublas_workspace: int
+    """What torch gives cuBLAS, once for the forward thread and once for the backward thread."""
+    te_workspace: int
+    """What TE gives cuBLASLt, once."""
+    sm_count: int
+    deterministic_kernels: bool
+    attention_backend: str
+    """What TE picks among those that Megatron allows: `fused`, `flash` or `unfused`."""
+    attention_releases_inputs_early: bool
+    """Megatron runs the output projection from a method of its own, after Q, K and V have gone out of scope."""
+    fused_embedding_gradient: bool
+    """Accumulation fusion covers the word embedding too."""
+    embedding_keeps_lookup: bool
+    """The lookup's result stays referenced while its transposed copy is reduce-scattered."""
+    compiled_cross_entropy_gradient: bool
+    """The native fusion compiles an indexed update, for which Inductor holds a second fp32 copy of the logits."""
+    cross_entropy_gradient_is_bf16: bool
+    """The native fusion casts to bf16 whatever the model's dtype, and autograd casts again."""
+    te_cross_entropy_saves_statistics: bool
+    """TE keeps two floats and the label per token, and computes the gradient in backward."""
+    te_softmax_gradient_in_place: bool
+    ring_merges_as_it_goes: bool
+    """Ring attention keeps two steps' buffers and outputs, where it used to keep those of every step."""
+    gathered_attention_has_spare_output: bool
+    """All-gather attention allocates its output twice."""
+
+
+def rules_for(job: Job) -> Rules:
+    gpu, version = GPUS[job.gpu], parse_version(job.megatron_version or NEWEST_VERSION)
+    major = gpu.capability[0]
+    deterministic = job.settings.deterministic_mode or job.env.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+    return Rules(
+        cublas_workspace=_cublas_workspace(job, large=major == 9 or (major > 9 and version >= (0, 18))),
+        te_workspace=32 * MIB + KIB if major >= 9 else 4 * MIB,
+        sm_count=gpu.sm_count,
+        deterministic_kernels=deterministic,
+        attention_backend=_attention_backend(job, major, deterministic),
+        attention_releases_inputs_early=version >= (0, 20),
+        fused_embedding_gradient=version >= (0, 20),
+        embedding_keeps_lookup=version >= (0, 21),
+        compiled_cross_entropy_gradient=version < (0, 21),
+        cross_entropy_gradient_is_bf16=version < (0, 20),
+        te_cross_entropy_saves_statistics=version >= (0, 20),
+        te_softmax_gradient_in_place=version < (0, 20),
+        ring_merges_as_it_goes=version >= (0, 21),
+        gathered_attention_has_spare_output=version >= (0, 21),
+    )
+
+
+def _cublas_workspace(job: Job, large: bool) -> int:
+    """`:SIZE:COUNT` pairs in KiB. torch's default grew to 32 MiB first on Hopper, and later on Blackwell."""
+    default = ":4096:8" if large or job.settings.deterministic_mode else ":4096:2:16:8"
+    numbers = [int(number) for number in (job.env.get("CUBLAS_WORKSPACE_CONFIG") or default).split(":")[1:]]
+    return KIB * sum(size * count for size, count in zip(numbers[::2], numbers[1::2], strict=True))
+
+
+def _attention_backend(job: Job, major: int, deterministic: bool) -> str:
+    settings = job.settings
+    if settings.attention_backend in ("fused", "flash", "unfused"):
+        return settings.attention_backend
+    if settings.params_dtype == "fp32":
+        return "unfused"
+    # TE prefers cuDNN from Hopper on, but on Blackwell cuDNN has no repeatable backward with dropout.
+    return "flash" if major < 9 or (major > 9 and deterministic and settings.attention_dropout) else "fused"

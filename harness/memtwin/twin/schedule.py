@@ -1,0 +1,182 @@
+"""Where a pipeline schedule peaks, worked out from each chunk's spans without running the schedule.
+
+Besides the micro-batches in flight, Megatron's schedules hold tensors that cross between stages: those received
+ahead of their use, and finished ones that a variable still refers to. Each is as large as the hidden states.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from memtwin.twin.model import Model
+from memtwin.twin.tape import Path, Span, rounded
+
+
+class Passes(NamedTuple):
+    """One micro-batch through one chunk."""
+
+    forward: Span
+    """It starts with the input received."""
+    backward: Span
+    """It starts with the output released and its gradient received."""
+    in_flight: int
+    """Bytes held between the two, the input included."""
+    left_over: int
+    """Bytes held from the end of the backward pass to the end of the step."""
+    receives: bool
+    sends: bool
+
+
+class Peak(NamedTuple):
+    bytes: int
+    phase: str
+    place: Path
+
+
+def one_forward_one_backward(model: Model, stage: int, micro_batches: int, passes: Passes) -> Peak:
+    """Without interleaving. A single stage is the case with nothing to receive or send."""
+    size = rounded(model.hidden)
+    in_flight = min(model.parallel.pipeline - stage, micro_batches)
+    finished = micro_batches - in_flight
+    inputs, outputs = size * passes.receives, size * passes.sends
+    level = (in_flight - 1) * passes.in_flight + finished * passes.left_over
+    # After the first backward pass its two gradients linger, and in forward its graph still holds its input.
+    forward = level + inputs + (outputs + 2 * inputs) * (finished > 0) + passes.forward.peak
+    backward = level + passes.in_flight + outputs + inputs * (finished > 0) + passes.backward.peak
+    return max(Peak(forward, "forward", passes.forward.place), Peak(backward, "backward", passes.backward.place))
+
+
+class Interleaved:
+    """Micro-batches go through the chunks in groups: forward from the first chunk, backward from the last.
+
+    At moment `k` the stage runs forward pass number `k + warm_up`, then backward pass number `k`.
+    """
+
+    def __init__(self, model: Model, stage: int, micro_batches: int, runs: Sequence[tuple[Passes, int]]) -> None:
+        settings, self.stages = model.settings, model.parallel.pipeline
+        self.size, self.overlaps = rounded(model.hidden), settings.overlap_p2p_comm
+        self.prefetches = self.overlaps and settings.overlap_p2p_comm_warmup_flush
+        self.is_first, self.is_last = stage == 0, stage == self.stages - 1
+        self.chunks: list[Passes] = []
+        held: list[int] = []
+        for passes, number in runs:
+            self.chunks += [passes] * number
+            held += [passes.in_flight] * number
+        self.count = len(self.chunks)
+        self.held_before = list(accumulate(held, initial=0))
+        self.edges = list(accumulate(number for _, number in runs))[:-1]
+        self.micro_batches, self.group = micro_batches, settings.microbatch_group_size_per_vp_stage or self.stages
+        self.period, self.total = self.group * self.count, micro_batches * self.count
+        self.warm_up = min(2 * (self.stages - stage - 1) + self.period - self.group, self.total)
+        self.pinned = self._pinned()
+
+    def _position(self, passes: int) -> tuple[int, int, int, int]:
+        """After so many passes: micro-batches through every chunk, the group's size, chunks it is through, the rest."""
+        groups, rest = divmod(passes, self.period)
+        done = groups * self.group
+        size = min(self.group, self.micro_batches - done)
+        if passes >= self.total:
+            return self.micro_batches, self.group, 0, 0
+        return done, size, rest // size, rest % size
+
+    def _through(self, passes: int, turn: int) -> int:
+        """How many of the first `passes` were in the chunk whose turn is `turn`."""
+        done, size, turns, rest = self._position(max(passes, 0))
+        return done + (size if turn < turns else rest if turn == turns else 0)
+
+    def _waiting(self, received_after: int, started: int, leads: bool) -> int:
+        """Tensors received and not yet used, in one direction. The stage that leads it gets them a lap early."""
+        if not leads:
+            return min(received_after + 1, self.total) - started
+        sent = max(received_after - self.stages + 1, 0)
+        return sent - self._through(sent, self.count - 1) - started + self._through(started, 0)
+
+    def _pinned(self) -> tuple[int, int, int] | None:
+        """With overlap, a variable keeps the last input of the warm-up for the whole step.
+
+        Gives that micro-batch's backward pass, its chunk, and the micro-batches of that chunk up to it.
+        """
+        if not self.overlaps or self.prefetches or self.warm_up == self.total:
+            return None
+        done, size, chunk, rest = self._position(self.warm_up - self.stages * self.is_first)
+        chunk += self.is_first
+        if chunk == self.count:
+            return None
+        return done * self.count + (self.count - 1 - chunk) * size + rest, chunk, done + rest + 1
+
+    def _level(self, started: int, finished: int) -> int:
+        """The micro-batches in flight, and the finished inputs and input gradients still referred to."""
+        ahead, forward_size, forward_turns, forward_rest = self._position(started)
+        behind, backward_size, backward_turns, backward_rest = self._position(finished)
+        before, count, chunks = self.held_before, self.count, self.chunks
+        current = count - 1 - backward_turns
+        level = (ahead - behind) * before[-1] + forward_size * before[forward_turns]
+        level += forward_rest * chunks[forward_turns].in_flight - backward_rest * chunks[current].in_flight
+        level -= backward_size * (before[-1] - before[current + 1])
+        level += chunks[-1].left_over * (behind + (backward_size if backward_turns else backward_rest))
+
+        # A chunk keeps its latest input, which has a gradient by the time the chunk has nothing in flight.
+        untouched = forward_turns + (forward_rest > 0)
+        if ahead == behind:
+            idle_from = current + 1 if finished else untouched
+        else:
+            idle_from = max(untouched, current + 1) if ahead == behind + backward_size else count
+        stale = 2 * (count - max(idle_from, self.is_first))
+        pinned_last = False
+        if self.pinned and self.pinned[0] < finished:
+            passes, chunk, number = self.pinned
+            stale += 2 * (chunk < idle_from or number != behind + backward_size)
+            pinned_last = passes == finished - 1
+        if finished and not pinned_last:
+            latest = current if backward_rest else (current + 1) % count
+            stale += latest < idle_from and chunks[latest].receives
+        return level + stale * self.size
+
+    def at(self, moment: int) -> Iterator[Peak]:
+        forward, sends = moment + self.warm_up, False
+        steady = moment >= 0 and forward < self.total
+        if forward < self.total:
+            passes, finished = self.chunks[self._position(forward)[2]], max(moment, 0)
+            waiting = self._waiting(forward, forward + 1, self.is_first)
+            if steady:
+                waiting += self._waiting(finished, finished, self.is_last)
+            elif self.prefetches and not self.is_first:
+                waiting += forward + 1 < self.total
+            level = self._level(forward + 1, finished) + (waiting + passes.receives) * self.size - passes.in_flight
+            yield Peak(level + passes.forward.peak, "forward", passes.forward.place)
+            sends = passes.sends
+        if moment >= 0:
+            passes, started = self.chunks[-1 - self._position(moment)[2]], min(forward + 1, self.total)
+            # The output of this moment's forward pass is released only after its backward pass.
+            waiting = sends + self._waiting(moment, moment, self.is_last)
+            if steady:
+                waiting += self._waiting(forward + self.overlaps, started, self.is_first)
+            elif self.prefetches and not self.is_last:
+                waiting += moment + 1 < self.total
+            level = self._level(started, moment) + waiting * self.size
+            yield Peak(level + passes.backward.peak, "backward", passes.backward.place)
+
+    def candidates(self) -> set[int]:
+        """The moments that can hold the peak: between them the level changes steadily, or repeats a period later."""
+        regular_end = self.micro_batches // self.group * self.period - self.warm_up
+        low, high = regular_end - self.period, self.total
+        if low >= 0 and not self.micro_batches % self.group:
+            high = regular_end
+        low = max(low, -self.warm_up) if low >= 0 else -self.warm_up
+        # Chunks fall idle until the two directions cross in the middle, and then wake again.
+        edges = [*self.edges, self.count // 2]
+        forward_turns = {turn for edge in edges for turn in (edge - 1, edge)}
+        backward_turns = {self.count - 1 - turn for turn in forward_turns}
+        moments = {low, low + 1, high - 1, -1, 0, 1, self.total - self.warm_up}
+        if self.pinned:
+            moments.add(self.pinned[0] + 1)
+        for done in range(max(low, 0) // self.period * self.group, self.micro_batches, self.group):
+            size = min(self.group, self.micro_batches - done)
+            for turns, shift in ((forward_turns, self.warm_up), (backward_turns, 0)):
+                for turn in turns:
+                    first = done * self.count + turn * size - shift
+                    moments.update((first, first + size - 1))
+        return {moment for moment in moments if low <= moment < high}
+
+    def peak(self) -> Peak:
+        return max(peak for moment in self.candidates() for peak in self.at(moment))

@@ -1,0 +1,112 @@
+"""Seeded random dense jobs that Megatron accepts, small enough to trace in a second."""
+
+import random
+
+from memtwin import MemtwinError, load_job
+
+
+def random_job(seed, megatron_version=None):
+    """A job, the flags it was made from, and one of its ranks."""
+    rng = random.Random(seed)
+    while True:
+        flags, world_size = _draw(rng)
+        try:
+            job = load_job(flags=flags.split(), world_size=world_size, megatron_version=megatron_version, environ={})
+        except MemtwinError:
+            continue
+        if not job.unmodelled:
+            return job, f"--world-size {world_size} -- {flags}", rng.randrange(world_size)
+
+
+def _draw(rng):
+    tensor, context, data = rng.choice([1, 1, 2, 4]), rng.choice([1, 1, 1, 2, 4]), rng.choice([1, 2, 3, 8])
+    batch, length = rng.choice([1, 1, 2, 4]), rng.choice([512, 1024, 2048, 4096, 8192])
+    pipeline, stages, micro_batches = _pipeline(rng)
+    flags = [
+        f"--tensor-model-parallel-size {tensor} --context-parallel-size {context} {pipeline}",
+        f"--micro-batch-size {batch} --global-batch-size {batch * data * micro_batches}",
+        f"--seq-length {length} --max-position-embeddings {length}",
+        f"--cp-comm-type {rng.choice(['p2p', 'a2a', 'all_gather'])}",
+        *_model(rng),
+        *_training(rng),
+    ]
+    return " ".join(filter(None, flags)), tensor * context * data * stages
+
+
+def _some(rng, chance, *flags):
+    return [flag for flag in flags if rng.random() < chance]
+
+
+def _pipeline(rng):
+    stages = rng.choice([1, 1, 2, 2, 3, 4])
+    flags, micro_batches = f"--pipeline-model-parallel-size {stages} ", rng.randint(1, max(4, 2 * stages))
+    if stages == 1:
+        return flags + f"--num-layers {rng.randint(1, 4)}", stages, micro_batches
+    chunks, layers = rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2, 3])
+    total = stages * chunks * layers
+    split = rng.choice(["even", "even", "ends as layers", "uneven", "layout"])
+    if split == "layout":
+        counts = [rng.randint(index not in (0, stages * chunks - 1), 2) for index in range(stages * chunks)]
+        flags += f"--pipeline-model-parallel-layout E{'|'.join('t' * count for count in counts)}L "
+        total = sum(counts)
+    elif split == "uneven":
+        first, last = (chunks * rng.randint(1, 2) for _ in range(2))
+        flags += f"--decoder-first-pipeline-num-layers {first} --decoder-last-pipeline-num-layers {last} "
+        total = first + last + (stages - 2) * chunks * layers
+    elif split == "ends as layers":
+        flags += "--account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split "
+        total -= 2
+    if chunks > 1:
+        group = stages + rng.choice([0, 0, 1])
+        micro_batches = group * rng.randint(1, 2)
+        flags += f"--microbatch-group-size-per-virtual-pipeline-stage {group} "
+        flags += f"--num-virtual-stages-per-pipeline-rank {chunks} " * (split != "layout")
+        flags += rng.choice(["", "", "--no-overlap-p2p-communication ", "--overlap-p2p-communication-warmup-flush "])
+    if micro_batches > 1 and rng.random() < 0.15:
+        flags += f"--defer-embedding-wgrad-compute --wgrad-deferral-limit {rng.choice([0, 2])} "
+    return flags + f"--num-layers {total}", stages, micro_batches
+
+
+def _model(rng):
+    heads, channels = rng.choice([8, 12, 16, 32]), rng.choice([64, 128])
+    return [
+        f"--hidden-size {rng.choice([1024, 1536, 2048])} --num-attention-heads {heads} --kv-channels {channels}",
+        f"--ffn-hidden-size {rng.choice([2048, 4096, 5504, 8192])} --vocab-size {rng.choice([999, 32000, 50257])}",
+        rng.choice(["", f"--group-query-attention --num-query-groups {rng.choice([1, 2, 4, 8])}"]),
+        rng.choice(["--bf16"] * 4 + ["--fp16", ""]),
+        rng.choice(["", "--swiglu", "--swiglu", "--squared-relu --no-bias-gelu-fusion"]),
+        rng.choice(["", "--normalization RMSNorm"]),
+        rng.choice(["", "--position-embedding-type rope", "--position-embedding-type rope --rotary-percent 0.5"]),
+        rng.choice(["", "--disable-bias-linear", "--disable-bias-linear --add-qkv-bias"]),
+        rng.choice(
+            ["", "", "", "--attention-backend flash", "--attention-backend unfused", "--transformer-impl local"]
+        ),
+        rng.choice(["", "--cross-entropy-loss-fusion", "--cross-entropy-loss-fusion --cross-entropy-fusion-impl te"]),
+        *_some(rng, 0.5, "--attention-dropout 0", "--hidden-dropout 0", "--untie-embeddings-and-output-weights"),
+        *_some(rng, 0.5, "--sequence-parallel", "--no-create-attention-mask-in-dataloader"),
+        *_some(rng, 0.2, "--qk-layernorm", "--no-rope-fusion", "--no-bias-dropout-fusion", "--no-bias-gelu-fusion"),
+        *_some(rng, 0.2, "--no-bias-swiglu-fusion", "--no-masked-softmax-fusion", "--attention-softmax-in-fp32"),
+        *_some(rng, 0.1, "--deterministic-mode", "--apply-query-key-layer-scaling", "--use-tp-pp-dp-mapping"),
+    ]
+
+
+def _training(rng):
+    modules = " ".join(_some(rng, 0.5, "core_attn", "mlp", "layernorm")) or "core_attn"
+    full = f"--recompute-method {rng.choice(['uniform', 'block'])} --recompute-num-layers {rng.randint(1, 2)}"
+    full += " --distribute-saved-activations" * (rng.random() < 0.3)
+    recompute = ["", "", f"selective --recompute-modules {modules}", f"full {full}"]
+    moments = [rng.choice(["fp32", "bf16", "fp16"]) for _ in range(2)]
+    precise = "--use-precision-aware-optimizer --exp-avg-dtype {} --exp-avg-sq-dtype {}".format(*moments)
+    precise += rng.choice(["", "", " --main-params-dtype fp16"])
+    distributed = [
+        "--use-distributed-optimizer",
+        *_some(rng, 0.3, precise, "--ddp-pad-buckets-for-high-nccl-busbw", "--num-distributed-optimizer-instances 2"),
+        rng.choice(["", "--overlap-grad-reduce", "--overlap-grad-reduce --overlap-param-gather"]),
+        rng.choice(["", "--ddp-bucket-size 5000000", "--ddp-num-buckets 3"]),
+    ]
+    choice = rng.choice(recompute)
+    return [
+        choice and f"--recompute-granularity {choice}",
+        *(distributed if rng.random() < 0.6 else []),
+        *_some(rng, 0.25, "--no-gradient-accumulation-fusion", "--grad-reduce-in-bf16", "--log-num-zeros-in-grad"),
+    ]
