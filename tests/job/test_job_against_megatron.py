@@ -30,7 +30,7 @@ REFUSED_LATER = re.compile(
     "|^With --sequence-parallel|^--context-parallel-size .* (cannot be used|needs fused)|no fp32 kernel|a2a deals"
     "|^--num-distributed-optimizer-instances|^--transformer-impl local cannot|^The query, key and value"
     "|uniform needs --recompute-num-layers 1|^--num-attention-heads .* --num-query-groups"
-    "|^--use-precision-aware-optimizer needs --use-distributed-optimizer"
+    "|^--use-precision-aware-optimizer needs --use-distributed-optimizer|^Megatron fails on"
 )
 
 # (flags to choose from, how often a job has one of them)

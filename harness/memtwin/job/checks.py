@@ -29,6 +29,7 @@ def check(args: Args, parallel: Parallel, version: Version) -> None:
         *_pipeline(args, parallel),
         *_recompute(args, parallel),
         *_optimizer(args, parallel),
+        *_crashes(args, parallel, version),
     ]
     if problems:
         raise InputError("\n".join(problems))
@@ -261,3 +262,38 @@ def _optimizer(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "--overlap-param-gather-with-optimizer-step needs --overlap-param-gather and virtual pipeline stages."
     if args.ddp_num_buckets and args.ddp_bucket_size:
         yield "--ddp-num-buckets and --ddp-bucket-size are both set. Keep one."
+
+
+def _crashes(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
+    """What passes Megatron's checks, and then stops it as it builds the model or takes a step."""
+    uneven_ends = args.decoder_first_pipeline_num_layers and args.decoder_last_pipeline_num_layers
+    if uneven_ends and parallel.pipeline == 2 and parallel.virtual > 1:
+        yield (
+            "Megatron fails on --decoder-first-pipeline-num-layers with --decoder-last-pipeline-num-layers when two "
+            "stages are interleaved. Drop one of the two: the other implies it."
+        )
+    if args.defer_embedding_wgrad_compute:
+        if args.transformer_impl == "local":
+            yield "Megatron fails on --defer-embedding-wgrad-compute with --transformer-impl local. Keep one."
+        if args.wgrad_deferral_limit == 1 or args.global_batch_size == args.micro_batch_size * parallel.data:
+            yield (
+                "Megatron fails on --defer-embedding-wgrad-compute with one micro-batch to defer. "
+                "Raise --wgrad-deferral-limit or --global-batch-size."
+            )
+    recomputes_mlp = args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ())
+    if recomputes_mlp and args.add_bias_linear and not args.num_experts:
+        # The checkpoint returns the bias itself, which makes the bias its own ancestor in the autograd graph.
+        yield (
+            "Megatron fails on --recompute-modules mlp with biases: its backward pass never ends. "
+            "Add --disable-bias-linear, or recompute another module."
+        )
+    if args.params_dtype != "fp16":
+        return
+    if args.use_precision_aware_optimizer and args.clip_grad and not args.accumulate_allreduce_grads_in_fp32:
+        yield (
+            "Megatron fails on --fp16 gradients with --use-precision-aware-optimizer. "
+            "Add --accumulate-allreduce-grads-in-fp32."
+        )
+    te_loss = args.cross_entropy_loss_fusion and args.cross_entropy_fusion_impl == "te"
+    if te_loss and versions.TE_CROSS_ENTROPY_REFUSES_FP16.covers(version):
+        yield "Megatron fails on --fp16 logits with --cross-entropy-fusion-impl te. Use native."

@@ -5,6 +5,7 @@ from functools import cache
 from memtwin.errors import InputError
 from memtwin.job.arguments import Args
 from memtwin.job.flags import flag_table
+from memtwin.job.job import Parallel
 from memtwin.job.limits import MAX_LAYERS, MAX_WORLD_SIZE
 from memtwin.job.versions import NULL_TOKENIZER_ADDS_ONE, Version
 
@@ -37,6 +38,18 @@ def derive(args: Args, world_size: int | None, version: Version) -> None:
         args.recompute_granularity = "selective"
     if args.use_megatron_fsdp:
         args.use_distributed_optimizer = True
+
+
+def parallel_sizes(args: Args, chunks: int) -> Parallel:
+    return Parallel(
+        tensor=args.tensor_model_parallel_size,
+        context=args.context_parallel_size,
+        data=args.data_parallel_size,
+        pipeline=args.pipeline_model_parallel_size,
+        virtual=chunks,
+        sequence=args.sequence_parallel,
+        data_last=args.use_tp_pp_dp_mapping,
+    )
 
 
 def vocabulary(args: Args, version: Version) -> int:

@@ -8,10 +8,10 @@ from memtwin.errors import InputError
 from memtwin.job.arguments import Parsed, parse_arguments
 from memtwin.job.argv import collect, split_argv
 from memtwin.job.checks import cautions, check
-from memtwin.job.derive import derive
+from memtwin.job.derive import derive, parallel_sizes
 from memtwin.job.environment import job_environment
 from memtwin.job.gpus import GPUS
-from memtwin.job.job import Job, Parallel, Settings
+from memtwin.job.job import Job, Settings
 from memtwin.job.model_config import ModelConfig, read_model_config
 from memtwin.job.pipeline import split_layers
 from memtwin.job.versions import NEWEST_VERSION, OLDEST_VERSION, Version, format_version, parse_version
@@ -46,15 +46,7 @@ def load_job(
     args = parsed.args
     derive(args, world_size, version)
     layers = split_layers(args)
-    parallel = Parallel(
-        tensor=args.tensor_model_parallel_size,
-        context=args.context_parallel_size,
-        data=args.data_parallel_size,
-        pipeline=args.pipeline_model_parallel_size,
-        virtual=len(layers[0]),
-        sequence=args.sequence_parallel,
-        data_last=args.use_tp_pp_dp_mapping,
-    )
+    parallel = parallel_sizes(args, chunks=len(layers[0]))
     # Only the interleaved schedule can overlap its sends and receives.
     args.overlap_p2p_comm &= parallel.virtual > 1
     check(args, parallel, version)

@@ -32,6 +32,8 @@ QUERY_GROUPS_NEED_ONE_RANK = Span(until=(0, 15))
 POSITIONS_BOUND_EVERY_EMBEDDING = Span(until=(0, 20))
 # Late 0.18 and 0.19 turn TE's cross entropy away as numerically unstable. Later versions take it with TE 2.19 or newer.
 TE_CROSS_ENTROPY_DISABLED = Span(since=(0, 19), until=(0, 19))
+# The cross entropy of those later TE versions takes bf16 and fp32 only.
+TE_CROSS_ENTROPY_REFUSES_FP16 = Span(since=(0, 20))
 
 # (argument, its earlier default, the versions that had it). flags.txt has the newest defaults.
 EARLIER_DEFAULTS: tuple[tuple[str, object, Span], ...] = (

@@ -1,5 +1,6 @@
 """Hands the user's flags to Megatron's own parser, changed only so that two short steps run on synthetic data."""
 
+import os
 import sys
 from typing import Any
 
@@ -31,6 +32,8 @@ def parse(job: Job, warnings: list[str], capped: bool) -> Any:
             args.cross_entropy_fusion_impl = "native"
         validate(args, *defaults)
         args.cross_entropy_fusion_impl = implementation
+        # TE reads this setting from the environment, and Megatron refuses to start unless the two agree.
+        os.environ["NVTE_APPLY_QK_LAYER_SCALING"] = str(int(args.apply_query_key_layer_scaling))
         return args
 
     arguments.validate_args = validate_adjusted

@@ -7,9 +7,9 @@ import os
 import signal
 import sys
 import traceback
-from importlib.metadata import version
 from multiprocessing.connection import Connection
 
+from memtwin import __version__
 from memtwin.errors import MemtwinError, ProbeError
 from memtwin.probes.meter import Meter
 from memtwin.probes.request import Request
@@ -36,7 +36,7 @@ def _measure(request: Request, trace_meter: Meter | None) -> Profile:
     from memtwin.probes import step
 
     figures, warnings = step.run(job, request.rank, meter, request.capped)
-    versions = {"memtwin": version("memtwin"), "torch": str(torch.__version__), "megatron": megatron.core.__version__}
+    versions = {"memtwin": __version__, "torch": str(torch.__version__), "megatron": megatron.core.__version__}
     if engine := getattr(sys.modules.get("transformer_engine"), "__version__", None):
         versions["transformer_engine"] = engine
     evidence, gpu = ("trace", job.gpu) if trace_meter else ("cuda", cuda.gpu_name())

@@ -8,6 +8,7 @@ from memtwin.profile import Place, Profile, RankProfile
 from memtwin.twin.chunk import Chunk, chunks_of, micro_batch
 from memtwin.twin.folding import FoldingTape, Summary
 from memtwin.twin.model import Model
+from memtwin.twin.modules.loss import warm_up_bytes
 from memtwin.twin.rows import LazyRows, dotted
 from memtwin.twin.schedule import Interleaved, Passes, Peak, one_forward_one_backward
 from memtwin.twin.state import Planner, State
@@ -39,6 +40,9 @@ def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
     start = len(tape.log)
     tape.backward()
     left_over = sum(getattr(kept, "storage", kept).bytes for kept in tape.left_over)
+    if left_over:
+        # What is kept holds on to its graph, and that to the chunk's input and its gradient.
+        left_over += 2 * rounded(model.hidden)
     return Passes(forward, tape.span(start), in_flight, left_over, not chunk.is_first, not chunk.is_last)
 
 
@@ -48,6 +52,7 @@ class _Twin:
     def __init__(self, job: Job, context_rank: int, data_rank: int) -> None:
         self.job, self.model = job, Model.of(job, context_rank)
         self.planner = Planner(self.model, data_rank * job.parallel.context + context_rank)
+        self.warm_up = warm_up_bytes(self.model)
         self._summaries: dict[Hashable, Summary] = {}
         self._passes: dict[tuple[Chunk, bool], tuple[Passes, dict[Hashable, int]]] = {}
 
@@ -59,6 +64,7 @@ class _Twin:
         # Each chunk keeps its last input, and that keeps its gradient.
         lingering = 2 * rounded(model.hidden) * (model.parallel.virtual - (stage == 0))
         first, second = (_moments(state, activations, workspace, lingering, step) for step in (1, 2))
+        first.append((self.warm_up, Place("build"), (0, 0, 0, 0, self.warm_up)))
         first_peak, _, _ = max(first, key=lambda moment: moment[0])
         peak, place, parts = max(first + second, key=lambda moment: moment[0])
         resident = state.weights + state.gradients + state.main_gradients + state.optimizer + workspace + lingering
@@ -92,7 +98,7 @@ class _Twin:
             runs.append((passes, number))
             workspaces |= {name: max(size, workspaces.get(name, 0)) for name, size in needed.items()}
         if model.parallel.virtual > 1:
-            peak = Interleaved(model, stage, micro_batches, runs).peak()
+            peak = Interleaved(model, stage, micro_batches, runs, defers).peak()
         else:
             peak = one_forward_one_backward(model, stage, micro_batches, runs[0][0])
         if defers_some:

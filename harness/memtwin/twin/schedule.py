@@ -40,9 +40,10 @@ def one_forward_one_backward(model: Model, stage: int, micro_batches: int, passe
     finished = micro_batches - in_flight
     inputs, outputs = size * passes.receives, size * passes.sends
     level = (in_flight - 1) * passes.in_flight + finished * passes.left_over
-    # After the first backward pass its two gradients linger, and in forward its graph still holds its input.
-    forward = level + inputs + (outputs + 2 * inputs) * (finished > 0) + passes.forward.peak
-    backward = level + passes.in_flight + outputs + inputs * (finished > 0) + passes.backward.peak
+    # A backward pass leaves its two gradients behind, and through the next forward pass its graph holds its input.
+    stale = inputs * (finished > 0 and not passes.left_over)
+    forward = level + inputs + outputs * (finished > 0) + 2 * stale + passes.forward.peak
+    backward = level + passes.in_flight + outputs + stale + passes.backward.peak
     return max(Peak(forward, "forward", passes.forward.place), Peak(backward, "backward", passes.backward.place))
 
 
@@ -52,7 +53,9 @@ class Interleaved:
     At moment `k` the stage runs forward pass number `k + warm_up`, then backward pass number `k`.
     """
 
-    def __init__(self, model: Model, stage: int, micro_batches: int, runs: Sequence[tuple[Passes, int]]) -> None:
+    def __init__(
+        self, model: Model, stage: int, micro_batches: int, runs: Sequence[tuple[Passes, int]], defers: bool
+    ) -> None:
         settings, self.stages = model.settings, model.parallel.pipeline
         self.size, self.overlaps = rounded(model.hidden), settings.overlap_p2p_comm
         self.prefetches = self.overlaps and settings.overlap_p2p_comm_warmup_flush
@@ -68,7 +71,8 @@ class Interleaved:
         self.micro_batches, self.group = micro_batches, settings.microbatch_group_size_per_vp_stage or self.stages
         self.period, self.total = self.group * self.count, micro_batches * self.count
         self.warm_up = min(2 * (self.stages - stage - 1) + self.period - self.group, self.total)
-        self.pinned = self._pinned()
+        # The inputs of deferred micro-batches, the pinned one among them, are counted with what those leave over.
+        self.pinned = None if defers else self._pinned()
 
     def _position(self, passes: int) -> tuple[int, int, int, int]:
         """After so many passes: micro-batches through every chunk, the group's size, chunks it is through, the rest."""
@@ -121,7 +125,7 @@ class Interleaved:
             idle_from = current + 1 if finished else untouched
         else:
             idle_from = max(untouched, current + 1) if ahead == behind + backward_size else count
-        stale = 2 * (count - max(idle_from, self.is_first))
+        stale = 2 * max(count - bool(chunks[-1].left_over and finished) - max(idle_from, self.is_first), 0)
         pinned_last = False
         if self.pinned and self.pinned[0] < finished:
             passes, chunk, number = self.pinned
@@ -129,7 +133,7 @@ class Interleaved:
             pinned_last = passes == finished - 1
         if finished and not pinned_last:
             latest = current if backward_rest else (current + 1) % count
-            stale += latest < idle_from and chunks[latest].receives
+            stale += latest < idle_from and chunks[latest].receives and not chunks[latest].left_over
         return level + stale * self.size
 
     def at(self, moment: int) -> Iterator[Peak]:

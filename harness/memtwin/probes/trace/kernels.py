@@ -1,5 +1,6 @@
 """Code that allocates differently on a GPU than it would on meta tensors."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -41,9 +42,21 @@ def install(tracer: Tracer) -> None:
     triton.runtime.jit.KernelInterface.__getitem__ = always(nothing)
 
 
+def _share_storage(target: Any, source: Any) -> None:
+    """Megatron compiles C++ for this: two storages over one allocation, which lives as long as either."""
+    storage, shared = target.untyped_storage(), source.untyped_storage()
+    torch._C.StorageBase.resize_(storage, shared.nbytes())
+    storage.allocation = shared.allocation
+
+
 def install_in_megatron() -> None:
     from megatron.core.fusions import fused_cross_entropy
+    from megatron.core.tensor_parallel import random
+    from megatron.training import initialize
 
+    vars(sys.modules[random._get_share_storage.__module__])["_get_share_storage"] = always(_share_storage)
+    # The warm-up differentiates compiled functions directly. Compiled they save their inputs; eager, every step.
+    initialize._warmup_jit_function = torch.no_grad()(initialize._warmup_jit_function)
     gradients = fused_cross_entropy.calculate_gradients
     if not hasattr(gradients, "__wrapped__"):
         return

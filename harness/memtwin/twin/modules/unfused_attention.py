@@ -84,21 +84,17 @@ def _local_softmax(tape: Tape, model: Model, scores: Tensor, mask: Tensor | None
     has_kernel = 16 < length <= 4096 and not length % 4 and not model.batch * model.heads % 4
     if has_kernel and model.item == 2 and settings.masked_softmax_fusion:
         return _softmax(tape, scores, in_place_gradient=True)
-    if not mask:
-        tape.keep("Megatron's causal mask", length**2)
     return _torch_softmax(
         tape,
         model,
         scores,
-        mask,
+        mask or length**2,
         in_fp32=settings.attention_softmax_in_fp32,
         scales=settings.apply_query_key_layer_scaling,
     )
 
 
-def _torch_softmax(
-    tape: Tape, model: Model, scores: Tensor, mask: Tensor | int | None, in_fp32: bool, scales: bool
-) -> Tensor:
+def _torch_softmax(tape: Tape, model: Model, scores: Tensor, mask: Tensor | int, in_fp32: bool, scales: bool) -> Tensor:
     """`mask` is a tensor to save, or the size of one to make."""
     x = tape.op(2 * scores.size, scores) if in_fp32 and model.item == 2 else scores
     if scales:
