@@ -1,8 +1,12 @@
-"""Skips the tests that need what this machine lacks. pyproject.toml registers the markers."""
+"""Shared fixtures, and the skipping of tests that need what this machine lacks."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
+
+from memtwin import load_job
+from memtwin.probes import Prober
 
 
 def pytest_runtest_setup(item):
@@ -14,3 +18,28 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def tracer():
+    """One worker for all tests, so that torch and Megatron are imported once."""
+    with Prober("trace") as prober:
+        yield prober
+
+
+@pytest.fixture(scope="session")
+def installed():
+    """The release series of the installed Megatron."""
+    return ".".join(version("megatron-core").split(".")[:2])
+
+
+@pytest.fixture
+def small_job():
+    """Makes a job of four small layers from further flags."""
+
+    def make(flags="", **options):
+        sizes = "--num-layers 4 --hidden-size 512 --num-attention-heads 8 --seq-length 512 --micro-batch-size 2"
+        rest = "--max-position-embeddings 512 --vocab-size 8000 --bf16"
+        return load_job(flags=f"{sizes} {rest} {flags}".split(), environ={}, **options)
+
+    return make

@@ -35,6 +35,7 @@ class Chunk(NamedTuple):
 def chunks_of(job: Job, stage: int) -> list[tuple[Chunk, int]]:
     """A stage's chunks in order, like neighbours given once with their number."""
     counts, exchanges = job.layers[stage], job.settings.cp_comm_type
+    alike: list[tuple[Runs, int]]
     if len(set(exchanges)) == 1:
         alike = [(((exchanges[0], layers),), len(list(group))) for layers, group in groupby(counts)]
     else:
@@ -87,7 +88,10 @@ def _gpt(
         tied = [Tensor(tape.storage(0), model.vocabulary * settings.hidden_size * model.item)]
         tape.record(tied, (), (), pass_on)
     hidden = tape.call("embedding", embedding, model, source, positions, *tied) if chunk.is_first else source
-    output = tape.call("decoder", _decoder, model, chunk, hidden, mask)
+    # The decoder cannot split a view in place, so the embedding's output then stays whole beside its share.
+    is_view = chunk.is_first and model.batch == 1 and not settings.hidden_dropout
+    splittable = tape.copy(hidden) if settings.distribute_saved_activations and is_view else hidden
+    output = tape.call("decoder", _decoder, model, chunk, splittable, mask)
     if not chunk.is_last:
         return output
     logits = tape.call("output_layer", linear.local_column, model, output, model.vocabulary, False, *tied)

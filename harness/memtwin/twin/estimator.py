@@ -8,7 +8,6 @@ from memtwin.profile import Place, Profile, RankProfile
 from memtwin.twin.chunk import Chunk, chunks_of, micro_batch
 from memtwin.twin.folding import FoldingTape, Summary
 from memtwin.twin.model import Model
-from memtwin.twin.modules.loss import warm_up_bytes
 from memtwin.twin.rows import LazyRows, dotted
 from memtwin.twin.schedule import Interleaved, Passes, Peak, one_forward_one_backward
 from memtwin.twin.state import Planner, State
@@ -52,7 +51,7 @@ class _Twin:
     def __init__(self, job: Job, context_rank: int, data_rank: int) -> None:
         self.job, self.model = job, Model.of(job, context_rank)
         self.planner = Planner(self.model, data_rank * job.parallel.context + context_rank)
-        self.warm_up = warm_up_bytes(self.model)
+        self.warm_up = _warm_up_bytes(self.model)
         self._summaries: dict[Hashable, Summary] = {}
         self._passes: dict[tuple[Chunk, bool], tuple[Passes, dict[Hashable, int]]] = {}
 
@@ -108,6 +107,18 @@ class _Twin:
         angles = model.parallel.virtual * rounded(4 * model.length * model.rotary_width)
         gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
         return peak, sum(workspaces.values()) + angles + gather_buffers
+
+
+def _warm_up_bytes(model: Model) -> int:
+    """Before it builds the model, every stage runs Megatron's compiled functions on tensors of the full size."""
+    settings, rules = model.settings, model.rules
+    fused = settings.bias_swiglu_fusion if settings.swiglu else settings.bias_gelu_fusion
+    # An input, and the outputs of two calls.
+    activation = model.wide(model.ffn_width) * (2 if settings.swiglu else 3) * (fused or not rules.warms_up_what_runs)
+    native = settings.cross_entropy_loss_fusion and settings.cross_entropy_fusion_impl == "native"
+    # The logits, their softmax and their gradient.
+    loss = model.tokens * model.vocabulary * (4 if model.item == 4 else 2 + 4 + 2)
+    return max(activation, loss * (native and rules.warms_up_what_runs))
 
 
 def _moments(

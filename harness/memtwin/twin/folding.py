@@ -37,7 +37,7 @@ def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tens
         return hidden
     key = (kind, tape.recording, mask is None)
     if key not in tape.summaries:
-        tape.summaries[key] = _summarize(tape, block, hidden.size, mask and mask.size)
+        tape.summaries[key] = _summarize(tape, block, hidden.size, mask.size if mask else None)
     summary, size, count, path = tape.summaries[key], rounded(hidden.size), len(layers), tape.path
     for name, workspace in summary.workspaces.items():
         tape.keep(name, workspace)

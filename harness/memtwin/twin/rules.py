@@ -31,8 +31,8 @@ class Rules:
     """The native fusion compiles an indexed update, for which Inductor holds a second fp32 copy of the logits."""
     cross_entropy_gradient_is_bf16: bool
     """The native fusion casts to bf16 whatever the model's dtype, and autograd casts again."""
-    warms_up_cross_entropy: bool
-    """Before it builds the model, every stage runs the native fusion on logits of the full size."""
+    warms_up_what_runs: bool
+    """The warm-up leaves out an activation that is not fused, and takes in the native cross entropy."""
     te_cross_entropy_saves_statistics: bool
     """TE keeps two floats and the label per token, and computes the gradient in backward."""
     te_softmax_gradient_in_place: bool
@@ -57,7 +57,7 @@ def rules_for(job: Job) -> Rules:
         embedding_keeps_lookup=version >= (0, 21),
         compiled_cross_entropy_gradient=version < (0, 21),
         cross_entropy_gradient_is_bf16=version < (0, 20),
-        warms_up_cross_entropy=version >= (0, 21),
+        warms_up_what_runs=version >= (0, 21),
         te_cross_entropy_saves_statistics=version >= (0, 20),
         te_softmax_gradient_in_place=version < (0, 20),
         ring_merges_as_it_goes=version >= (0, 21),

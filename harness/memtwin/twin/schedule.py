@@ -134,7 +134,17 @@ class Interleaved:
         if finished and not pinned_last:
             latest = current if backward_rest else (current + 1) % count
             stale += latest < idle_from and chunks[latest].receives and not chunks[latest].left_over
+        # The last send of the steady phase is not waited for until the step ends.
+        if self.overlaps and not self.prefetches and 0 < (steady := self.total - self.warm_up) < finished:
+            stale += self._is_only_sent(steady - 1, idle_from, behind + backward_size)
         return level + stale * self.size
+
+    def _is_only_sent(self, passes: int, idle_from: int, group_end: int) -> bool:
+        """Whether nothing but its send holds the input gradient of backward pass number `passes`."""
+        done, _, turn, rest = self._position(passes)
+        chunk = self.count - 1 - turn
+        is_kept = (chunk >= idle_from and done + rest + 1 == group_end) or (self.pinned or (-1,))[0] == passes
+        return self.chunks[chunk].receives and not self.chunks[chunk].left_over and not is_kept
 
     def at(self, moment: int) -> Iterator[Peak]:
         forward, sends = moment + self.warm_up, False
@@ -163,7 +173,7 @@ class Interleaved:
     def candidates(self) -> set[int]:
         """The moments that can hold the peak: between them the level changes steadily, or repeats a period later."""
         regular_end = self.micro_batches // self.group * self.period - self.warm_up
-        low, high = regular_end - self.period, self.total
+        low, high = regular_end - self.period - 1, self.total
         if low >= 0 and not self.micro_batches % self.group:
             high = regular_end
         low = max(low, -self.warm_up) if low >= 0 else -self.warm_up
@@ -171,7 +181,8 @@ class Interleaved:
         edges = [*self.edges, self.count // 2]
         forward_turns = {turn for edge in edges for turn in (edge - 1, edge)}
         backward_turns = {self.count - 1 - turn for turn in forward_turns}
-        moments = {low, low + 1, high - 1, -1, 0, 1, self.total - self.warm_up}
+        steady = self.total - self.warm_up
+        moments = {low, low + 1, high - 2, high - 1, -1, 0, 1, steady - 2, steady - 1, steady, steady + 1}
         if self.pinned:
             moments.add(self.pinned[0] + 1)
         for done in range(max(low, 0) // self.period * self.group, self.micro_batches, self.group):
@@ -180,6 +191,8 @@ class Interleaved:
                 for turn in turns:
                     first = done * self.count + turn * size - shift
                     moments.update((first, first + size - 1))
+                    if size > self.stages and (self.is_first or self.is_last):
+                        moments.update((first + self.stages - 2, first + self.stages - 1))
         return {moment for moment in moments if low <= moment < high}
 
     def peak(self) -> Peak:

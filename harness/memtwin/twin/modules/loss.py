@@ -42,11 +42,3 @@ def _megatron(tape: Tape, model: Model, logits: Tensor, fused: bool) -> Tensor:
         return (tape.storage(size) if via_bf16 and model.settings.params_dtype != "bf16" else grad,)
 
     return tape.op(4 * model.tokens, logits, saves=(softmax, other_ranks_labels, own_labels), backward=backward)
-
-
-def warm_up_bytes(model: Model) -> int:
-    """The logits, their softmax and their gradient, where Megatron runs the fusion once before training."""
-    settings = model.settings
-    native = settings.cross_entropy_loss_fusion and settings.cross_entropy_fusion_impl == "native"
-    per_logit = 4 if model.item == 4 else 2 + 4 + 2
-    return model.tokens * model.vocabulary * per_logit if native and model.rules.warms_up_cross_entropy else 0

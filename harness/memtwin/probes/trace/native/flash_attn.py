@@ -60,7 +60,11 @@ def _variable_length(*_: Any, **__: Any) -> None:
 
 
 def modules() -> dict[str, dict[str, Any]]:
-    interface = {"flash_attn_func": _attention, "_flash_attn_forward": _forward, "_flash_attn_backward": _backward}
+    interface: dict[str, Any] = {
+        "flash_attn_func": _attention,
+        "_flash_attn_forward": _forward,
+        "_flash_attn_backward": _backward,
+    }
     varlen = ("flash_attn_varlen_func", "_flash_attn_varlen_forward", "_flash_attn_varlen_backward")
     return {
         "flash_attn": {"__version__": VERSION},

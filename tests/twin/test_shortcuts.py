@@ -1,0 +1,96 @@
+"""The twin's arithmetic shortcuts, each against the plain simulation that it stands for."""
+
+import random
+from collections import Counter
+from math import lcm
+from types import SimpleNamespace
+
+import pytest
+from random_jobs import random_job
+from schedule_simulation import simulate
+
+from memtwin.twin.buckets import START_ALIGNMENT, ParameterList, round_up, shard
+from memtwin.twin.chunk import chunks_of
+from memtwin.twin.estimator import run_chunk
+from memtwin.twin.folding import FoldingTape
+from memtwin.twin.model import Model
+from memtwin.twin.schedule import Interleaved, Passes
+from memtwin.twin.structure import Parameter
+from memtwin.twin.tape import Span, Tape
+
+HIDDEN = 512
+
+
+def figures(tape, model, chunk):
+    passes = run_chunk(tape, model, chunk, defers=False)
+    return passes.forward.peak, passes.backward.peak, passes.in_flight, tape.workspaces
+
+
+@pytest.mark.parametrize("draw", [random_job])
+def test_folded_layers_give_what_running_every_layer_gives(draw):
+    for seed in range(200):
+        job, text, rank = draw(seed)
+        model = Model.of(job, job.parallel.context_rank_of(rank))
+        for chunk, _ in chunks_of(job, job.parallel.stage_of(rank)):
+            assert figures(FoldingTape({}), model, chunk) == figures(Tape(), model, chunk), text
+
+
+def random_passes(rng, receives, sends):
+    held = HIDDEN * (rng.choice([0, 1, 17, 34]) + rng.randint(1, 60) * (not sends))
+    forward, backward = Span(0, held + HIDDEN * rng.randint(1, 5), ()), Span(0, HIDDEN * rng.randint(1, 8), ())
+    return Passes(forward, backward, held + HIDDEN * receives, 0, receives, sends)
+
+
+def test_the_interleaved_peak_is_that_of_the_schedule_played_in_full():
+    for seed in range(600):
+        rng = random.Random(seed)
+        stages, count = rng.randint(2, 5), rng.randint(2, 6)
+        stage, group = rng.randrange(stages), stages + rng.choice([0, 0, 1, 2])
+        micro_batches = group * rng.randint(1, 4) + rng.choice([0, 0, stages])
+        overlaps, prefetches = rng.choice([(False, False), (True, False), (True, False), (True, True)])
+        runs = [(random_passes(rng, stage > 0, True), 1)]
+        while (missing := count - 1 - sum(number for _, number in runs)) > 0:
+            runs.append((random_passes(rng, True, True), rng.randint(1, missing)))
+        runs.append((random_passes(rng, True, stage < stages - 1), 1))
+        settings = SimpleNamespace(
+            overlap_p2p_comm=overlaps,
+            overlap_p2p_comm_warmup_flush=prefetches,
+            microbatch_group_size_per_vp_stage=group,
+        )
+        model = SimpleNamespace(settings=settings, parallel=SimpleNamespace(pipeline=stages), hidden=HIDDEN)
+        schedule = Interleaved(model, stage, micro_batches, runs, defers=False)
+        played = simulate(schedule.chunks, HIDDEN, stage, stages, micro_batches, group, overlaps, prefetches)
+        assert schedule.peak().bytes == played, seed
+
+
+def shard_one_by_one(parameters, size, alignment, ranks, rank):
+    buckets, filled = [[]], 0
+    for parameter in parameters:
+        if parameter.is_tied_across_stages:
+            buckets.append([])
+        start = round_up(filled, START_ALIGNMENT) if buckets[-1] else 0
+        filled = start + parameter.elements
+        buckets[-1].append((parameter, start, filled))
+        if parameter.is_tied_across_stages or (size and filled >= size):
+            buckets.append([])
+    total, pieces = 0, Counter()
+    for bucket in filter(None, buckets):
+        padded = round_up(bucket[-1][2], alignment)
+        total += padded
+        for parameter, start, end in bucket:
+            if (elements := min(end, padded // ranks * (rank + 1)) - max(start, padded // ranks * rank)) > 0:
+                pieces[parameter._replace(elements=elements)] += 1
+    return total, pieces
+
+
+def test_buckets_fall_as_if_filled_one_parameter_at_a_time():
+    for seed in range(300):
+        rng = random.Random(seed)
+        head, layer, tail = (
+            [Parameter(rng.choice([7, 64, 1000, 5000]), True, may_tie and rng.random() < 0.3) for _ in range(count)]
+            for count, may_tie in ((rng.randint(0, 2), True), (rng.randint(1, 6), False), (rng.randint(0, 2), True))
+        )
+        layers, ranks = rng.randint(1, 30), rng.choice([1, 2, 3, 8])
+        layout = rng.choice([None, 500, 6000, 40_000]), lcm(ranks, 128), ranks, rng.randrange(ranks)
+        expected = shard_one_by_one(head + layer * layers + tail, *layout)
+        assert shard(ParameterList(head, layer, layers, tail), *layout) == expected, seed
