@@ -1,6 +1,8 @@
 """The trace's allocator: it charges each storage while it lives, and keeps the history."""
 
 import itertools
+import math
+import os
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from typing import Any
 import torch
 
 from memtwin.probes.attribution import Event, charged
+from memtwin.probes.trace.allocator import CachingAllocator, read_options
 
 _LIBRARIES = ("/megatron/", "/transformer_engine/")
 
@@ -63,6 +66,11 @@ class Ledger:
     def __init__(self) -> None:
         self.notes: list[str] = []
         self.node: int | None = None
+        self.stream = 0
+        self.capacity: float = math.inf
+        self._options = read_options(os.environ)
+        self._side_streams: dict[int, int] = {}
+        self._emptied_at: set[int] = set()
         self._events: list[Event] = []
         self._level = self._peak = 0
         self._addresses = itertools.count(1 << 40, 1 << 40)
@@ -75,6 +83,8 @@ class Ledger:
 
     def allocate(self, nbytes: int) -> Allocation:
         allocation = Allocation(self, next(self._addresses), nbytes)
+        if self.stream:
+            self._side_streams[allocation.address] = self.stream
         if nbytes:
             self.record(Event(allocation.address, charged(nbytes), source_line(), self.node))
         return allocation
@@ -136,8 +146,23 @@ class Ledger:
         self._open(None)
         return self._peak
 
-    def reserved_peak(self) -> None:
-        return None
+    def empty_cache(self) -> None:
+        self._emptied_at.add(self.position())
+
+    def reserved_peak(self) -> int | None:
+        """The history, replayed through a model of the caching allocator."""
+        if not self._options.native:
+            self.notes.append("Reserved memory is modelled for PyTorch's native allocator only, and is left out.")
+            return None
+        allocator = CachingAllocator(self._options, self.capacity)
+        for position, event in enumerate(self.events()):
+            if position in self._emptied_at:
+                allocator.empty_cache()
+            if event.bytes > 0:
+                allocator.allocate(event.address, event.bytes, self._side_streams.get(event.address, 0))
+            else:
+                allocator.release(event.address)
+        return allocator.reserved_peak
 
     def position(self) -> int:
         return len(self.events())

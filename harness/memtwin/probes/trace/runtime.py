@@ -13,7 +13,7 @@ from memtwin.probes.trace.tensors import CUDA
 
 CUDNN_VERSION = 92100
 
-_NO_OPS = "_lazy_call _lazy_init empty_cache init manual_seed manual_seed_all set_device set_rng_state synchronize"
+_NO_OPS = "_lazy_call _lazy_init init manual_seed manual_seed_all set_device set_rng_state synchronize"
 
 
 def nothing(*_: Any, **__: Any) -> None:
@@ -63,6 +63,7 @@ class _Engine:
 
 def install(tracer: Tracer) -> None:
     gpu, ledger = tracer.gpu, tracer.ledger
+    ledger.capacity = gpu.memory_bytes
     streams = [Stream()]
     generator = torch.Generator()
 
@@ -72,11 +73,11 @@ def install(tracer: Tracer) -> None:
 
         def __enter__(self) -> None:
             streams.append(self.stream or streams[-1])
-            tracer.stream = streams[-1].cuda_stream
+            tracer.stream = ledger.stream = streams[-1].cuda_stream
 
         def __exit__(self, *_: Any) -> None:
             streams.pop()
-            tracer.stream = streams[-1].cuda_stream
+            tracer.stream = ledger.stream = streams[-1].cuda_stream
 
     class DeviceContext(nullcontext[Any]):
         """A class, because torch uses `torch.cuda.device` in `isinstance`."""
@@ -107,6 +108,7 @@ def install(tracer: Tracer) -> None:
         "default_stream": always(streams[0]),
         "default_generators": (generator,),
         "get_rng_state": lambda *_, **__: generator.get_state(),
+        "empty_cache": ledger.empty_cache,
         "memory_stats": lambda *_, **__: defaultdict(int),
         "memory_allocated": lambda *_: ledger.allocated(),
         "memory_reserved": lambda *_: ledger.allocated(),
