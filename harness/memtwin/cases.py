@@ -1,5 +1,7 @@
 """Finds and reads the cases that `validate` runs. docs/validation.md describes the format."""
 
+import hashlib
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +10,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from glob import glob
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
@@ -32,6 +34,27 @@ class Case:
     path: Path | None = None
     problem: str | None = None
     warnings: Sequence[str] = ()
+    family: str | None = None
+    """The name that it shares with the other variants of its file."""
+
+    @classmethod
+    def of(cls, name: str, job: Job) -> Self:
+        """The case that gives this job."""
+        sections = {"MODEL_ARGS": dict(job.flags), "ENV_VARS": dict(job.env)}
+        return cls(name, {**sections, "WORLD_SIZE": str(job.world_size), "GPU": job.gpu})
+
+    @property
+    def model(self) -> str:
+        return self.family or self.name
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """All of `config` that bears on the job. The history stores it, and makes the case from it again."""
+        return {key: self.config[key] for key in _VARIANT_KEYS if self.config.get(key)}
+
+    @property
+    def hash(self) -> str:
+        return digest(self.definition)
 
     def job(self, *, gpu: str | None = None, megatron_version: str | None = None) -> Job:
         if self.problem:
@@ -47,6 +70,11 @@ class Case:
             environ={},
         )
         return replace(job, warnings=(*self.warnings, *job.warnings))
+
+
+def digest(content: object) -> str:
+    """A short hash of JSON data, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -136,7 +164,7 @@ def _read_file(name: str, path: Path) -> Case:
 
 
 def _variant(base: Case, variant: str, changes: Any) -> Case:
-    case = replace(base, name=f"{base.name}-{variant}")
+    case = replace(base, name=f"{base.name}-{variant}", family=base.name)
     try:
         _check_keys(changes, f"{base.path}, variant {variant}", _VARIANT_KEYS, allow_others=False)
     except InputError as error:

@@ -159,7 +159,7 @@ def test_validate_exits_with_1_past_a_tolerance(run_cli, sides, profile, case_fi
 def test_shards_split_the_cases_and_keep_their_reports_apart(run_cli, sides, case_file, tmp_path):
     path = case_file(VARIANTS={name: {} for name in "abc"})
     assert [run_cli("validate", path, "--shard", f"{index}/2", "--out", "out").exit_code for index in (1, 2)] == [0, 0]
-    stored = [json.loads((tmp_path / f"out/shard-{index}-of-2/results.json").read_text()) for index in (1, 2)]
+    stored = [json.loads((tmp_path / f"out/latest/shard-{index}-of-2/results.json").read_text()) for index in (1, 2)]
     assert [[case["name"] for case in run["cases"]] for run in stored] == [["tiny-a", "tiny-c"], ["tiny-b"]]
     assert run_cli("validate", path, "--shard", "4/4").exit_code == 0
     assert run_cli("validate", path, "--list").stdout.split() == ["tiny-a", "tiny-b", "tiny-c"]

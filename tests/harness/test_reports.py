@@ -1,7 +1,7 @@
 import csv
 import json
+import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from memtwin.analysis.summary import summarize
 from memtwin.analysis.validate import validate
 from memtwin.cases import read_cases
+from memtwin.errors import InputError
 from memtwin.profile import Profile
 from memtwin.report.files import write_reports
 from memtwin.report.modules import module_report
@@ -35,7 +36,7 @@ def test_json_holds_both_sides_in_full(write, profile):
     stored = json.loads((write() / "results.json").read_text())
     assert (stored["schema"], stored["evidence"], stored["passed"]) == (1, "trace", True)
     (case,) = stored["cases"]
-    assert case["job"]["flags"]["--num-layers"] == ["4"]
+    assert case["job"]["MODEL_ARGS"]["--num-layers"] == ["4"]
     assert Profile.from_dict(case["measured"]).to_dict() == profile("trace").to_dict()
     assert Profile.from_dict(case["estimate"]).to_dict() == profile("twin").to_dict()
 
@@ -67,13 +68,11 @@ def test_a_failed_write_leaves_the_old_files_whole(write, monkeypatch):
     folder = write()
     before = {path: path.read_bytes() for path in folder.iterdir()}
 
-    def fill_the_disk(path, content, **options):
-        path.write_bytes(content[:10].encode() if path.parent == folder else content.encode())
-        if path.parent == folder:
-            raise OSError("No space left on device")
+    def fill_the_disk(descriptor):
+        raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    with pytest.raises(InputError, match="No space"):
         write("another")
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 

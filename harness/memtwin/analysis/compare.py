@@ -21,7 +21,13 @@ class Tolerance:
     activations: float
 
 
-TOLERANCES = {"trace": Tolerance(peak=0.0025, activations=0.001), "cuda": Tolerance(peak=0.01, activations=0.02)}
+TOLERANCES = {
+    "trace": Tolerance(peak=0.0025, activations=0.001),
+    "cuda": Tolerance(peak=0.01, activations=0.02),
+    "cpu": Tolerance(peak=0.01, activations=0.02),
+    # A whole training job also holds what no probe runs, such as its data loader's batches.
+    "recorded": Tolerance(peak=0.025, activations=0.02),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +104,8 @@ def compare(estimate: Profile, measured: Profile) -> Comparison:
     ours, theirs = ({rank.rank: rank for rank in profile.ranks} for profile in (estimate, measured))
     checks: list[Check] = []
     for rank in sorted(ours.keys() | theirs.keys()):
-        checks += _rank_checks(ours.get(rank, RankProfile(rank)), theirs.get(rank, RankProfile(rank)), tolerance)
+        rule = _recorded_checks if measured.evidence == "recorded" else _rank_checks
+        checks += rule(ours.get(rank, RankProfile(rank)), theirs.get(rank, RankProfile(rank)), tolerance)
     return Comparison(measured.evidence, tuple(checks))
 
 
@@ -114,6 +121,21 @@ def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> 
     for quantity, limit in (("first_step_peak_bytes", None), ("resident_bytes", None), ("parameters", 0.0)):
         yield Check(real.rank, quantity, getattr(twin, quantity), getattr(real, quantity), limit)
     yield from _module_checks(real.rank, twin.modules or (), real.modules or (), tolerance)
+
+
+def _recorded_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> Iterator[Check]:
+    """A record has some totals and no modules. Where it ends after step 1, that step's peak is the one judged."""
+    limits = {
+        "peak_bytes": tolerance.peak,
+        "first_step_peak_bytes": tolerance.peak if real.peak_bytes is None else None,
+        "resident_bytes": None,
+        "parameters": 0.0,
+    }
+    for quantity, limit in limits.items():
+        estimated, measured = getattr(twin, quantity), getattr(real, quantity)
+        if measured is not None:
+            problem = f"the twin has no {quantity} for this rank" if estimated is None else None
+            yield Check(real.rank, quantity, estimated, measured, limit, problem=problem)
 
 
 Rows = dict[tuple[int, str], ModuleRow]

@@ -83,14 +83,16 @@ def validate(
     probe: str = "auto",
     *,
     time_limit: float = 600,
+    finished: Mapping[str, Profile] | None = None,
     on_result: Callable[[CaseResult], None] = lambda result: None,
 ) -> Run:
     """Measure, estimate and compare every case, on as many probers as the machine has room for.
 
-    `on_result` is called in the caller's thread as each case ends. Raises ProbeError if the probe cannot start.
+    A case whose name is in `finished` takes its measurement from there. `on_result` is called in the caller's thread
+    as each case ends. Raises ProbeError if the probe cannot start.
     """
     evidence = probes.choose(probe)
-    run = Run(evidence, [CaseResult(case) for case in cases])
+    run = Run(evidence, [CaseResult(case, measured=(finished or {}).get(case.name)) for case in cases])
     idle: SimpleQueue[probes.Prober] = SimpleQueue()
 
     def work(result: CaseResult) -> CaseResult:
@@ -113,18 +115,27 @@ def validate(
     return run
 
 
-def _run_case(result: CaseResult, prober: probes.Prober) -> None:
+def compare_stored(case: Case, measured: Profile) -> CaseResult:
+    """Hold today's twin against a measurement that is at hand. Needs neither torch nor a GPU."""
+    result = CaseResult(case, measured=measured)
+    _run_case(result, None)
+    return result
+
+
+def _run_case(result: CaseResult, prober: probes.Prober | None) -> None:
     case, start = result.case, time.monotonic()
     step = "case"
     try:
-        result.job = case.job()
-        step = "probe"
-        result.measured = measured = prober.measure(result.job)
-        step = "twin"
+        if result.measured is None:
+            assert prober
+            result.job = case.job()
+            step = "probe"
+            result.measured = prober.measure(result.job)
+        step, measured = "twin", result.measured
         job = case.job(
-            gpu=measured.gpu if measured.gpu in GPUS else None,
-            megatron_version=".".join(measured.versions["megatron"].split(".")[:2]),
+            gpu=measured.gpu if measured.gpu in GPUS else None, megatron_version=measured.versions.get("megatron")
         )
+        result.job = result.job or job
         estimate = twin.estimate(job, [rank.rank for rank in measured.ranks])
         result.estimate, result.comparison = estimate, compare(estimate, measured)
     except MemtwinError as error:

@@ -5,8 +5,15 @@ from typing import Any
 import click
 
 from memtwin.cli.profile import estimate, measure
-from memtwin.cli.validate import validate
+from memtwin.cli.validate import recompare, validate
 from memtwin.errors import MemtwinError
+
+_COMMANDS = [
+    estimate,
+    measure,
+    validate,
+    recompare,
+]
 
 
 class _Commands(click.Group):
@@ -24,9 +31,7 @@ class _Commands(click.Group):
             ctx.exit(130)
 
 
-@click.group(
-    cls=_Commands, commands=[estimate, measure, validate], context_settings={"help_option_names": ["-h", "--help"]}
-)
+@click.group(cls=_Commands, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="memtwin", message="memtwin %(version)s")
 def main() -> None:
     """Predict each GPU's memory in a Megatron-Core training job, and check the prediction against the real model.

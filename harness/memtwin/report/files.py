@@ -1,7 +1,6 @@
 """Writes a validation run to a folder: JSON with both sides' raw figures, CSV tables, and a Markdown report."""
 
 import json
-import uuid
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import pandas as pd
 
 from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES
+from memtwin.analysis.records import known
+from memtwin.analysis.storage import write_text
 from memtwin.analysis.summary import Summary
 from memtwin.analysis.validate import CaseResult, Run
 from memtwin.report import markdown
@@ -18,11 +19,10 @@ SCHEMA = 1
 
 
 def write_reports(run: Run, summary: Summary, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    _write(folder / "results.json", json.dumps(_run_record(run), separators=(",", ":")) + "\n")
+    write_text(folder / "results.json", json.dumps(_run_record(run), separators=(",", ":")) + "\n")
     for table in fields(summary):
-        _write(folder / f"{table.name}.csv", _csv(getattr(summary, table.name), run.evidence))
-    _write(folder / "report.md", markdown.document(f"The twin against {run.evidence}", full_report(run, summary)))
+        write_text(folder / f"{table.name}.csv", _csv(getattr(summary, table.name), run.evidence))
+    write_text(folder / "report.md", markdown.document(f"The twin against {run.evidence}", full_report(run, summary)))
 
 
 def _run_record(run: Run) -> dict[str, Any]:
@@ -39,23 +39,19 @@ def _run_record(run: Run) -> dict[str, Any]:
 
 
 def _case_record(result: CaseResult) -> dict[str, Any]:
-    job, comparison = result.job, result.comparison
+    comparison = result.comparison
     record = {
         "name": result.case.name,
         "status": result.status,
         "error": result.error,
         "seconds": round(result.seconds, 2),
         "parallel": result.parallel,
-        "job": job and {"world_size": job.world_size, "gpu": job.gpu, "flags": dict(job.flags), "env": dict(job.env)},
-        "failures": comparison and [_known(asdict(check)) for check in comparison.failures],
+        "job": result.case.definition,
+        "failures": comparison and [known(asdict(check)) for check in comparison.failures],
         "measured": result.measured and result.measured.to_dict(),
         "estimate": result.estimate and result.estimate.to_dict(),
     }
-    return _known(record)
-
-
-def _known(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if value is not None}
+    return known(record)
 
 
 def _csv(table: pd.DataFrame, evidence: str) -> str:
@@ -65,13 +61,3 @@ def _csv(table: pd.DataFrame, evidence: str) -> str:
         # A spreadsheet would run text that starts like a formula.
         table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
     return table.to_csv(index=False, lineterminator="\n")
-
-
-def _write(path: Path, content: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        partial.write_text(content, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -25,11 +25,11 @@ def show(blocks: Iterable[Block]) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int, *, quiet: bool = False) -> Iterator[Callable[[str], None]]:
+def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
     """Gives a function that prints one finished item on standard error, above a bar where that is a terminal."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    console = _console(stderr=True, quiet=quiet)
+    console = _console(stderr=True)
     console.print(title)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -42,8 +42,8 @@ def progress(title: str, total: int, *, quiet: bool = False) -> Iterator[Callabl
         yield advance
 
 
-def _console(*, stderr: bool = False, quiet: bool = False) -> Console:
-    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False)
+def _console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def _table(table: Table) -> rich.table.Table:

@@ -11,6 +11,8 @@ EVIDENCE = {
     "twin": "an estimate; nothing ran",
     "trace": "real Megatron and TE code on meta tensors, not a GPU measurement",
     "cuda": "real Megatron and TE, measured on a GPU",
+    "cpu": "the real model on a CPU, not a GPU measurement",
+    "recorded": "totals imported from a run on GPUs elsewhere",
 }
 
 
