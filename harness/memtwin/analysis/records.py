@@ -4,17 +4,23 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple, Self
 
-from memtwin.analysis.compare import Check
+from memtwin.analysis.compare import SLACK_BYTES, Check
 from memtwin.analysis.validate import CaseResult
+from memtwin.profile import Profile, RankProfile
 
 WHOLE_RANK = ""
 """Stands for the module type in a figure of the whole rank."""
 
 Figures = Mapping[tuple[int, str, str], tuple[int, int]]
-"""(rank, module type, quantity) to (estimated, measured). A figure that is zero on both sides is left out."""
+"""(rank, module type, quantity) to (estimated, measured) bytes. A figure that is zero on both sides is left out."""
+
+RANK_QUANTITIES = ("peak_bytes", "first_step_peak_bytes", "resident_bytes", "reserved_peak_bytes")
+MODULE_QUANTITIES = ("activation_bytes", "forward_peak_bytes")
 
 
 class Setup(NamedTuple):
@@ -28,7 +34,7 @@ class Setup(NamedTuple):
         return f"{self.system}, {self.evidence}, {self.gpu}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class CaseRecord:
     name: str
     hash: str
@@ -52,15 +58,19 @@ class CaseRecord:
         """The versions of what was measured."""
         return tuple(sorted(item for item in self.versions.items() if item[0] != "memtwin"))
 
+    @cached_property
+    def ratios(self) -> dict[tuple[str, str], float]:
+        """Measured over estimated bytes, by module type and quantity: the median of the case's ranks."""
+        ratios = defaultdict(list)
+        for (_, module_type, quantity), (estimated, measured) in self.figures.items():
+            if (measured > SLACK_BYTES or estimated > SLACK_BYTES) and estimated > 0 < measured:
+                ratios[module_type, quantity].append(measured / estimated)
+        return {key: median(values) if values[1:] else values[0] for key, values in ratios.items()}
+
     @classmethod
     def of(cls, result: CaseResult) -> Self:
         case, measured, comparison = result.case, result.measured, result.comparison
-        figures = {
-            (check.rank, check.module_type or WHOLE_RANK, check.quantity): (check.estimated, check.measured)
-            for check in (comparison.checks if comparison else ())
-            if check.estimated is not None and check.measured is not None
-            if (check.estimated or check.measured) and check.quantity != "modules"
-        }
+        figures = _figures(result.estimate, measured) if comparison and result.estimate and measured else {}
         versions = dict(measured.versions) if measured else {}
         if result.estimate and "memtwin" in result.estimate.versions:
             versions["memtwin"] = result.estimate.versions["memtwin"]
@@ -134,9 +144,35 @@ class RunRecord:
 
     @property
     def series(self) -> tuple[str, ...]:
-        """Runs of one series follow each other: they have one kind of evidence and, where that is a GPU's, one GPU."""
-        own = {case.setup.gpu for case in self.cases if case.setup and case.setup.evidence == self.evidence}
-        return (self.evidence, *(sorted(own) if self.evidence in ("cuda", "recorded") else ()))
+        """Runs of one series follow each other: those of a probe, on one GPU if it uses any, or one job's records."""
+        if self.evidence == "recorded":
+            return (self.evidence, *self.gpus, *sorted(case.name for case in self.cases))
+        used = {case.setup.gpu for case in self.cases if case.setup and case.setup.evidence == "cuda"}
+        return (self.evidence, *sorted(used))
+
+
+def _figures(estimate: Profile, measured: Profile) -> Figures:
+    twin = {rank.rank: rank for rank in estimate.ranks}
+    figures = {}
+    for real in (rank for rank in measured.ranks if rank.rank in twin):
+        ours, theirs = _totals(twin[real.rank]), _totals(real)
+        for key in ours | theirs:
+            # A module type that one side lacks holds nothing there, unless that side knows no modules at all.
+            absent = 0 if key[0] and real.modules and twin[real.rank].modules else None
+            estimated, actual = ours.get(key, absent), theirs.get(key, absent)
+            if estimated is not None and actual is not None and (estimated or actual):
+                figures[real.rank, *key] = estimated, actual
+    return figures
+
+
+def _totals(rank: RankProfile) -> dict[tuple[str, str], int]:
+    """The rank's own figures; and for each module type the sum of its activations and its highest forward peak."""
+    totals = {(WHOLE_RANK, name): value for name in RANK_QUANTITIES if (value := getattr(rank, name)) is not None}
+    for row in rank.modules or ():
+        kept, peak = ((row.type, quantity) for quantity in MODULE_QUANTITIES)
+        totals[kept] = totals.get(kept, 0) + row.activation_bytes
+        totals[peak] = max(totals.get(peak, 0), row.forward_peak_bytes)
+    return totals
 
 
 def known(record: Mapping[str, Any]) -> dict[str, Any]:
