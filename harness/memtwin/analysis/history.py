@@ -17,7 +17,7 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from memtwin import __version__
 from memtwin.analysis.records import CaseRecord, RunRecord, known
-from memtwin.analysis.storage import MALFORMED, check_schema, replacing
+from memtwin.analysis.storage import MALFORMED, MAX_JSON_BYTES, check_schema, replacing
 from memtwin.analysis.validate import CaseResult, Run
 from memtwin.cases import Case
 from memtwin.errors import InputError
@@ -26,7 +26,6 @@ from memtwin.profile import Profile
 SCHEMA = 1
 SHARD_WINDOW = timedelta(hours=12)
 """Unnamed shards that start further apart than this are of different runs."""
-_MAX_MEMBER_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,8 +197,8 @@ def _opened(path: Path) -> Iterator[Callable[[str], Any]]:
     """Gives a function that reads one member's JSON."""
 
     def member(name: str) -> Any:
-        if archive.getinfo(name).file_size > _MAX_MEMBER_BYTES:
-            raise ValueError(f"{name} is larger than {_MAX_MEMBER_BYTES // 2**20} MiB")
+        if archive.getinfo(name).file_size > MAX_JSON_BYTES:
+            raise ValueError(f"{name} is larger than {MAX_JSON_BYTES // 2**20} MiB")
         return json.loads(archive.read(name))
 
     try:

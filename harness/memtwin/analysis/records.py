@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple, Self
 
+from memtwin.analysis.calibration import MODULE_QUANTITIES, RANK_QUANTITIES
 from memtwin.analysis.compare import SLACK_BYTES, Check
 from memtwin.analysis.validate import CaseResult
 from memtwin.profile import Profile, RankProfile
@@ -16,11 +17,8 @@ from memtwin.profile import Profile, RankProfile
 WHOLE_RANK = ""
 """Stands for the module type in a figure of the whole rank."""
 
-Figures = Mapping[tuple[int, str, str], tuple[int, int]]
+Figures = dict[tuple[int, str, str], tuple[int, int]]
 """(rank, module type, quantity) to (estimated, measured) bytes. A figure that is zero on both sides is left out."""
-
-RANK_QUANTITIES = ("peak_bytes", "first_step_peak_bytes", "resident_bytes", "reserved_peak_bytes")
-MODULE_QUANTITIES = ("activation_bytes", "forward_peak_bytes")
 
 
 class Setup(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from memtwin.cli.profile import estimate, measure
+from memtwin.cli.reports import calibrate, gate
 from memtwin.cli.validate import recompare, validate
 from memtwin.errors import MemtwinError
 
@@ -13,6 +14,8 @@ _COMMANDS = [
     measure,
     validate,
     recompare,
+    gate,
+    calibrate,
 ]
 
 
@@ -36,5 +39,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Predict each GPU's memory in a Megatron-Core training job, and check the prediction against the real model.
 
-    Exit status: 0 an answer ("does not fit" included), 1 a validation failed, 2 bad input, 3 a probe could not run.
+    Exit status: 0 an answer ("does not fit" included), 1 a validation or the gate failed, 2 bad input, 3 a probe could
+    not run.
     """

@@ -1,9 +1,13 @@
-"""The commands that read the history."""
+"""`memtwin gate`, `calibrate` and `dashboard`: the commands that read the history."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import click
+
+from memtwin.errors import InputError
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 reports_option = click.option(
     "--reports",
@@ -13,8 +17,71 @@ reports_option = click.option(
     metavar="DIR",
     help="The folder that `validate --out` wrote to.",
 )
+_baseline_option = click.option("--baseline", type=_FILE, help="The accepted baseline.  [default: DIR/baseline.json]")
 
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         click.secho(f"Warning: {warning}", err=True, fg="yellow")
+
+
+@click.command()
+@click.argument("patterns", metavar="[CASE]...", nargs=-1)
+@reports_option
+@_baseline_option
+@click.option("--accept", is_flag=True, help="Make the newest run the baseline, in place of judging it.")
+def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: bool) -> None:
+    """Hold the newest run against the baseline; exit with 1 if it regressed.
+
+    The baseline is the accepted one, or else the run before. It writes DIR/gate.md and DIR/gate.xml (JUnit).
+    A CASE is a name or a glob of names, and limits the gate to those cases.
+    """
+    from memtwin.analysis import baseline as baselines
+    from memtwin.analysis import gate as gating
+    from memtwin.analysis.history import History
+    from memtwin.analysis.storage import write_text
+    from memtwin.report import markdown, terminal, text
+    from memtwin.report.gate import describe_run, gate_report, junit
+
+    history = History(reports)
+    if accept:
+        if patterns:
+            raise click.UsageError("--accept takes the whole run, so it takes no CASE.")
+        run, path = history.newest(), baseline or reports / "baseline.json"
+        warn(history.damaged)
+        baselines.accept(path, run)
+        click.echo(f"Accepted {text.plural(len(run.cases), 'case')} into {path}: {describe_run(run)}.")
+        warn(f"{case.name} does not pass, and is accepted as it is." for case in run.cases if case.status != "pass")
+        return
+
+    verdict = gating.gate(history, baseline, patterns)
+    warn(history.damaged)
+    write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(verdict, history.damaged)))
+    write_text(reports / "gate.xml", junit(verdict))
+    terminal.show(gate_report(verdict, limit=20))
+    if not verdict.passed:
+        click.echo("\nWhere the change is meant, `memtwin gate --accept` makes this run the baseline.")
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@reports_option
+@click.option("--out", type=_FILE, help="Where the factors go.  [default: DIR/calibration.json]")
+def calibrate(reports: Path, out: Path | None) -> None:
+    """Fit factors of measured over estimated memory, for `estimate --calibration`."""
+    from memtwin.analysis import calibrate as fitting
+    from memtwin.analysis.calibration import write_calibrations
+    from memtwin.analysis.history import History
+    from memtwin.report import terminal
+    from memtwin.report.calibration import calibration_report
+
+    history = History(reports)
+    history.newest()
+    calibrations = fitting.calibrate(reversed(history))
+    warn(history.damaged)
+    if not calibrations:
+        raise InputError(f"No run in {reports} compared a case, so there is nothing to fit.")
+    out = out or reports / "calibration.json"
+    write_calibrations(out, calibrations)
+    terminal.show(calibration_report(calibrations))
+    click.echo(f"`memtwin estimate --calibration {out}` applies the proposed factors.")

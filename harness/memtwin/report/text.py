@@ -14,6 +14,14 @@ EVIDENCE = {
     "cpu": "the real model on a CPU, not a GPU measurement",
     "recorded": "totals imported from a run on GPUs elsewhere",
 }
+QUANTITIES = {
+    "peak_bytes": "peak",
+    "first_step_peak_bytes": "step-1 peak",
+    "resident_bytes": "resident",
+    "reserved_peak_bytes": "reserved peak",
+    "activation_bytes": "activations",
+    "forward_peak_bytes": "forward peak",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,11 +38,15 @@ Block = str | Table
 
 
 def evidence(kind: str) -> str:
-    return f"Evidence: {kind} ({EVIDENCE[kind]})."
+    return f"Evidence: {kind} ({EVIDENCE.get(kind, 'unknown to this memtwin')})."
 
 
 def stack(gpus: Sequence[str], versions: Mapping[str, str]) -> str:
     return "; ".join([f"GPU: {', '.join(gpus)}", *(f"{name} {version}" for name, version in versions.items())]) + "."
+
+
+def figure(module_type: str | None, quantity: str) -> str:
+    return f"{module_type or ''} {QUANTITIES.get(quantity, quantity)}".strip()
 
 
 def in_unit(size: int | None, unit: int) -> str:

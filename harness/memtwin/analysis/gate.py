@@ -1,0 +1,240 @@
+"""Holds a run against its baseline, and says what moved and on which side. docs/gate.md has the rules."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from memtwin.analysis.baseline import read_baseline
+from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES, Check
+from memtwin.analysis.factors import Figure
+from memtwin.analysis.history import History
+from memtwin.analysis.records import WHOLE_RANK, CaseRecord, RunRecord, Setup
+from memtwin.errors import InputError
+
+REAL, TWIN, BOTH = "real model", "twin", "both"
+KINDS = ("tolerance", "error", "missing", "growth", "drift", "moved", "new", "unlike")
+"""The kinds of finding, gravest first. The last three never fail the gate."""
+
+
+class Move(NamedTuple):
+    """One figure of one rank: (estimated, measured) in the baseline and now."""
+
+    rank: int
+    before: tuple[int, int]
+    after: tuple[int, int]
+    side: str
+
+    @property
+    def size(self) -> int:
+        return max(abs(new - old) for old, new in zip(self.before, self.after, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: str
+    fails: bool
+    case: str
+    module_type: str = WHOLE_RANK
+    quantity: str = ""
+    move: Move | None = None
+    check: Check | None = None
+    factors: tuple[float, float] | None = None
+    """A drifting factor, in the baseline and now. `case` is then the one that moved it most."""
+    remark: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    run: RunRecord
+    baseline: RunRecord | None
+    accepted: bool
+    """Whether the baseline was accepted, and is not just the run before."""
+    compared: int
+    """How many cases have a like one in the baseline."""
+    findings: Sequence[Finding]
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.fails]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def version_changes(self) -> dict[str, tuple[str, str]]:
+        before, after = (self.baseline or self.run).versions, self.run.versions
+        return {name: (old, after[name]) for name, old in before.items() if after.get(name, old) != old}
+
+
+def threshold(evidence: str) -> float:
+    """The smallest change that counts, as a fraction: half of what the peak may be off."""
+    return TOLERANCES.get(evidence, TOLERANCES["cuda"]).peak / 2
+
+
+def accepted_runs(history: History, path: Path | None) -> list[RunRecord]:
+    default = history.reports / "baseline.json"
+    return read_baseline(path or default) if path or default.exists() else []
+
+
+def gate(history: History, baseline_path: Path | None = None, patterns: Sequence[str] = ()) -> Verdict:
+    """Judge the newest run. A baseline that is named must be comparable; `patterns` limit both runs to some cases."""
+    run = history.newest()
+    baseline = next((each for each in accepted_runs(history, baseline_path) if each.series == run.series), None)
+    accepted = baseline is not None
+    if not accepted and not baseline_path:
+        baseline = next((each for each in reversed(history) if precedes(each, run)), None)
+    for pattern in patterns:
+        if not any(_only(each, [pattern]).cases for each in (run, baseline) if each):
+            raise InputError(f"Neither the newest run nor its baseline has a case {pattern!r}.")
+    verdict = judge(_only(run, patterns), baseline and _only(baseline, patterns), accepted=accepted)
+    if baseline_path and verdict.passed and not verdict.compared:
+        raise InputError(
+            f"{baseline_path} has no case like those of the newest run ({', '.join(run.series)}), so nothing was "
+            "gated. `memtwin gate --accept` makes this run the baseline."
+        )
+    return verdict
+
+
+def precedes(earlier: RunRecord, run: RunRecord) -> bool:
+    """Whether a run from before `run` can be its baseline."""
+    return earlier.files != run.files and earlier.series == run.series and any(case.figures for case in earlier.cases)
+
+
+def _only(run: RunRecord, patterns: Sequence[str]) -> RunRecord:
+    def selected(case: CaseRecord) -> bool:
+        return any(fnmatchcase(case.name, pattern) or pattern in (case.name, case.model) for pattern in patterns)
+
+    return replace(run, cases=list(filter(selected, run.cases))) if patterns else run
+
+
+def counterparts(run: RunRecord, baseline: RunRecord | None) -> dict[str, CaseRecord]:
+    """The baseline's case for each of the run's names: its namesake, or else the same job under a name now gone."""
+    earlier = {case.name: case for case in baseline.cases} if baseline else {}
+    names = {case.name for case in run.cases}
+    gone = {case.hash: case for name, case in earlier.items() if name not in names}
+    return {case.name: old for case in run.cases if (old := earlier.get(case.name) or gone.get(case.hash))}
+
+
+def alike(old: CaseRecord, new: CaseRecord) -> bool:
+    return bool(old.figures and new.figures) and (old.hash, old.setup) == (new.hash, new.setup)
+
+
+def judge(run: RunRecord, baseline: RunRecord | None, *, accepted: bool) -> Verdict:
+    """Failures that an `accepted` baseline already has do not fail again, unless they grew."""
+    findings = [Finding("missing", True, f"shard {shard}", remark="it left no file") for shard in run.absent_shards]
+    earlier = counterparts(run, baseline)
+    pairs: defaultdict[Setup | None, list[_Pair]] = defaultdict(list)
+    for case in run.cases:
+        old = earlier.get(case.name)
+        moves = {}
+        if old and alike(old, case):
+            moves = _moves(old, case)
+            pairs[case.setup].append(_Pair(old, case, moves))
+        elif baseline and not case.error:
+            findings.append(Finding("unlike" if old else "new", False, case.name, remark=_unlikeness(old, case)))
+        findings += _case_findings(case, moves, old if accepted and old and old.hash == case.hash else None)
+    matched = {case.name for case in earlier.values()}
+    findings += [
+        Finding("missing", True, case.name, remark="it is in the baseline and not in this run")
+        for case in (baseline.cases if baseline else ())
+        if case.name not in matched
+    ]
+    for setup, like in pairs.items():
+        findings += _drifts(like, threshold(setup.evidence if setup else run.evidence))
+    findings.sort(key=_gravity)
+    return Verdict(run, baseline, accepted, sum(map(len, pairs.values())), findings)
+
+
+Moves = dict[Figure, list[Move]]
+
+
+class _Pair(NamedTuple):
+    old: CaseRecord
+    new: CaseRecord
+    moves: Moves
+
+
+def _moves(old: CaseRecord, new: CaseRecord) -> Moves:
+    """The figures that changed, on either side, by more than the threshold and the slack."""
+    assert new.setup
+    limit, moves = threshold(new.setup.evidence), defaultdict(list)
+    if old.figures == new.figures:
+        return {}
+    # A module type may come or go. A total or a rank that one run lacks is unknown there, not zero.
+    ranks = {key[0] for key in old.figures} & {key[0] for key in new.figures}
+    for key in old.figures | new.figures:
+        before, after = old.figures.get(key, (0, 0)), new.figures.get(key, (0, 0))
+        twin, real = abs(after[0] - before[0]), abs(after[1] - before[1])
+        twin_moved = twin > SLACK_BYTES and twin > limit * before[0]
+        real_moved = real > SLACK_BYTES and real > limit * before[1]
+        if (twin_moved or real_moved) and key[0] in ranks and (key[1] or (any(before) and any(after))):
+            side = BOTH if twin_moved and real_moved else TWIN if twin_moved else REAL
+            moves[key[1:]].append(Move(key[0], before, after, side))
+    return dict(moves)
+
+
+def _case_findings(case: CaseRecord, moves: Moves, accepted: CaseRecord | None) -> Iterator[Finding]:
+    if case.error:
+        yield Finding("error", not (accepted and accepted.error), case.name, remark=case.error)
+    known = {_place(check): check for check in accepted.failures} if accepted else {}
+    reported = set()
+    for check in case.failures:
+        figure, old = _place(check)[1:], known.get(_place(check))
+        assert case.setup
+        fails = not old or abs(check.error or 0) > abs(old.error or 0) + threshold(case.setup.evidence)
+        if (figure, fails) not in reported:  # The worst rank comes first.
+            reported.add((figure, fails))
+            move = next((move for move in moves.get(figure, ()) if move.rank == check.rank), None)
+            yield Finding("tolerance", fails, case.name, *figure, move=move, check=check)
+    for figure, of_ranks in moves.items():
+        grown = [move for move in of_ranks if move.side != TWIN and move.after[1] > move.before[1]]
+        yield Finding("growth" if grown else "moved", bool(grown), case.name, *figure, move=_largest(grown or of_ranks))
+
+
+def _drifts(pairs: Sequence[_Pair], limit: float) -> Iterator[Finding]:
+    """Each factor is fitted on the same cases in both runs, so that a new case cannot pass for drift."""
+    if all(pair.old.figures == pair.new.figures for pair in pairs):
+        return
+    samples = defaultdict(list)
+    for pair in pairs:
+        earlier = pair.old.ratios
+        for figure, ratio in pair.new.ratios.items():
+            if figure in earlier:
+                samples[figure].append((earlier[figure], ratio, pair))
+    for figure, rows in samples.items():
+        before, after = median(row[0] for row in rows), median(row[1] for row in rows)
+        if abs(after / before - 1) > limit:
+            # Sides that each move by less than counts are rounding, whatever they do to a small figure's ratio.
+            moved = [row for row in rows if figure in row[2].moves]
+            if moved:
+                pair = max(moved, key=lambda row: abs(row[1] / row[0] - 1))[2]
+                yield Finding(
+                    "drift", True, pair.new.name, *figure, _largest(pair.moves[figure]), None, (before, after)
+                )
+
+
+def _largest(moves: Iterable[Move]) -> Move:
+    return max(moves, key=lambda move: move.size)
+
+
+def _place(check: Check) -> tuple[int, str, str]:
+    return check.rank, check.module_type or WHOLE_RANK, check.quantity
+
+
+def _unlikeness(old: CaseRecord | None, new: CaseRecord) -> str:
+    if not old:
+        return "it is not in the baseline"
+    if old.hash != new.hash:
+        return "its definition changed"
+    return f"it ran as {new.setup}, and before as {old.setup}" if old.figures else "the baseline has no figures for it"
+
+
+def _gravity(finding: Finding) -> tuple[bool, int, bool, float]:
+    """A forward peak includes the module's children, so it comes after the figures that name the culprit itself."""
+    size = abs(finding.check.error or 0) if finding.check else finding.move.size if finding.move else 0
+    return not finding.fails, KINDS.index(finding.kind), finding.quantity == "forward_peak_bytes", -size

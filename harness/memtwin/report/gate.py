@@ -1,0 +1,172 @@
+"""The gate's verdict in words: for a terminal, a CI page's Markdown, JUnit XML and the dashboard."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from xml.etree import ElementTree
+
+from memtwin.analysis.gate import BOTH, Finding, Move, Verdict
+from memtwin.analysis.records import RunRecord
+from memtwin.report import text
+from memtwin.report.text import UNKNOWN, Block, Table, figure
+
+LABELS = {
+    "tolerance": "past tolerance",
+    "error": "not compared",
+    "missing": "missing",
+    "growth": "memory grew",
+    "drift": "factor drifted",
+    "moved": "moved",
+    "new": "new case",
+    "unlike": "unlike the baseline",
+}
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def gate_report(verdict: Verdict, warnings: Sequence[str] = (), limit: int = 100) -> Iterator[Block]:
+    yield f"{'PASSED' if verdict.passed else 'FAILED'}: {headline(verdict)}"
+    yield from (text.evidence(kind) for kind in evidence_kinds(verdict.run))
+    yield f"Run: {describe_run(verdict.run)}. Baseline: {describe_baseline(verdict)}."
+    if verdict.baseline:
+        yield f"Versions that changed: {version_changes(verdict) or 'none'}."
+    yield from (f"Warning: {warning}" for warning in warnings)
+    for title, fails in (("What fails the gate", True), ("What does not fail it", False)):
+        groups = grouped([finding for finding in verdict.findings if finding.fails == fails])
+        rows = [
+            {
+                "Finding": label(first),
+                "Figure": figure(first.module_type, first.quantity) or UNKNOWN,
+                "Moved": side(first) or UNKNOWN,
+                "Case": first.case + (f" and {len(others)} more" if others else ""),
+                "Detail": detail(first),
+            }
+            for first, *others in groups[:limit]
+        ]
+        if rows:
+            note = f"The first {limit} of {len(groups)} rows; gate.xml has all." if groups[limit:] else ""
+            yield Table(title, rows, list(rows[0]), note)
+
+
+def headline(verdict: Verdict) -> str:
+    if failures := verdict.failures:
+        counts = Counter(kind for kind, _ in dict.fromkeys((each.kind, each.case) for each in failures))
+        counts["drift"] = sum(finding.kind == "drift" for finding in failures)
+        phrases = {
+            "tolerance": "{} past tolerance",
+            "error": "{} not compared",
+            "missing": "{} missing",
+            "growth": "measured memory grew in {}",
+            "drift": "{} drifted",
+        }
+        nouns = {"drift": "factor"} | ({"missing": "item"} if verdict.run.absent_shards else {})
+        parts = (
+            phrase.format(text.plural(counts[kind], nouns.get(kind, "case")))
+            for kind, phrase in phrases.items()
+            if counts[kind]
+        )
+        return "; ".join(parts) + "."
+    cases = text.plural(len(verdict.run.cases), "case")
+    known = len({finding.case for finding in verdict.findings if finding.kind in ("tolerance", "error")})
+    state = f"{known} of {cases} failing as accepted" if known else f"{cases} within tolerance"
+    if not verdict.compared:
+        return f"{state}; there is no like baseline, so no change could be seen."
+    moved = len({finding.case for finding in verdict.findings if finding.kind == "moved"})
+    compared = f"the {verdict.compared} compared with the baseline"
+    return f"{state}; " + (f"{moved} of {compared} moved, and none grew." if moved else f"nothing moved in {compared}.")
+
+
+def evidence_kinds(run: RunRecord) -> list[str]:
+    return sorted({case.setup.evidence for case in run.cases if case.setup} or {run.evidence})
+
+
+def describe_run(run: RunRecord) -> str:
+    parts = [f"{run.started:%Y-%m-%d %H:%M} UTC", run.evidence + (f" on {', '.join(run.gpus)}" if run.gpus else "")]
+    parts += [f"commit {run.commit}"] if run.commit else []
+    parts += [f"measurements of {run.measured_at:%Y-%m-%d %H:%M}"] if run.measured_at else []
+    return ", ".join(parts)
+
+
+def describe_baseline(verdict: Verdict) -> str:
+    if not verdict.baseline:
+        return "none, since no earlier run is like this one"
+    return f"{describe_run(verdict.baseline)} ({'accepted' if verdict.accepted else 'the run before'})"
+
+
+def version_changes(verdict: Verdict) -> str:
+    return ", ".join(f"{name} {old} → {new}" for name, (old, new) in verdict.version_changes.items())
+
+
+def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """Findings that differ in their case alone, worst first."""
+    groups = defaultdict(list)
+    for each in findings:
+        groups[each.kind, each.fails, each.module_type, each.quantity, side(each), each.remark].append(each)
+    return list(groups.values())
+
+
+def label(finding: Finding) -> str:
+    accepted = not finding.fails and finding.kind in ("tolerance", "error")
+    return LABELS[finding.kind] + (", as accepted" if accepted else "")
+
+
+def side(finding: Finding) -> str:
+    return finding.move.side if finding.move else ""
+
+
+def detail(finding: Finding) -> str:
+    parts = [finding.remark] if finding.remark else []
+    if finding.factors:
+        parts.append("factor {:.4f} → {:.4f}".format(*finding.factors))
+    if check := finding.check:
+        amount = text.size if check.quantity.endswith("_bytes") else "{:,}".format
+        parts.append(
+            check.problem
+            or f"error {text.percent(check.error)}, {amount(check.estimated)} against {amount(check.measured)}"
+        )
+        parts += [f"most in {check.module}"] if check.module else []
+    if finding.move:
+        parts += _sides(finding.move)
+    place = finding.check or finding.move
+    return (f"rank {place.rank}: " if place else "") + "; ".join(parts)
+
+
+def _sides(move: Move) -> Iterator[str]:
+    for index, name, moved in ((1, "measured", "real model"), (0, "twin", "twin")):
+        old, new = move.before[index], move.after[index]
+        if move.side in (moved, BOTH):
+            yield f"{name} {text.size(old)} → {text.size(new)}" + (f" ({new / old - 1:+.2%})" if old else "")
+
+
+def junit(verdict: Verdict) -> str:
+    """A test for each case, missing ones included, and one for the factors."""
+    factors = "calibration factors"
+    tests: dict[str, list[Finding]] = {name: [] for name in (*(case.name for case in verdict.run.cases), factors)}
+    for finding in verdict.findings:
+        tests.setdefault(factors if finding.kind == "drift" else finding.case, []).append(finding)
+    failed = sum(any(finding.fails for finding in findings) for findings in tests.values())
+    counts = {"tests": str(len(tests)), "failures": str(failed), "errors": "0"}
+    root = ElementTree.Element("testsuites", counts)
+    started = f"{verdict.run.started:%Y-%m-%dT%H:%M:%S}"
+    suite = ElementTree.SubElement(root, "testsuite", counts, name="memtwin gate", timestamp=started)
+    properties = ElementTree.SubElement(suite, "properties")
+    facts = {"run": describe_run(verdict.run), "baseline": describe_baseline(verdict)} | verdict.run.versions
+    for name, value in facts.items():
+        ElementTree.SubElement(properties, "property", name=name, value=value)
+
+    changes = [f"Versions that changed: {version_changes(verdict) or 'none'}."] if verdict.baseline else []
+    evidence = {case.name: case.setup.evidence for case in verdict.run.cases if case.setup}
+    for name, findings in tests.items():
+        group = f"memtwin.{evidence.get(name, verdict.run.evidence)}"
+        test = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
+        if failures := [_sentence(finding) for finding in findings if finding.fails]:
+            failure = ElementTree.SubElement(test, "failure", type=findings[0].kind, message=failures[0])
+            failure.text = "\n".join(failures + changes)
+        if others := [_sentence(finding) for finding in findings if not finding.fails]:
+            ElementTree.SubElement(test, "system-out").text = "\n".join(others)
+    ElementTree.indent(root)
+    return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
+
+
+def _sentence(finding: Finding) -> str:
+    subject = " ".join(filter(None, [finding.case, figure(finding.module_type, finding.quantity)]))
+    return f"{subject}: {label(finding)}; {detail(finding)}." + (f" Moved: {side(finding)}." if finding.move else "")
