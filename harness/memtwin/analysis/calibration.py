@@ -61,7 +61,6 @@ class Calibrated:
     profile: Profile
     calibration: Calibration
     """With its proposed factors only."""
-    warnings: Sequence[str]
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `estimate --calibration FILE --json` prints."""
@@ -113,11 +112,9 @@ def apply_calibration(path: Path, estimate: Profile) -> Calibrated:
     chosen = max(candidates, key=lambda calibration: _likeness(calibration, estimate))
     chosen = replace(chosen, factors=[factor for factor in chosen.factors if factor.proposed])
     factors = {(factor.module_type, factor.quantity): factor.factor for factor in chosen.factors}
-    warnings = list(_warnings(chosen, estimate))
+    warnings = (*estimate.warnings, *_warnings(chosen, estimate))
     ranks = tuple(_scaled(rank, factors) for rank in estimate.ranks)
-    return Calibrated(
-        estimate, replace(estimate, ranks=ranks, warnings=(*estimate.warnings, *warnings)), chosen, warnings
-    )
+    return Calibrated(estimate, replace(estimate, ranks=ranks, warnings=warnings), chosen)
 
 
 def _likeness(calibration: Calibration, estimate: Profile) -> tuple[bool, bool, int, bool]:

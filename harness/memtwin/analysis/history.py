@@ -152,6 +152,11 @@ class History:
         missing = f"{self.reports / 'history'} holds no readable run. `memtwin validate --out DIR` makes one in DIR."
         raise InputError(" ".join([*self.damaged, missing]))
 
+    def located(self, run: RunRecord) -> RunRecord:
+        """An accepted baseline as the history has it, with its profiles, or as it is where its files are gone."""
+        parts = [part for parts in self._runs for part in parts if part.path.name in run.files]
+        return (len(parts) == len(run.files) and self._merged(parts)) or run
+
     def details(self, record: CaseRecord) -> CaseResult | None:
         """A case's job and both its profiles in full, or None where they are damaged."""
         if record.place:

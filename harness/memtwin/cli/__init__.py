@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from memtwin.cli.profile import estimate, measure
-from memtwin.cli.reports import calibrate, gate
+from memtwin.cli.reports import calibrate, dashboard, gate
 from memtwin.cli.validate import recompare, validate
 from memtwin.errors import MemtwinError
 
@@ -16,6 +16,7 @@ _COMMANDS = [
     recompare,
     gate,
     calibrate,
+    dashboard,
 ]
 
 

@@ -85,3 +85,21 @@ def calibrate(reports: Path, out: Path | None) -> None:
     write_calibrations(out, calibrations)
     terminal.show(calibration_report(calibrations))
     click.echo(f"`memtwin estimate --calibration {out}` applies the proposed factors.")
+
+
+@click.command()
+@reports_option
+@_baseline_option
+@click.option("--out", type=_FILE, help="Where the page goes.  [default: DIR/dashboard.html]")
+def dashboard(reports: Path, baseline: Path | None, out: Path | None) -> None:
+    """Write the history as one HTML page that works offline."""
+    from memtwin.analysis.gate import accepted_runs
+    from memtwin.analysis.history import History
+    from memtwin.analysis.storage import write_text
+    from memtwin.report import dashboard as page
+
+    history = History(reports)
+    out = out or reports / "dashboard.html"
+    write_text(out, page.dashboard(history, accepted_runs(history, baseline)))
+    warn(history.damaged)
+    click.echo(f"The dashboard is {out}.")

@@ -1,0 +1,30 @@
+"""The dashboard: one HTML file with its data, style and scripts inside."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from memtwin import __version__
+from memtwin.analysis.history import History
+from memtwin.analysis.records import RunRecord
+from memtwin.report.dashboard.data import page_data
+
+_SCRIPTS = ("common.js", "trends.js", "errors.js", "cases.js", "main.js")
+
+
+def dashboard(history: History, accepted: Sequence[RunRecord]) -> str:
+    folder = files(__name__)
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    verdicts, data = page_data(history, accepted)
+    return environment.from_string((folder / "page.html").read_text("utf-8")).render(
+        verdicts=verdicts,
+        data=data,
+        damaged=history.damaged,
+        version=__version__,
+        style=(folder / "style.css").read_text("utf-8"),
+        library=get_plotlyjs(),
+        script="\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS),
+    )

@@ -1,0 +1,180 @@
+"""What the page shows, as plain data: the verdicts for its template, and the rest for its scripts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from memtwin.analysis.calibration import RANK_QUANTITIES
+from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES
+from memtwin.analysis.gate import BOTH, REAL, TWIN, Finding, Verdict, alike, counterparts
+from memtwin.analysis.history import History
+from memtwin.analysis.records import WHOLE_RANK, CaseRecord, RunRecord, Setup
+from memtwin.analysis.trends import MODEL_RUNS, Scope, Step, steps
+from memtwin.analysis.validate import CaseResult
+from memtwin.profile import RankProfile
+from memtwin.report import gate, text
+from memtwin.report.dashboard.trees import module_tree
+
+Data = dict[str, Any]
+_FINDINGS_PER_RUN = 5
+_FINDINGS_PER_VERDICT = 100
+_FINDINGS_PER_CASE = 30
+
+
+def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Data], Data]:
+    """The verdict on the newest run of each series, newest first, and the scripts' data."""
+    history.newest()
+    runs: list[Data] = []
+    standings = []
+    trends: defaultdict[Scope, defaultdict[tuple[str, str], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for step in steps(history, accepted):
+        for scope, fits in step.fits.items():
+            for figure, (factor, low, high, cases) in fits.items():
+                # Five whole numbers a point, the factors in millionths off 1, keep a long history's page small.
+                if not (scope.model and figure[1] == "forward_peak_bytes"):
+                    millionths = round(factor * 1e6 - 1e6), round((factor - low) * 1e6), round((high - factor) * 1e6)
+                    trends[scope][figure] += len(runs), *millionths, cases
+        runs.append(_run(step))
+        standings += [step.standing] if step.standing else []
+    standings.sort(key=lambda verdict: verdict.run.started, reverse=True)
+    data = {
+        "runs": runs,
+        "trends": [
+            {
+                "setup": scope.setup._asdict(),
+                "model": scope.model,
+                "figures": [[*figure, points] for figure, points in figures.items()],
+            }
+            for scope, figures in trends.items()
+        ],
+        "cases": [case for verdict in standings for case in _cases(verdict, history)],
+        "evidence": text.EVIDENCE,
+        "quantities": text.QUANTITIES,
+        "tolerances": {name: asdict(tolerance) for name, tolerance in TOLERANCES.items()},
+        "slack": SLACK_BYTES,
+        "modelRuns": MODEL_RUNS,
+    }
+    return [_verdict(verdict) for verdict in standings], data
+
+
+def _run(step: Step) -> Data:
+    change, run = step.change, step.change.run
+    cases = {case.name: case for case in run.cases}
+    groups = gate.grouped([finding for finding in change.findings if finding.fails or finding.kind == "moved"])
+    marks: defaultdict[tuple[Setup | None, str, str], set[str]] = defaultdict(set)
+    for finding in change.failures:
+        if finding.quantity:
+            case = cases[finding.case]
+            marks[case.setup, finding.module_type, finding.quantity].add(case.model)
+    return {
+        "time": run.started.timestamp(),
+        "commit": run.commit,
+        "setups": [setup._asdict() for setup in sorted({case.setup for case in run.cases if case.setup})],
+        "evidence": run.evidence,
+        "models": sorted({case.model for case in run.cases}) if groups or change.version_changes else [],
+        "versions": [f"{name} {old} → {new}" for name, (old, new) in change.version_changes.items()],
+        "regressed": None if change.passed else gate.headline(change),
+        "findings": [_finding(group) for group in groups[:_FINDINGS_PER_RUN]],
+        "more": len(groups[_FINDINGS_PER_RUN:]),
+        "marks": [[str(setup), *figure, sorted(models)] for (setup, *figure), models in marks.items()],
+    }
+
+
+def _finding(group: Sequence[Finding]) -> Data:
+    first = group[0]
+    return {
+        "fails": first.fails,
+        "label": gate.label(first),
+        "name": text.figure(first.module_type, first.quantity),
+        "side": gate.side(first),
+        "case": first.case,
+        "others": len(group) - 1,
+        "detail": gate.detail(first),
+    }
+
+
+def _verdict(verdict: Verdict) -> Data:
+    run, groups = verdict.run, gate.grouped(verdict.findings)
+    errors = [
+        estimated / measured - 1
+        for case in run.cases
+        for (_, module_type, quantity), (estimated, measured) in case.figures.items()
+        if (module_type, quantity) == (WHOLE_RANK, "peak_bytes") and measured
+    ]
+
+    def moved(side: str) -> int | None:
+        cases = {finding.case for finding in verdict.findings if gate.side(finding) in (side, BOTH)}
+        return len(cases) if verdict.compared else None
+
+    return {
+        "passed": verdict.passed,
+        "time": run.started.timestamp(),
+        "headline": gate.headline(verdict),
+        "evidence": gate.evidence_kinds(run),
+        "run": gate.describe_run(run),
+        "baseline": gate.describe_baseline(verdict),
+        "versions": run.versions,
+        "changes": verdict.version_changes,
+        "cases": [case.name for case in run.cases],
+        "passing": sum(case.status == "pass" for case in run.cases),
+        "worst": text.percent(max(errors, key=abs, default=None)),
+        "real_moved": moved(REAL),
+        "twin_moved": moved(TWIN),
+        "findings": [_finding(group) for group in groups[:_FINDINGS_PER_VERDICT]],
+        "more": len(groups[_FINDINGS_PER_VERDICT:]),
+    }
+
+
+def _cases(verdict: Verdict, history: History) -> Iterator[Data]:
+    earlier = counterparts(verdict.run, verdict.baseline and history.located(verdict.baseline))
+    findings = defaultdict(list)
+    for finding in verdict.findings:
+        findings[finding.case].append(finding)
+    for case in verdict.run.cases:
+        old = earlier.get(case.name)
+        old = old if old and alike(old, case) else None
+        now, before = history.details(case), history.details(old) if old else None
+        own = findings[case.name]
+        yield {
+            "name": case.name,
+            "model": case.model,
+            "parallel": case.parallel,
+            "setup": case.setup._asdict() if case.setup else {"evidence": verdict.run.evidence},
+            "time": verdict.run.started.timestamp(),
+            "versions": case.versions,
+            "status": case.status,
+            "regressed": any(finding.fails for finding in own),
+            "side": _side({gate.side(finding) for finding in own} - {""}),
+            "findings": [_finding([finding]) for finding in own[:_FINDINGS_PER_CASE]],
+            "more": len(own[_FINDINGS_PER_CASE:]),
+            "failed": sorted({(check.module_type or WHOLE_RANK, check.quantity) for check in case.failures}),
+            "figures": [[*key, *pair] for key, pair in case.figures.items()],
+            "ranks": [_rank(rank, case, old, now, before) for rank in sorted({key[0] for key in case.figures})],
+            "job": now and now.case.definition,
+        }
+
+
+def _side(sides: set[str]) -> str:
+    return BOTH if len(sides) > 1 else "".join(sides)
+
+
+def _rank(rank: int, case: CaseRecord, old: CaseRecord | None, *results: CaseResult | None) -> Data:
+    """`results` are the case's profiles now and in the baseline, where they are at hand."""
+    profiles = [profile for each in results for profile in ((each.estimate, each.measured) if each else (None, None))]
+    ranks = [
+        next((each for each in profile.ranks if each.rank == rank), None) if profile else None for profile in profiles
+    ]
+    twin, real = (each or RankProfile(rank) for each in ranks[:2])
+    return {
+        "rank": rank,
+        "stage": twin.stage if real.stage is None else real.stage,
+        "totals": {
+            quantity: [*case.figures[key], *(old.figures.get(key, ()) if old else ())]
+            for quantity in RANK_QUANTITIES
+            if (key := (rank, WHOLE_RANK, quantity)) in case.figures
+        },
+        "parts": [twin.at_peak, real.at_peak],
+        "places": [each.peak_at and asdict(each.peak_at) for each in (twin, real)],
+        "tree": module_tree([each.modules if each else None for each in ranks]),
+    }
