@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from memtwin.analysis.compare import compare
     from memtwin.errors import MemtwinError
-    from memtwin.job import Job, load_job
-    from memtwin.probes import measure
+    from memtwin.job import Job
     from memtwin.profile import Profile
-    from memtwin.twin import estimate
+    from memtwin.systems import estimate, load_job, measure
 
 __version__ = "0.1.0"
 __all__ = ["Job", "MemtwinError", "Profile", "compare", "estimate", "load_job", "measure"]
@@ -20,9 +19,9 @@ _HOMES = {
     "MemtwinError": "errors",
     "Profile": "profile",
     "compare": "analysis.compare",
-    "estimate": "twin",
-    "load_job": "job",
-    "measure": "probes",
+    "estimate": "systems",
+    "load_job": "systems",
+    "measure": "systems",
 }
 
 

@@ -87,7 +87,7 @@ def test_false_turns_off_a_switch_of_the_file(read):
     "value", ["[mlp, layernorm]", "'[mlp layernorm]'", "mlp layernorm", "\n   - mlp\n   - layernorm"]
 )
 def test_lists(read, value):
-    job = read(f"{CONFIG}  --recompute-activations: true\n  --recompute-modules: {value}\n")
+    job = read(f"{CONFIG}  --recompute-activations: true\n  --recompute-modules: {value}\n", ["--disable-bias-linear"])
     assert job.settings.recompute_modules == ("mlp", "layernorm")
 
 
@@ -152,7 +152,7 @@ def test_retired_flags(read):
     ("content", "message"),
     [
         ("", "has no MODEL_ARGS"),
-        ("#!/bin/bash\ntorchrun pretrain_gpt.py --num-layers 2\n", "has no MODEL_ARGS"),
+        ("#!/bin/bash\ntorchrun pretrain_gpt.py --num-layers 2\n", "is a shell script"),
         ("MODEL_ARGS:\n  - --bf16\n", "line 2: expected one `name: value`"),
         (CONFIG + "\t--swiglu: true\n", "line 11 is not valid YAML"),
         (CONFIG + "MODEL_ARGS: {}\n", "line 11: a second MODEL_ARGS"),
@@ -169,7 +169,7 @@ def test_retired_flags(read):
         (CONFIG + "  --batch-size: 4\n", "Use --micro-batch-size"),
         (b"\x80\x00\xff", "Save it as UTF-8"),
         pytest.param(CONFIG + "#" * MAX_FILE_BYTES, "larger than 512 KiB", id="large"),
-        pytest.param("- " * 5000, "nested too deeply", id="deep"),
+        pytest.param("MODEL_ARGS:\n" + "- " * 5000, "nested too deeply", id="deep"),
         pytest.param(CONFIG + f"  --kv-channels: {'9' * 400}\n", "beyond the limit", id="huge-number"),
         pytest.param(
             f"A: &a [{'x,' * 1000}]\n{CONFIG}" + "  --data-path: *a\n" * 300, "values beyond the limit", id="aliases"

@@ -1,19 +1,25 @@
 """The arguments and options that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from memtwin.job import GPUS
+from memtwin.systems import SYSTEMS
+
+_POSITIVE = click.IntRange(min=1)
 
 probe_option = click.option(
     "--probe",
-    type=click.Choice(["auto", "cuda", "trace"]),
+    type=click.Choice(["auto", "cuda", "trace", "cpu"]),
     default="auto",
     show_default=True,
-    help="cuda runs on a GPU; trace runs the same code on a CPU; auto takes cuda where it can.",
+    help=(
+        "cuda runs on a GPU; trace runs the same code on a CPU; cpu runs DeepSpeed and FasterTransformer jobs on a "
+        "CPU; auto takes cuda where it can."
+    ),
 )
 time_limit_option = click.option(
     "--time-limit",
@@ -41,39 +47,81 @@ class JobCommand(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- FLAGS]"]
 
 
-def job_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds what describes a job, and what to show of it."""
-    positive = click.IntRange(min=1)
-    for parameter in reversed(
-        [
-            click.argument("source", metavar="[JOB]", required=False, type=click.Path(path_type=Path)),
-            click.option("--world-size", type=positive, metavar="N", help="GPUs in the job."),
-            click.option(
-                "--gpu",
-                type=click.Choice(list(GPUS), case_sensitive=False),
-                default="h100",
-                show_default=True,
-                help="The kind of GPU.",
-            ),
-            click.option(
-                "--gpu-memory",
-                type=click.FloatRange(0, min_open=True),
-                metavar="GIB",
-                help="The GPU's capacity, where it is not the usual one.",
-            ),
-            click.option("--megatron-version", metavar="X.Y", help="Whose defaults and checks the flags mean."),
-            click.option("--vocab-size", type=positive, metavar="N", help="Stands in for the tokenizer's files."),
-            click.option(
-                "--rank",
-                "ranks",
-                type=int,
-                multiple=True,
-                metavar="R",
-                help="A global rank; may be repeated.  [default: one of each pipeline stage]",
-            ),
-            click.option("--modules", is_flag=True, help="Also print the module tree, with like layers folded."),
-            click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the tables."),
-        ]
-    ):
-        command = parameter(command)
-    return command
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def _together(*parameters: Decorator) -> Decorator:
+    def add(command: Callable[..., Any]) -> Callable[..., Any]:
+        for parameter in reversed(parameters):
+            command = parameter(command)
+        return command
+
+    return add
+
+
+def world_size_option(*, required: bool = False) -> Decorator:
+    return click.option("--world-size", type=_POSITIVE, required=required, metavar="N", help="GPUs in the job.")
+
+
+def gpu_option(default: str | None = "h100") -> Decorator:
+    choice = click.Choice(list(GPUS), case_sensitive=False)
+    return click.option("--gpu", type=choice, default=default, show_default=True, help="The kind of GPU.")
+
+
+def with_vocabulary(flags: Sequence[str], vocab_size: int | None) -> list[str]:
+    return [*flags, "--vocab-size", str(vocab_size)] if vocab_size else list(flags)
+
+
+def require_job(source: Path | None, flags: Sequence[str]) -> None:
+    if source is None and not flags:
+        raise click.UsageError(
+            "Name a model_config.yaml, a log, a config.json or a model such as llama3-8b, "
+            "or give Megatron's flags after a lone '--'."
+        )
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in dict.fromkeys(warnings):
+        click.secho(f"Warning: {warning}", err=True, fg="yellow")
+
+
+# A built-in model's name is no path, and the job's reader says best what is wrong with a file.
+source_argument = click.argument(
+    "source", metavar="[JOB]", required=False, type=click.Path(path_type=Path, readable=False)
+)
+gpu_memory_option = click.option(
+    "--gpu-memory",
+    type=click.FloatRange(0, min_open=True),
+    metavar="GIB",
+    help="The GPU's capacity, where it is not the usual one.",
+)
+megatron_options = _together(
+    click.option("--megatron-version", metavar="X.Y", help="Whose defaults and checks the flags mean."),
+    click.option("--vocab-size", type=_POSITIVE, metavar="N", help="Stands in for the tokenizer's files."),
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the tables.")
+
+job_options = _together(
+    source_argument,
+    click.option(
+        "--system",
+        type=click.Choice(list(SYSTEMS), case_sensitive=False),
+        default="megatron",
+        show_default=True,
+        help="What runs the model.",
+    ),
+    world_size_option(),
+    gpu_option(),
+    gpu_memory_option,
+    megatron_options,
+    click.option(
+        "--rank",
+        "ranks",
+        type=int,
+        multiple=True,
+        metavar="R",
+        help="A global rank; may be repeated.  [default: one of each pipeline stage]",
+    ),
+    click.option("--modules", is_flag=True, help="Also print the module tree, with like layers folded."),
+    json_option,
+)

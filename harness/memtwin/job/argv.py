@@ -1,7 +1,7 @@
 """Flags as people write them, brought to Megatron's spelling."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from memtwin.errors import InputError
 from memtwin.job.flags import REFUSED, Flag, flag_table
@@ -9,6 +9,8 @@ from memtwin.job.limits import MAX_FLAGS, MAX_VALUES
 
 Written = tuple[str, tuple[str, ...]]
 """A flag's name as written, and the words that follow it."""
+Flags = dict[str, tuple[str, ...]]
+"""Known flags in Megatron's spelling, each with its values."""
 
 TRUE = ("true", "yes", "on", "1")
 FALSE = ("false", "no", "off", "0")
@@ -19,6 +21,8 @@ _DASHES = "-\N{EN DASH}\N{EM DASH}"
 _FLAG = re.compile(f"[{_DASHES}]+[A-Za-z]")
 # Looking for the nearest spelling costs milliseconds a flag.
 _MAX_SUGGESTIONS = 20
+# The tokenizers whose names mean something here.
+_TOKENIZERS = ("NullTokenizer", "GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
 
 
 def split_argv(argv: Sequence[str]) -> list[Written]:
@@ -39,13 +43,13 @@ def split_argv(argv: Sequence[str]) -> list[Written]:
     return [(name, tuple(values)) for name, values in groups]
 
 
-def collect(written: Sequence[Written], warnings: list[str]) -> dict[str, tuple[str, ...]]:
+def collect(written: Sequence[Written], warnings: list[str]) -> Flags:
     """The known flags that are set, in the order of their last mention. A later mention replaces an earlier one."""
     if len(written) > MAX_FLAGS:
         raise InputError(f"The job has {len(written):,} flags, beyond the limit of {MAX_FLAGS:,}.")
     if sum(len(words) for _, words in written) > MAX_VALUES:
         raise InputError(f"The job's flags have values beyond the limit of {MAX_VALUES:,}. Leave out the data paths.")
-    flags: dict[str, tuple[str, ...]] = {}
+    flags: Flags = {}
     unknown: dict[str, None] = {}
     for name, words in written:
         flag = _find(name, warnings)
@@ -58,15 +62,26 @@ def collect(written: Sequence[Written], warnings: list[str]) -> dict[str, tuple[
         flags.pop(flag.name, None)
         values = _values(flag, words)
         if values is not None:
-            flags[flag.name] = values
+            choices = _TOKENIZERS if flag.dest == "tokenizer_type" else flag.choices
+            spellings = {choice.lower(): choice for choice in choices}
+            flags[flag.name] = tuple(spellings.get(value.lower(), value) for value in values) if choices else values
     for count, name in enumerate(unknown):
         hint = _nearest(name) if count < _MAX_SUGGESTIONS else ""
         warnings.append(f"{name} is not a flag that memtwin knows, and is ignored.{hint}")
     return flags
 
 
+def mentioned(written: Sequence[Written]) -> set[str]:
+    """The known flags among these, even those that are turned off."""
+    return {flag.name for name, _ in written if (flag := _find(name, []))}
+
+
+def join_argv(flags: Mapping[str, Sequence[str]]) -> list[str]:
+    return [word for name, values in flags.items() for word in (name, *values)]
+
+
 def _respell(name: str) -> str:
-    return "--" + name.lstrip(_DASHES).replace("_", "-")
+    return "--" + name.strip().lstrip(_DASHES).replace("_", "-").lower()
 
 
 def _find(name: str, warnings: list[str]) -> Flag | None:
@@ -87,7 +102,7 @@ def _find(name: str, warnings: list[str]) -> Flag | None:
 def _nearest(name: str) -> str:
     from difflib import get_close_matches
 
-    matches = get_close_matches(_respell(name).lower(), flag_table(), n=1)
+    matches = get_close_matches(_respell(name), flag_table(), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from memtwin.errors import InputError
+
 MIB = 2**20
 
 
@@ -27,3 +29,14 @@ GPUS: Mapping[str, Gpu] = {
         Gpu("gb200", "NVIDIA GB200", (10, 0), 152, 189_471 * MIB),
     )
 }
+
+
+def capacity(gpu: str, gibibytes: float | None) -> int:
+    """In bytes, as `--gpu` and `--gpu-memory` give it."""
+    if gpu not in GPUS:
+        raise InputError(f"--gpu {gpu} is not known. Choose from {', '.join(GPUS)}; --gpu-memory sets the capacity.")
+    if gibibytes is None:
+        return GPUS[gpu].memory_bytes
+    if not 0 < gibibytes < 2**20:
+        raise InputError(f"--gpu-memory is one GPU's capacity in GiB, such as 80, not {gibibytes}.")
+    return round(gibibytes * 2**30)

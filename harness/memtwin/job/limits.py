@@ -9,3 +9,5 @@ MAX_LAYOUT_LENGTH = 400_000
 """Characters of a pipeline layout once its repetitions are written out."""
 MAX_WORLD_SIZE = 10_000_000
 MAX_INTEGER = 10**15
+MAX_RUNS = 1_000
+"""Runs in one log."""

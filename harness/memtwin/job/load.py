@@ -2,23 +2,27 @@
 
 import dataclasses
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from memtwin.errors import InputError
 from memtwin.job.arguments import Parsed, parse_arguments
-from memtwin.job.argv import collect, split_argv
+from memtwin.job.argv import Flags, Written, collect, join_argv, mentioned, split_argv
+from memtwin.job.assumed import assume_training, filling_batch
 from memtwin.job.checks import cautions, check
 from memtwin.job.derive import derive, parallel_sizes
+from memtwin.job.description import Description
 from memtwin.job.environment import job_environment
-from memtwin.job.gpus import GPUS
+from memtwin.job.flags import flag_table
+from memtwin.job.gpus import capacity
 from memtwin.job.job import Job, Settings
-from memtwin.job.model_config import ModelConfig, read_model_config
 from memtwin.job.pipeline import split_layers
+from memtwin.job.source import Source, read_source
 from memtwin.job.versions import NEWEST_VERSION, OLDEST_VERSION, Version, format_version, parse_version
 
 
 def load_job(
-    source: str | os.PathLike[str] | Mapping[str, object] | None = None,
+    source: Source | None = None,
     *,
     flags: Sequence[str] = (),
     world_size: int | None = None,
@@ -29,17 +33,22 @@ def load_job(
 ) -> Job:
     """Read a job as the named version of Megatron would, or raise `InputError` where that would refuse it.
 
-    `source` is a Megatron-LM `model_config.yaml`, or its content as a mapping. `flags` are words of Megatron's
-    command line, and override it. `world_size` defaults to one model replica, and `gpu_memory`, in GiB, to the
-    capacity of `gpu`. `environ` stands for the shell's variables, and defaults to them.
+    `source` is a file in one of the forms of docs/inputs.md, a configuration as a mapping, or a built-in model's name.
+    `flags` are words of Megatron's command line, and override it. `world_size` defaults to the source's or to one
+    model replica, and `gpu_memory`, in GiB, to the capacity of `gpu`. `environ` stands for the shell's variables, and
+    defaults to them.
     """
     gpu = gpu.lower()
-    gpu_memory_bytes = _capacity(gpu, gpu_memory)
+    gpu_memory_bytes = capacity(gpu, gpu_memory)
+    description = read_source(source)
+    if megatron_version is None:
+        megatron_version = description.megatron_version
     version = parse_version(NEWEST_VERSION if megatron_version is None else str(megatron_version))
+    if world_size is None:
+        world_size = description.world_size
 
-    warnings: list[str] = []
-    config = ModelConfig([], {}) if source is None else read_model_config(source, warnings)
-    given = collect([*config.flags, *split_argv(flags)], warnings)
+    warnings = list(description.warnings)
+    given = merge_flags(description, split_argv(flags), world_size, warnings)
     parsed = parse_arguments(given, version)
     warnings += _version_warnings(parsed, version)
 
@@ -53,7 +62,7 @@ def load_job(
 
     return Job(
         flags=given,
-        env=job_environment(os.environ if environ is None else environ, config.env),
+        env=job_environment(os.environ if environ is None else environ, description.env),
         world_size=parallel.world_size,
         gpu=gpu,
         gpu_memory_bytes=gpu_memory_bytes,
@@ -66,14 +75,45 @@ def load_job(
     )
 
 
-def _capacity(gpu: str, gibibytes: float | None) -> int:
-    if gpu not in GPUS:
-        raise InputError(f"--gpu {gpu} is not known. Choose from {', '.join(GPUS)}; --gpu-memory sets the capacity.")
-    if gibibytes is None:
-        return GPUS[gpu].memory_bytes
-    if not 0 < gibibytes < 2**20:
-        raise InputError(f"--gpu-memory is one GPU's capacity in GiB, such as 80, not {gibibytes}.")
-    return round(gibibytes * 2**30)
+def vary(job: Job, flags: Sequence[str]) -> Job:
+    """The job with further flags, checked anew. `--flag null` takes one away."""
+    return load_job(
+        Description(list(job.flags.items()), job.env),
+        flags=flags,
+        world_size=job.world_size,
+        gpu=job.gpu,
+        gpu_memory=job.gpu_memory_bytes / 2**30,
+        megatron_version=job.megatron_version,
+        environ={},
+    )
+
+
+def merge_flags(description: Description, own: Sequence[Written], world_size: int | None, warnings: list[str]) -> Flags:
+    """The source's flags under the user's own, and what is assumed where the source is only a model."""
+    given, names = collect([*description.flags, *own], warnings), mentioned(own)
+    supplied = names | ({"--world-size"} if world_size is not None else set())
+    if "--padded-vocab-size" in names:
+        supplied.add("--vocab-size")
+    elif "--vocab-size" in names and description.kind == "dumped":
+        given.pop("--padded-vocab-size", None)
+    lacking = defaultdict(list)
+    for flag, reason in description.gaps.items():
+        if flag not in supplied:
+            lacking[reason].append(flag)
+    if lacking:
+        raise InputError("\n".join(f"{reason}. {_supply(flags)}" for reason, flags in lacking.items()))
+    if description.kind == "shape":
+        assumed = assume_training(given, names) | filling_batch(given, world_size)
+        given |= assumed
+        if assumed:
+            words = " ".join(join_argv(assumed))
+            warnings.append(f"A model does not say how it is trained. Assumed, until flags say otherwise: {words}")
+    return given
+
+
+def _supply(flags: Sequence[str]) -> str:
+    has_switch = any(name in flag_table() and flag_table()[name].is_switch for name in flags)
+    return f"Add {', '.join(flags)}" + (", with `false` after one that the job does not use." if has_switch else ".")
 
 
 def _version_warnings(parsed: Parsed, version: Version) -> Iterator[str]:

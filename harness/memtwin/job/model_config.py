@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memtwin.errors import InputError
 from memtwin.job.argv import Written
@@ -22,7 +23,8 @@ class ModelConfig(NamedTuple):
 
 def read_model_config(source: str | os.PathLike[str] | Mapping[str, object], warnings: list[str]) -> ModelConfig:
     if isinstance(source, Mapping):
-        origin, sections = "The job", {name: _from_mapping(source, name) for name in _SECTIONS if name in source}
+        keys = {str(key).upper(): section for key, section in source.items()}
+        origin, sections = "The job", {name: _from_mapping(keys, name) for name in _SECTIONS if name in keys}
     else:
         origin, sections = str(source), _from_file(Path(source), warnings)
     if "MODEL_ARGS" not in sections:
@@ -54,25 +56,42 @@ def _from_file(path: Path, warnings: list[str]) -> dict[str, list[Written]]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than {MAX_FILE_BYTES // 1024} KiB. Is it a model_config.yaml?")
-    try:
+    with _yaml_errors(str(path)):
         # Nodes keep each value's text, which YAML's own typing would change: 010 to 8, or 0.10 to 0.1.
         root = yaml.compose(content, yaml.BaseLoader)
         if not isinstance(root, yaml.MappingNode):
             return {}
         sections: dict[str, list[Written]] = {}
         for key, section in root.value:
-            if key.value in _SECTIONS:
-                if key.value in sections:
-                    raise InputError(f"{_place(path, key)}: a second {key.value}. Join the two.")
-                sections[key.value] = _entries(path, section, warnings)
+            if _is(key, "scalar") and (name := key.value.upper()) in _SECTIONS:
+                if name in sections:
+                    raise InputError(f"{_place(path, key)}: a second {name}. Join the two.")
+                sections[name] = _entries(path, section, warnings)
         return sections
+
+
+def load_yaml(text: str, origin: str) -> dict[str, Any]:
+    """A YAML mapping with every value as text. Tags are ignored, so nothing in it is ever constructed."""
+    import yaml
+
+    with _yaml_errors(origin):
+        content = yaml.load(text, yaml.BaseLoader)
+    return content if isinstance(content, dict) else {}
+
+
+@contextmanager
+def _yaml_errors(origin: str) -> Iterator[None]:
+    import yaml
+
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not YAML text: {str(error).splitlines()[0]}. Save it as UTF-8.") from None
+        raise InputError(f"{origin} is not YAML text: {str(error).splitlines()[0]}. Save it as UTF-8.") from None
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply. Is it a model_config.yaml?") from None
+        raise InputError(f"{origin} is nested too deeply. Is it a model_config.yaml?") from None
 
 
 def _entries(path: Path, section: "Node", warnings: list[str]) -> list[Written]:

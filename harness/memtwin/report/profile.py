@@ -7,16 +7,18 @@ from memtwin.job import GPUS, Job
 from memtwin.profile import Place, Profile, RankProfile
 from memtwin.report import text
 from memtwin.report.text import GIB, MIB, UNKNOWN, Block, Table
+from memtwin.systems import AnyJob
 
 
-def profile_report(job: Job, profile: Profile) -> Iterator[Block]:
+def profile_report(job: AnyJob, profile: Profile) -> Iterator[Block]:
     # A CUDA probe runs on the GPU at hand, whichever the job names.
     other_gpu = GPUS.get(profile.gpu)
     capacity = job.gpu_memory_bytes if profile.gpu == job.gpu else other_gpu.memory_bytes if other_gpu else None
     fullest = max(profile.ranks, key=lambda rank: rank.peak_bytes or 0)
     unit_name, unit = ("GiB", GIB) if (fullest.peak_bytes or GIB) >= GIB else ("MiB", MIB)
 
-    yield "\n".join([text.evidence(profile.evidence), text.stack([profile.gpu], profile.versions), *_job(job, profile)])
+    about = describe_job(job, profile) if isinstance(job, Job) else job.describe(profile)
+    yield "\n".join([text.evidence(profile.evidence), text.stack([profile.gpu], profile.versions), *about])
 
     stages = [
         _place(rank)
@@ -60,7 +62,7 @@ def _module(place: Place) -> str:
     return "outside the modules" if place.module is None else place.module or "the model's own code, such as the loss"
 
 
-def _job(job: Job, profile: Profile) -> Iterator[str]:
+def describe_job(job: Job, profile: Profile) -> Iterator[str]:
     batches = text.plural(job.micro_batches, "micro-batch")
     yield (
         f"Job: {text.plural(job.settings.num_layers, 'layer')} on {text.plural(job.world_size, 'GPU')}"

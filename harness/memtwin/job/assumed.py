@@ -1,0 +1,49 @@
+"""The training settings that are assumed for a model that comes without any."""
+
+import math
+import re
+from collections.abc import Collection
+
+from memtwin.job.argv import Flags
+
+LONGEST_ASSUMED_SEQUENCE = 4096
+_MODEL_PARALLEL = ("--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-model-parallel-size")
+
+
+def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
+    """Add the usual settings to `given`, and return them. `mentioned` are the user's flags, even those set to false."""
+    positions = number(given, "--max-position-embeddings", LONGEST_ASSUMED_SEQUENCE)
+    usual: Flags = {
+        "--seq-length": (str(min(positions, LONGEST_ASSUMED_SEQUENCE)),),
+        "--micro-batch-size": ("1",),
+        "--use-distributed-optimizer": (),
+    }
+    if "--fp16" not in given:
+        usual["--bf16"] = ()
+    if number(given, "--tensor-model-parallel-size") > 1 and "--distribute-saved-activations" not in given:
+        usual["--sequence-parallel"] = ()
+    assumed = {name: words for name, words in usual.items() if name not in mentioned}
+    given |= assumed
+
+    length = number(given, "--seq-length")
+    if given.get("--position-embedding-type") == ("rope",) and "--max-position-embeddings" not in mentioned:
+        given["--max-position-embeddings"] = (str(max(positions, length)),)
+    window = re.fullmatch(r"([0-9]{1,9}),0", "".join(given.get("--window-size", ())))
+    if window and int(window[1]) + 1 >= length:
+        del given["--window-size"]
+    return assumed
+
+
+def filling_batch(given: Flags, world_size: int | None) -> Flags:
+    """Megatron's own default is a single micro-batch, which would hide what a full pipeline holds."""
+    pipeline = number(given, "--pipeline-model-parallel-size")
+    if "--global-batch-size" in given or pipeline == 1:
+        return {}
+    data = max(1, (world_size or 1) // math.prod(number(given, name) for name in _MODEL_PARALLEL))
+    return {"--global-batch-size": (str(2 * pipeline * number(given, "--micro-batch-size") * data),)}
+
+
+def number(given: Flags, name: str, default: int = 1) -> int:
+    """A flag's count, or the default. What is no count is left to the flag's own parser to refuse."""
+    text = "".join(given.get(name, ()))
+    return int(text) if re.fullmatch(r"0*[1-9][0-9]{0,14}", text) else default

@@ -1,0 +1,117 @@
+"""A log as text: searched without being held, and freed of what launchers put before and between its lines."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import TextIO
+
+_BLOCK = 2**21
+_REACH = 3000
+"""Characters on each side of a find in which the other pieces of a cut line are looked for."""
+_LONGEST_LINE = 2**16
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_DAY = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}|[a-z]{3} [a-z]{3} [ 0-9][0-9]"
+_TIME = rf"\[?(?:(?:{_DAY})[t _])?[0-9]{{2}}:[0-9]{{2}}:[0-9]{{2}}(?:[.,][0-9]+)?(?:z|[+-][0-9:]{{4,5}})?\]?:?"
+_TORCHRUN = r"\[[a-z_]+[0-9]+\]:"
+_REST_OF_NUMBER = re.compile(r"[0-9.]+(?:$|[|),/\[>]|iterations|dummy)")
+
+
+class Prefixes:
+    """Splits a line into srun's label, which names the node, and what the program printed."""
+
+    def __init__(self, sample: str = "") -> None:
+        """`sample` is the prefix of one line. Its other words, such as a job's name, are looked for on all."""
+        names = re.sub(rf"{_TIME}|{_TORCHRUN}|(?<!\S)[0-9]+:(?!\S)", " ", _COLOUR.sub("", sample[-200:])).split()
+        learned = (re.sub("[0-9]+", "[0-9]+", re.escape(name)) for name in names)
+        other = "|".join([f"(?:{_TIME}) ?", _TORCHRUN, *(f"{name} ?" for name in learned)])
+        self._pattern = re.compile(rf"(?:\s*(?:{other}))*+(?:\s*([0-9]+):(?: |$))?(?:\s*(?:{other}))*+")
+
+    def split(self, line: str) -> tuple[str | None, str]:
+        line = _COLOUR.sub("", line)
+        prefix = self._pattern.match(line)
+        assert prefix
+        return prefix[1], line[prefix.end() :].rstrip()
+
+    def squeezed(self, lines: Iterable[str]) -> list[str]:
+        """Each node's output without any space or line end, which mends the lines that srun cut."""
+        pieces = defaultdict(list)
+        for label, text in map(self.split, lines):
+            text = "".join(text.split())
+            starts_anew = text[:1].isdigit() and not _REST_OF_NUMBER.match(text)
+            pieces[label].append(";" + text if starts_anew else text)
+        return ["".join(node) for node in pieces.values()]
+
+
+class Scanner:
+    """Moves through a file in lower case, from one phrase to the next."""
+
+    def __init__(self, file: TextIO, remember: str) -> None:
+        self._file, self._remember = file, remember
+        self._text, self._at, self._ended = "", 0, False
+        self._floor = 0
+        self._next: dict[str, int] = {}
+        self._remembered = ""
+
+    def find(self, phrases: Collection[str]) -> str | None:
+        """Go to the next of these phrases, and return it."""
+        while True:
+            limit = len(self._text) - (0 if self._ended else _REACH)
+            for phrase in phrases:
+                if self._next.get(phrase, -1) < self._at:
+                    found = self._text.find(phrase, self._at)
+                    self._next[phrase] = len(self._text) if found < 0 else found
+            first = min(phrases, key=self._next.__getitem__)
+            if self._next[first] < limit:
+                self._at = self._next[first] + 1
+                return first
+            if self._ended:
+                return None
+            self._at = max(self._at, limit)
+            self._read()
+
+    def line_so_far(self) -> str:
+        """What stands before the find on its line."""
+        return self._text[max(0, self._at - _REACH) : self._at - 1].rpartition("\n")[2]
+
+    def nearby(self, stops: Iterable[str]) -> list[str]:
+        """The lines around the find, after those that `lines` gave and before any of `stops`. The last is a stump."""
+        start = max(self._floor, self._at - _REACH)
+        after = self._text[self._at : self._at + _REACH]
+        for stop in stops:
+            after = after.partition(stop)[0]
+        lines = (self._text[start : self._at] + after).split("\n")
+        # A line whose start is out of reach has lost its label, but may be the find's own.
+        return lines[1:] if start > self._floor and "\n" in self._text[start : self._at] else lines
+
+    def lines(self) -> Iterator[str]:
+        """From the find's own line on. Each keeps its line end, if it has one."""
+        self._at -= len(self.line_so_far()) + 1
+        while self._at < len(self._text) or not self._ended:
+            if not self._ended and len(self._text) - self._at < _LONGEST_LINE:
+                self._read()
+                continue
+            end = self._text.find("\n", self._at, self._at + _LONGEST_LINE) + 1 or self._at + _LONGEST_LINE
+            line = self._text[self._at : end]
+            self._at = self._floor = self._at + len(line)
+            yield line
+
+    def back(self, line: str) -> None:
+        """Take back the line that `lines` gave last."""
+        self._at = self._floor = self._at - len(line)
+
+    def remembered(self) -> str:
+        """The text just before the latest `remember` phrase, since the lines that `lines` gave."""
+        found = self._text.rfind(self._remember, self._floor, self._at)
+        return self._text[max(0, found - 100) : found] if found >= 0 else self._remembered
+
+    def forget(self) -> None:
+        self._remembered = ""
+
+    def _read(self) -> None:
+        self._remembered = self.remembered()
+        block = self._file.read(_BLOCK)
+        dropped = max(0, self._at - _REACH)
+        self._text = self._text[dropped:] + block.lower()
+        self._at, self._floor = self._at - dropped, max(0, self._floor - dropped)
+        self._ended, self._next = not block, {}
