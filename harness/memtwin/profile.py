@@ -49,6 +49,7 @@ class RankProfile:
     peak_bytes: int | None = None
     peak_at: Place | None = None
     at_peak: Mapping[str, int] | None = None
+    phase_peak_bytes: Mapping[str, int] | None = None
     reserved_peak_bytes: int | None = None
     out_of_memory_in_step: int | None = None
     micro_batches: int | None = None
@@ -76,7 +77,7 @@ class RankProfile:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """The memory of some ranks of one job, and the evidence it rests on: `twin`, `trace` or `cuda`."""
+    """The memory of some ranks of one job, and the evidence it rests on: `twin`, `trace`, `cpu` or `cuda`."""
 
     evidence: str
     gpu: str
@@ -85,6 +86,8 @@ class Profile:
     unmodelled: Sequence[str] = ()
     warnings: Sequence[str] = ()
     system: str = "megatron"
+    largest_batch: int | None = None
+    """For inference: the most sequences that fit the GPU."""
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
@@ -97,7 +100,7 @@ class Profile:
             "ranks": [rank.to_dict() for rank in self.ranks],
             "unmodelled": list(self.unmodelled),
             "warnings": list(self.warnings),
-        }
+        } | ({} if self.largest_batch is None else {"largest_batch": self.largest_batch})
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -111,4 +114,5 @@ class Profile:
             unmodelled=tuple(stored["unmodelled"]),
             warnings=tuple(stored["warnings"]),
             system=stored["system"],
+            largest_batch=stored.get("largest_batch"),
         )

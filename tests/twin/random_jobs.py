@@ -1,15 +1,25 @@
-"""Seeded random dense jobs that Megatron accepts, small enough to trace in a second."""
+"""Seeded random jobs that Megatron accepts, small enough to trace in a second."""
 
 import random
+import re
 
 from memtwin import MemtwinError, load_job
 
 
 def random_job(seed, megatron_version=None):
-    """A job, the flags it was made from, and one of its ranks."""
+    """A dense job, the flags it was made from, and one of its ranks."""
+    return _accepted(_draw, seed, megatron_version)
+
+
+def random_sparse_job(seed, megatron_version=None):
+    """The same with experts, latent attention or multi-token prediction."""
+    return _accepted(_draw_sparse, seed, megatron_version)
+
+
+def _accepted(draw, seed, megatron_version):
     rng = random.Random(seed)
     while True:
-        flags, world_size = _draw(rng)
+        flags, world_size = draw(rng)
         try:
             job = load_job(flags=flags.split(), world_size=world_size, megatron_version=megatron_version, environ={})
         except MemtwinError:
@@ -109,4 +119,61 @@ def _training(rng):
         choice and f"--recompute-granularity {choice}",
         *(distributed if rng.random() < 0.6 else []),
         *_some(rng, 0.25, "--no-gradient-accumulation-fusion", "--grad-reduce-in-bf16", "--log-num-zeros-in-grad"),
+    ]
+
+
+def _draw_sparse(rng):
+    flags, world_size = _draw(rng)
+    layers = int(re.search(r"--num-layers (\d+)", flags)[1])
+    more = _experts(rng, layers) if rng.random() < 0.85 else []
+    if not more or rng.random() < 0.35:
+        flags = re.sub(r"--group-query-attention --num-query-groups \d+", "", flags)
+        more += _latent_attention(rng)
+    if rng.random() < 0.3:
+        depth = rng.choice([1, 1, 2])
+        more.append(f"--mtp-num-layers {depth} --position-embedding-type rope")
+        flags = re.sub(r"\|(t*)L", rng.choice([rf"|\1{'m' * depth}L", rf"\1{'m' * depth}|L"]), flags)
+        flags = re.sub(r"--defer-embedding-wgrad-compute", "", flags)
+    if "--recompute-modules" in flags:
+        modules = _some(rng, 0.3, "core_attn", "mlp", "layernorm", "moe", "moe_act", "shared_experts", "mla_up_proj")
+        more.append(f"--recompute-modules {' '.join(modules) or 'moe'}")
+    return " ".join(filter(None, [flags, *more])), world_size
+
+
+def _experts(rng, layers):
+    pattern = str([rng.choice([0, 1, 1]) for _ in range(layers)]).replace(" ", "")
+    capacity = f"--moe-expert-capacity-factor {rng.choice([0.5, 1.0, 1.25])}"
+    shared = f"--moe-shared-expert-intermediate-size {rng.choice([512, 2048])}"
+    dispatchers = ["allgather", "alltoall", "alltoall", "flex", "flex --moe-flex-dispatcher-backend hybridep"]
+    balancing = ["aux_loss", "seq_aux_loss", "global_aux_loss"]
+    return [
+        f"--num-experts {rng.choice([4, 8, 24, 64])} --moe-router-topk {rng.choice([1, 2, 2, 4, 8])}",
+        f"--moe-ffn-hidden-size {rng.choice([512, 1408, 4096])} --moe-layer-freq {rng.choice([1, 1, 2, pattern])}",
+        f"--expert-model-parallel-size {rng.choice([1, 2, 4, 8])} --sequence-parallel",
+        f"--moe-token-dispatcher-type {rng.choice(dispatchers)}",
+        rng.choice(["", "--expert-tensor-parallel-size 1", "--expert-tensor-parallel-size 2"]),
+        rng.choice(["--moe-grouped-gemm", "--moe-grouped-gemm", "--no-moe-grouped-gemm"]),
+        rng.choice(["--disable-bias-linear"] * 3 + ["--no-bias-gelu-fusion --no-bias-swiglu-fusion"]),
+        rng.choice(["", "", shared, f"{shared} --moe-shared-expert-gate", f"{shared} --moe-shared-expert-overlap"]),
+        rng.choice(["", "", "", capacity, f"{capacity} --moe-pad-expert-input-to-capacity"]),
+        rng.choice(["", "--moe-router-dtype fp32", "--moe-router-dtype fp32", "--moe-router-dtype fp64"]),
+        rng.choice(["", "--moe-router-pre-softmax", "--moe-router-score-function sigmoid"]),
+        rng.choice(
+            ["", "--moe-router-load-balancing-type sinkhorn"]
+            + [f"--moe-router-load-balancing-type {kind} --moe-aux-loss-coeff 0.01" for kind in balancing]
+        ),
+        rng.choice(["", "", f"--expert-imbalance {rng.choice([1.1, 1.5, 3])}"]),
+        *_some(rng, 0.5, "--moe-permute-fusion"),
+        *_some(rng, 0.2, "--moe-router-fusion", "--moe-z-loss-coeff 0.001", "--moe-router-enable-expert-bias"),
+        *_some(rng, 0.2, "--moe-router-num-groups 4 --moe-router-group-topk 2", "--moe-router-force-load-balancing"),
+        *_some(rng, 0.2, "--enable-experimental"),
+    ]
+
+
+def _latent_attention(rng):
+    return [
+        f"--multi-latent-attention --kv-lora-rank {rng.choice([128, 512])} --v-head-dim {rng.choice([64, 128])}",
+        f"--qk-head-dim {rng.choice([64, 128])} --qk-pos-emb-head-dim 64",
+        *_some(rng, 0.6, "--q-lora-rank 768", "--qk-layernorm"),
+        *_some(rng, 0.2, "--rope-type rope"),
     ]

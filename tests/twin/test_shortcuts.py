@@ -10,9 +10,9 @@ from random_jobs import random_job
 from schedule_simulation import simulate
 
 from memtwin.twin.buckets import START_ALIGNMENT, ParameterList, round_up, shard
-from memtwin.twin.chunk import chunks_of
 from memtwin.twin.estimator import run_chunk
 from memtwin.twin.folding import FoldingTape
+from memtwin.twin.layout import chunks_of
 from memtwin.twin.model import Model
 from memtwin.twin.schedule import Interleaved, Passes
 from memtwin.twin.structure import Parameter
@@ -93,5 +93,6 @@ def test_buckets_fall_as_if_filled_one_parameter_at_a_time():
         )
         layers, ranks = rng.randint(1, 30), rng.choice([1, 2, 3, 8])
         layout = rng.choice([None, 500, 6000, 40_000]), lcm(ranks, 128), ranks, rng.randrange(ranks)
-        expected = shard_one_by_one(head + layer * layers + tail, *layout)
-        assert shard(ParameterList(head, layer, layers, tail), *layout) == expected, seed
+        runs = [(head, 1), (layer, layers), (layer[1:], rng.randint(0, 9)), (tail, 1)]
+        expected = shard_one_by_one([each for part, times in runs for each in part * times], *layout)
+        assert shard(ParameterList(runs), *layout) == expected, seed

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from memtwin.errors import InputError
 from memtwin.job import versions
 from memtwin.job.arguments import Args
+from memtwin.job.experts import expert_problems, has_dense_layers
 from memtwin.job.job import Parallel
 from memtwin.job.versions import Version
 
@@ -25,6 +26,8 @@ def check(args: Args, parallel: Parallel, version: Version) -> None:
         *_model(args, version),
         *_tensor_parallelism(args, parallel, version),
         *_attention(args, parallel),
+        *expert_problems(args, parallel),
+        *_latent_attention(args),
         *_batches(args, parallel),
         *_pipeline(args, parallel),
         *_recompute(args, parallel),
@@ -87,8 +90,8 @@ def _model(args: Args, version: Version) -> Iterator[str]:
         yield f"--rotary-percent is a fraction above 0 and up to 1, not {args.rotary_percent:g}."
     if args.deterministic_mode and args.cross_entropy_loss_fusion:
         yield "--deterministic-mode cannot be used with --cross-entropy-loss-fusion. Keep one."
-    if args.expert_model_parallel_size > 1 and not args.num_experts:
-        yield f"--expert-model-parallel-size {args.expert_model_parallel_size} needs --num-experts."
+    if args.mtp_num_layers and learned:
+        yield "--mtp-num-layers needs --position-embedding-type rope or none."
     if uses_torch_norm(args):
         for name, is_set in (
             ("--sequence-parallel", args.sequence_parallel),
@@ -116,7 +119,7 @@ def _tensor_parallelism(args: Args, parallel: Parallel, version: Version) -> Ite
                 f"The query, key and value heads (--num-attention-heads {args.num_attention_heads}, --num-query-groups "
                 f"{groups}) times --kv-channels {args.kv_channels} must be a multiple of {tensor}."
             )
-    if args.ffn_hidden_size % parallel.tensor and not args.num_experts:
+    if args.ffn_hidden_size % parallel.tensor and has_dense_layers(args):
         yield f"--ffn-hidden-size {args.ffn_hidden_size} must be a multiple of {tensor}."
     if args.padded_vocab_size % parallel.tensor:
         yield f"--padded-vocab-size {args.padded_vocab_size} must be a multiple of {tensor}."
@@ -161,6 +164,20 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
         )
 
 
+def _latent_attention(args: Args) -> Iterator[str]:
+    if not args.multi_latent_attention:
+        return
+    for name, is_set in (
+        ("--group-query-attention", args.group_query_attention),
+        ("--rotary-interleaved", args.rotary_interleaved),
+        ("--transformer-impl local", args.transformer_impl == "local"),
+    ):
+        if is_set:
+            yield f"--multi-latent-attention cannot be used with {name}. Keep one."
+    if args.apply_rope_fusion and args.rope_type == "rope":
+        yield "--multi-latent-attention fuses only YaRN. Add --no-rope-fusion, or use --rope-type yarn."
+
+
 def _batches(args: Args, parallel: Parallel) -> Iterator[str]:
     round_size = args.micro_batch_size * parallel.data
     count, rest = divmod(args.global_batch_size, round_size)
@@ -192,6 +209,11 @@ def _pipeline(args: Args, parallel: Parallel) -> Iterator[str]:
             yield "Virtual pipeline stages need --pipeline-model-parallel-size 2 or more."
         elif parallel.pipeline == 2 and not args.overlap_p2p_comm:
             yield "Interleaving with --no-overlap-p2p-communication needs --pipeline-model-parallel-size 3 or more."
+    if parallel.data_last and parallel.pipeline > 1 and parallel.expert_data != parallel.data:
+        yield (
+            f"--use-tp-pp-dp-mapping with pipeline stages needs --expert-tensor-parallel-size x "
+            f"--expert-model-parallel-size to equal the {parallel.tensor * parallel.context} tensor and context ranks."
+        )
     if args.overlap_p2p_comm_warmup_flush and not args.overlap_p2p_comm:
         yield (
             "--overlap-p2p-communication-warmup-flush needs virtual pipeline stages, "
@@ -212,6 +234,8 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
             yield "--recompute-granularity full needs --recompute-num-layers."
         elif args.recompute_method == "uniform" and args.recompute_num_layers == 0:
             yield "--recompute-method uniform needs --recompute-num-layers 1 or more."
+        elif args.recompute_method == "uniform" and args.recompute_num_layers > 1 and args.mtp_num_layers:
+            yield "Megatron fails on --mtp-num-layers with --recompute-method uniform above --recompute-num-layers 1."
     if args.recompute_granularity == "selective":
         selective = "--recompute-activations" if args.recompute_activations else "--recompute-granularity selective"
         if args.recompute_method is not None:
@@ -220,7 +244,7 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
             yield f"--recompute-num-layers belongs to full recompute. Drop it, or drop {selective}."
         modules = args.recompute_modules or ()
         if strays := [module for module in modules if module not in _RECOMPUTABLE]:
-            yield f"--recompute-modules cannot be {strays[0]!r}. A dense model has core_attn, layernorm and mlp."
+            yield f"--recompute-modules cannot be {strays[0]!r}. Choose from {', '.join(_RECOMPUTABLE[:7])}."
         if "moe_act" in modules and not args.moe_grouped_gemm:
             yield "--recompute-modules moe_act needs experts with --moe-grouped-gemm."
         if "mla_up_proj" in modules and not args.multi_latent_attention:
@@ -280,8 +304,11 @@ def _crashes(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
                 "Megatron fails on --defer-embedding-wgrad-compute with one micro-batch to defer. "
                 "Raise --wgrad-deferral-limit or --global-batch-size."
             )
+    has_no_sparse_layer = args.num_experts and isinstance(args.moe_layer_freq, tuple) and 1 not in args.moe_layer_freq
+    if has_no_sparse_layer and versions.EXPERTS_NEED_A_LAYER.covers(version):
+        yield "Megatron fails on --num-experts with a --moe-layer-freq of zeros. Drop both, or make a layer 1."
     recomputes_mlp = args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ())
-    if recomputes_mlp and args.add_bias_linear and not args.num_experts:
+    if recomputes_mlp and args.add_bias_linear and has_dense_layers(args):
         # The checkpoint returns the bias itself, which makes the bias its own ancestor in the autograd graph.
         yield (
             "Megatron fails on --recompute-modules mlp with biases: its backward pass never ends. "

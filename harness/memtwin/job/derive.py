@@ -1,9 +1,11 @@
 """The values that Megatron works out from its arguments before it builds anything."""
 
 from functools import cache
+from math import lcm
 
 from memtwin.errors import InputError
 from memtwin.job.arguments import Args
+from memtwin.job.experts import derive_experts
 from memtwin.job.flags import flag_table
 from memtwin.job.job import Parallel
 from memtwin.job.limits import MAX_LAYERS, MAX_WORLD_SIZE
@@ -19,7 +21,7 @@ _REQUIRED = (
     "max_position_embeddings",
     "micro_batch_size",
 )
-_MAY_BE_ZERO = ("recompute_num_layers", "wgrad_deferral_limit")
+_MAY_BE_ZERO = ("recompute_num_layers", "wgrad_deferral_limit", "num_experts", "mtp_num_layers")
 
 
 def derive(args: Args, world_size: int | None, version: Version) -> None:
@@ -28,6 +30,7 @@ def derive(args: Args, world_size: int | None, version: Version) -> None:
     _derive_parallel_sizes(args, world_size)
     _derive_model(args)
     _derive_precision(args)
+    derive_experts(args)
 
     if args.padded_vocab_size is None:
         multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
@@ -36,6 +39,9 @@ def derive(args: Args, world_size: int | None, version: Version) -> None:
         args.global_batch_size = args.micro_batch_size * args.data_parallel_size
     if args.recompute_activations:
         args.recompute_granularity = "selective"
+    if args.moe_layer_recompute and args.recompute_granularity != "full":
+        args.recompute_granularity = "selective"
+        args.recompute_modules = tuple(dict.fromkeys((*(args.recompute_modules or ["core_attn"]), "moe")))
     if args.use_megatron_fsdp:
         args.use_distributed_optimizer = True
 
@@ -48,6 +54,8 @@ def parallel_sizes(args: Args, chunks: int) -> Parallel:
         pipeline=args.pipeline_model_parallel_size,
         virtual=chunks,
         sequence=args.sequence_parallel,
+        expert=args.expert_model_parallel_size,
+        expert_tensor=args.expert_tensor_parallel_size,
         data_last=args.use_tp_pp_dp_mapping,
     )
 
@@ -89,18 +97,26 @@ def _derive_parallel_sizes(args: Args, world_size: int | None) -> None:
     tensor, context = args.tensor_model_parallel_size, args.context_parallel_size
     pipeline = args.pipeline_model_parallel_size
     replica = tensor * context * pipeline
+    args.expert_tensor_parallel_size = args.expert_tensor_parallel_size or tensor
+    experts = args.expert_tensor_parallel_size * args.expert_model_parallel_size * pipeline
     product = (
         f"--tensor-model-parallel-size {tensor} x --context-parallel-size {context} x "
         f"--pipeline-model-parallel-size {pipeline}"
     )
     if replica > MAX_WORLD_SIZE:
         raise InputError(f"{product} is beyond the limit of {MAX_WORLD_SIZE:,} GPUs.")
-    args.world_size = replica if world_size is None else world_size
+    args.world_size = lcm(replica, experts) if world_size is None else world_size
     if type(args.world_size) is not int or not 1 <= args.world_size <= MAX_WORLD_SIZE:
         raise InputError(f"--world-size must be a whole number from 1 to {MAX_WORLD_SIZE:,}, not {world_size!r}.")
     if args.world_size % replica:
         raise InputError(
             f"--world-size {world_size} must be a multiple of {product} = {replica}. Change one of the four."
+        )
+    if args.world_size % experts:
+        raise InputError(
+            f"--world-size {world_size} must be a multiple of --expert-tensor-parallel-size "
+            f"{args.expert_tensor_parallel_size} x --expert-model-parallel-size {args.expert_model_parallel_size} x "
+            f"--pipeline-model-parallel-size {pipeline} = {experts}. Change one of the four."
         )
     args.data_parallel_size = args.world_size // replica
     if tensor == 1:

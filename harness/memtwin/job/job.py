@@ -20,12 +20,19 @@ class Parallel:
     virtual: int = 1
     """Model chunks per pipeline stage; 1 without interleaving."""
     sequence: bool = False
+    expert: int = 1
+    expert_tensor: int = 1
+    """Experts have a tensor-parallel size of their own, and what is left of a stage's ranks replicates them."""
     data_last: bool = False
     """Ranks count through tp-cp-pp-dp (`--use-tp-pp-dp-mapping`) and not tp-cp-dp-pp."""
 
     @property
     def world_size(self) -> int:
         return self.tensor * self.context * self.data * self.pipeline
+
+    @property
+    def expert_data(self) -> int:
+        return self.tensor * self.context * self.data // (self.expert * self.expert_tensor)
 
     @property
     def stage_stride(self) -> int:
@@ -42,6 +49,9 @@ class Parallel:
 
     def data_rank_of(self, rank: int) -> int:
         return rank // (self.tensor * self.context * (self.pipeline if self.data_last else 1)) % self.data
+
+    def expert_data_rank_of(self, rank: int) -> int:
+        return rank // (self.expert * self.expert_tensor * (self.pipeline if self.data_last else 1)) % self.expert_data
 
     def select(self, ranks: list[int] | tuple[int, ...] | None) -> list[int]:
         """The given ranks in rising order, or else the first rank of each pipeline stage."""
@@ -91,6 +101,43 @@ class Settings:
     create_attention_mask_in_dataloader: bool
     cp_comm_type: tuple[str, ...]
     deterministic_mode: bool
+
+    multi_latent_attention: bool
+    rope_type: str | None
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_head_dim: int
+    qk_pos_emb_head_dim: int
+    v_head_dim: int
+    mtp_num_layers: int | None
+    mtp_stage: int | None
+    """The pipeline stage whose last chunk holds the MTP layers. Not one of Megatron's arguments."""
+
+    num_experts: int | None
+    moe_layer_freq: int | tuple[int, ...]
+    moe_ffn_hidden_size: int | None
+    moe_grouped_gemm: bool
+    moe_shared_expert_intermediate_size: int | None
+    moe_shared_expert_gate: bool
+    moe_shared_expert_overlap: bool
+    moe_router_topk: int
+    moe_router_group_topk: int | None
+    moe_router_pre_softmax: bool
+    moe_router_score_function: str
+    moe_router_dtype: str | None
+    moe_router_enable_expert_bias: bool
+    moe_router_fusion: bool
+    moe_router_load_balancing_type: tuple[str, ...]
+    moe_aux_loss_coeff: tuple[float, ...]
+    moe_z_loss_coeff: float | None
+    moe_token_dispatcher_type: str
+    moe_flex_dispatcher_backend: str
+    moe_permute_fusion: bool
+    moe_expert_capacity_factor: float | None
+    moe_pad_expert_input_to_capacity: bool
+    enable_experimental: bool
+    expert_imbalance: float
+    """The tokens that the busiest expert rank receives, over the mean. Not one of Megatron's arguments."""
 
     apply_rope_fusion: bool
     bias_dropout_fusion: bool

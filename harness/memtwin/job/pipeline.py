@@ -18,8 +18,9 @@ _LOSS = "--account-for-loss-in-pipeline-split"
 
 
 def split_layers(args: Args) -> Layers:
-    """`layers[stage][chunk]`"""
+    """`layers[stage][chunk]`. Adds `mtp_stage` to `args`."""
     _refuse_mixed_splits(args)
+    args.mtp_stage = args.pipeline_model_parallel_size - 1 if args.mtp_num_layers else None
     if args.pipeline_model_parallel_layout is not None:
         return _from_layout(args)
 
@@ -112,6 +113,10 @@ def _from_layout(args: Args) -> Layers:
             f"{_LAYOUT} has {len(chunks)} parts between its | signs, which must be a multiple of "
             f"--pipeline-model-parallel-size {pipeline}."
         )
+    if args.mtp_num_layers:
+        args.mtp_stage = next(index for index, chunk in enumerate(chunks) if "m" in chunk) - len(chunks) + pipeline
+        if args.mtp_stage < 0 or sum("m" in chunk for chunk in chunks) > 1:
+            raise InputError(f"{_LAYOUT} must have all its m layers in one part, the last of its pipeline stage.")
     return tuple(tuple(chunk.count("t") for chunk in chunks[stage::pipeline]) for stage in range(pipeline))
 
 

@@ -36,9 +36,6 @@ def flags_for_probe(job: Job, installed: str) -> list[str]:
     argv += ["--vocab-size", str(vocabulary(args, version))]
     argv += _changed_defaults(args, {flag.dest for flag in active}, version, target)
     argv += _checkpoint_format(args)
-    if not args.num_experts and (size := job.flags.get("--expert-tensor-parallel-size")):
-        # It moves no memory in a dense model, but some rank orders pass Megatron's checks only with it.
-        argv += ["--expert-tensor-parallel-size", *size]
     if uses_torch_norm(args) and not args.no_persist_layer_norm:
         argv.append("--no-persist-layer-norm")
     return argv

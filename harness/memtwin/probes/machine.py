@@ -21,18 +21,18 @@ def gpu_count() -> int:
 def choose(probe: str) -> str:
     """The probe that `probe` comes to here. Only `auto` ever comes to another."""
     if probe not in ("auto", "cuda", "trace"):
-        raise InputError(f"--probe must be auto, cuda or trace, not {probe!r}.")
+        raise InputError(f"For Megatron, --probe must be auto, cuda or trace, not {probe!r}.")
     extra = "cuda" if probe == "cuda" else "trace"
-    _require(extra, "torch", "megatron")
+    require(extra, "torch", "megatron")
     if probe != "trace" and gpu_count():
         return "cuda"
     if probe == "cuda":
         raise ProbeError("--probe cuda needs a GPU, and torch sees none. --probe trace runs without one.")
-    _require(extra, "transformer_engine", "triton")
+    require(extra, "transformer_engine", "triton")
     return "trace"
 
 
-def _require(extra: str, *packages: str) -> None:
+def require(extra: str, *packages: str) -> None:
     if missing := [package for package in packages if find_spec(package) is None]:
         raise ProbeError(
             f"The probe needs {' and '.join(missing)}. Install memtwin with its `{extra}` extra: "

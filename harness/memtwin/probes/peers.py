@@ -61,7 +61,7 @@ def reduce_scatter_tensor(output: Any, input: Any, op: Any = None, group: Any = 
 def all_gather(tensor_list: list[Any], tensor: Any, group: Any = None) -> None:
     for output in tensor_list:
         if not _shares_storage(output, tensor):
-            output.data.copy_(tensor)
+            all_to_all_single(output, tensor)
 
 
 def reduce_scatter(output: Any, input_list: list[Any], op: Any = None, group: Any = None) -> None:

@@ -1,24 +1,18 @@
 """Runs a probe from the outside: each rank in a process of its own, under a time limit."""
 
 import os
-import signal
-import subprocess
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from typing import Self
 
-from memtwin.errors import MemtwinError, ProbeError
+from memtwin.errors import MemtwinError
 from memtwin.job import Job
 from memtwin.probes import launch, machine
+from memtwin.probes.process import START_UP_SECONDS, Worker
 from memtwin.probes.request import Request
 from memtwin.profile import Profile
 
 TIME_LIMIT = 600.0
-_START_UP_SECONDS = 300.0
 _JOB_VARIABLES = ("NVTE_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
 """These reach a probe through the job alone, so that it sees what the twin sees."""
 
@@ -28,7 +22,7 @@ class Prober:
 
     def __init__(self, probe: str, slot: int = 0, time_limit: float = TIME_LIMIT) -> None:
         self.probe, self.slot, self.time_limit = machine.choose(probe), slot, time_limit
-        self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._worker: Worker | None = None
         self._worker_serves: object = None
 
     def __enter__(self) -> Self:
@@ -39,12 +33,7 @@ class Prober:
 
     def close(self) -> None:
         if self._worker:
-            process, connection = self._worker
-            self._worker = None
-            connection.close()
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            self._worker.close()
 
     def measure(self, job: Job, ranks: Sequence[int] | None = None, *, capped: bool = True) -> Profile:
         """The given ranks, or else one per stage; under a launch of the job's own size, every rank."""
@@ -74,41 +63,17 @@ class Prober:
             outcome = [self._ask(each) for each in mine]
         except MemtwinError as error:
             outcome = error
-        return launch.share(key, outcome, patience=_START_UP_SECONDS + self.time_limit * len(wanted))
+        return launch.share(key, outcome, patience=START_UP_SECONDS + self.time_limit * len(wanted))
 
     def _ask(self, request: Request) -> Profile:
-        connection = self._connection(request.job)
-        try:
-            connection.send(request)
-            if not connection.poll(_START_UP_SECONDS + self.time_limit):
-                raise TimeoutError
-            reply: Profile | MemtwinError = connection.recv()
-        except (EOFError, OSError) as problem:
-            self.close()
-            raise ProbeError(f"The {self.probe} probe gave no answer. Set MEMTWIN_DEBUG=1 to see why.") from problem
-        if isinstance(reply, MemtwinError):
-            raise reply
-        return reply
-
-    def _connection(self, job: Job) -> Connection:
-        """A worker for this job's machine and environment, which are fixed as TE is imported."""
+        # A worker's machine and environment are fixed as it imports TE.
+        job = request.job
         serves = (job.gpu, job.megatron_version, dict(job.env))
-        if self._worker is None or self._worker_serves != serves or self._worker[0].poll() is not None:
+        if self._worker is None or self._worker_serves != serves or not self._worker.alive:
             self.close()
-            ours, theirs = Pipe()
-            output = sys.__stderr__ if os.environ.get("MEMTWIN_DEBUG") else subprocess.DEVNULL
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "memtwin.probes.worker", self.probe, str(theirs.fileno())],
-                    env=self._environment(job),
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                )
-            self._worker, self._worker_serves = (process, ours), serves
-        return self._worker[1]
+            self._worker = Worker("memtwin.probes.worker", self.probe, self._environment(job))
+            self._worker_serves = serves
+        return self._worker.ask(request, self.time_limit)
 
     def _environment(self, job: Job) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)}

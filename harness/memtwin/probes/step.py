@@ -1,7 +1,7 @@
 """Two steps of Megatron's own training loop on synthetic data. Both probes run exactly this."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -17,7 +17,7 @@ from megatron.training import argument_utils, global_vars, training
 
 from memtwin.errors import ProbeError
 from memtwin.job import Job
-from memtwin.probes import arguments
+from memtwin.probes import arguments, routing, stage_shapes
 from memtwin.probes.meter import Meter
 from memtwin.probes.recorder import Recorder
 from memtwin.profile import RankProfile
@@ -40,7 +40,14 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     dataset_utils.compile_helpers = lambda: None
 
     recorder = Recorder(meter, rank)
-    _instrument(recorder)
+
+    def prepare(chunks: Sequence[Any]) -> None:
+        alone = torch.distributed.get_backend() == "fake"
+        routing.steer(chunks, job.settings.expert_imbalance, alone)
+        if alone and job.settings.mtp_stage is not None:
+            stage_shapes.announce(args, chunks, job.settings.mtp_stage)
+
+    _instrument(recorder, prepare)
     try:
         training.pretrain(config, _datasets, ModelType.encoder_or_decoder, partial(_forward, args))
     except _Finished:
@@ -53,7 +60,7 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     return replace(figures, stage=stage, micro_batches=get_num_microbatches()), [*warnings, *meter.warnings()]
 
 
-def _instrument(recorder: Recorder) -> None:
+def _instrument(recorder: Recorder, prepare: Callable[[Sequence[Any]], None]) -> None:
     setup, train_step = training.setup_model_and_optimizer, training.train_step
 
     def in_phase(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,6 +73,7 @@ def _instrument(recorder: Recorder) -> None:
 
     def watched_setup(*args: Any, **kwargs: Any) -> Any:
         model, optimizer, scheduler = setup(*args, **kwargs)
+        prepare(unwrap_model(model))
         recorder.watch(unwrap_model(model), optimizer)
         optimizer.step = in_phase("optimizer", optimizer.step)
         return model, optimizer, scheduler

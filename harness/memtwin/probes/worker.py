@@ -4,14 +4,13 @@ A trace imports once, before it forks. CUDA does not survive a fork, so that pro
 """
 
 import os
-import signal
 import sys
-import traceback
+from functools import partial
 from multiprocessing.connection import Connection
 
 from memtwin import __version__
-from memtwin.errors import MemtwinError, ProbeError
 from memtwin.probes.meter import Meter
+from memtwin.probes.process import answer_in_fork, as_error
 from memtwin.probes.request import Request
 from memtwin.profile import Profile
 
@@ -43,35 +42,6 @@ def _measure(request: Request, trace_meter: Meter | None) -> Profile:
     return Profile(evidence, gpu, (figures,), versions, warnings=tuple(warnings))
 
 
-def _as_error(problem: BaseException) -> MemtwinError:
-    if isinstance(problem, MemtwinError):
-        return problem
-    traceback.print_exception(problem)
-    frame = traceback.extract_tb(problem.__traceback__)[-1]
-    place = f"{frame.filename.rpartition('site-packages/')[2]}:{frame.lineno}"
-    return ProbeError(f"The probe stopped at {place} with {type(problem).__name__}: {problem}")
-
-
-def _answer_in_fork(connection: Connection, request: Request, trace_meter: Meter | None) -> None:
-    child = os.fork()
-    if not child:
-        signal.setitimer(signal.ITIMER_REAL, request.time_limit)
-        reply: Profile | MemtwinError
-        try:
-            reply = _measure(request, trace_meter)
-        except BaseException as problem:
-            reply = _as_error(problem)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        connection.send(reply)
-        os._exit(0)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if status == -signal.SIGALRM:
-        connection.send(ProbeError(f"Rank {request.rank} ran past {request.time_limit:g} s. Raise --time-limit."))
-    elif status:
-        ending = f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
-        connection.send(ProbeError(f"The process of rank {request.rank} died with {ending}."))
-
-
 def serve(probe: str, connection: Connection) -> None:
     trace_meter = None
     while True:
@@ -85,9 +55,9 @@ def serve(probe: str, connection: Connection) -> None:
 
                 trace_meter = trace.start(request.job)
             except Exception as problem:
-                connection.send(_as_error(problem))
+                connection.send(as_error(problem))
                 return
-        _answer_in_fork(connection, request, trace_meter)
+        answer_in_fork(connection, request.rank, request.time_limit, partial(_measure, request, trace_meter))
 
 
 if __name__ == "__main__":

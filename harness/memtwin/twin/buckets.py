@@ -2,8 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 
 from memtwin.twin.structure import Parameter
 
@@ -14,44 +14,46 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+Run = tuple[Sequence[Parameter], int]
+"""Some parameters, so many times over."""
+
+
 class ParameterList:
-    """Parameters end to end, each start aligned: some, then a layer's many times over, then some more.
+    """Runs of parameters end to end, each parameter's start aligned. No method takes longer with longer runs."""
 
-    No method takes longer with more layers.
-    """
-
-    def __init__(self, head: Sequence[Parameter], layer: Sequence[Parameter], layers: int, tail: Sequence[Parameter]):
-        self.head, self.layer, self.layers, self.tail = head, layer, layers, tail
-        self.tail_start = len(head) + len(layer) * layers
-        self.count = self.tail_start + len(tail)
-        self._head_offsets, self._layer_offsets, self._tail_offsets = (
+    def __init__(self, runs: Iterable[Run]):
+        self.runs = [run for run in runs if run[0] and run[1]]
+        self._offsets = [
             list(accumulate((round_up(each.elements, START_ALIGNMENT) for each in part), initial=0))
-            for part in (head, layer, tail)
-        )
+            for part, _ in self.runs
+        ]
+        self._firsts = list(accumulate((len(part) * times for part, times in self.runs), initial=0))
+        sizes = (offsets[-1] * times for offsets, (_, times) in zip(self._offsets, self.runs, strict=True))
+        self._starts = list(accumulate(sizes, initial=0))
+        self.count = self._firsts[-1]
+
+    def _find(self, index: int) -> tuple[int, int, int]:
+        """A parameter's run, the repetition that it is in, and its place there."""
+        run = bisect_right(self._firsts, index) - 1
+        return run, *divmod(index - self._firsts[run], len(self.runs[run][0]))
 
     def __getitem__(self, index: int) -> Parameter:
-        if index < len(self.head):
-            return self.head[index]
-        if index < self.tail_start:
-            return self.layer[(index - len(self.head)) % len(self.layer)]
-        return self.tail[index - self.tail_start]
+        run, _, place = self._find(index)
+        return self.runs[run][0][place]
 
     def start(self, index: int) -> int:
-        if index <= len(self.head):
-            return self._head_offsets[index]
-        whole, rest = divmod(min(index, self.tail_start) - len(self.head), len(self.layer))
-        layers = whole * self._layer_offsets[-1] + self._layer_offsets[rest]
-        return self._head_offsets[-1] + layers + self._tail_offsets[max(index - self.tail_start, 0)]
+        run, times, place = self._find(index)
+        return self._starts[run] + times * self._offsets[run][-1] + self._offsets[run][place]
 
     def end(self, index: int) -> int:
         return self.start(index) + self[index].elements
 
     def tally(self, first: int, stop: int) -> Counter[Parameter]:
-        counts = Counter(self.head[first:stop])
-        counts.update(self.tail[max(first - self.tail_start, 0) : max(stop - self.tail_start, 0)])
-        low, high = max(first, len(self.head)), min(stop, self.tail_start)
-        for index in range(low, min(high, low + len(self.layer))):
-            counts[self[index]] += len(range(index, high, len(self.layer)))
+        counts = Counter[Parameter]()
+        for (part, _), (begin, end) in zip(self.runs, pairwise(self._firsts), strict=True):
+            low, high = max(first, begin), min(stop, end)
+            for index in range(low, min(high, low + len(part))):
+                counts[part[(index - begin) % len(part)]] += len(range(index, high, len(part)))
         return counts
 
     def pieces(self, first: int, stop: int, low: int, high: int) -> Counter[Parameter]:
@@ -68,23 +70,27 @@ class ParameterList:
 
         A bucket closes once it holds `size` elements, and a weight tied across stages has one to itself.
         """
-        ends = [*enumerate(self.head), *enumerate(self.tail, self.tail_start)]
-        walls = [index + side for index, each in ends if each.is_tied_across_stages for side in (0, 1)]
+        walls = [
+            first + place + side
+            for (part, _), first in zip(self.runs, self._firsts, strict=False)
+            for place, each in enumerate(part)
+            if each.is_tied_across_stages
+            for side in (0, 1)
+        ]
         found: list[tuple[int, int]] = []
-        opened_at: dict[int, int] = {}
+        opened_at: dict[tuple[int, int], int] = {}
         first = 0
         while first < self.count:
-            if len(self.head) <= first < self.tail_start:
-                # Two buckets that open at the same parameter of a layer begin a cycle.
-                phase = (first - len(self.head)) % len(self.layer)
-                if cycle := found[opened_at.setdefault(phase, len(found)) :]:
-                    stride = first - cycle[0][0]
-                    again = (self.tail_start - first) // stride
-                    yield from ((*bucket, again) for bucket in cycle if again)
-                    first += again * stride
-                    opened_at.clear()
-                    if again:
-                        continue
+            # Two buckets that open at the same place of a run begin a cycle.
+            run, _, place = self._find(first)
+            if cycle := found[opened_at.setdefault((run, place), len(found)) :]:
+                stride = first - cycle[0][0]
+                again = (self._firsts[run + 1] - first) // stride
+                yield from ((*bucket, again) for bucket in cycle if again)
+                first += again * stride
+                opened_at.clear()
+                if again:
+                    continue
             stop = min((wall for wall in walls if wall > first), default=self.count)
             if size is not None:
                 stop = min(bisect_left(range(stop), self.start(first) + size, first, key=self.end) + 1, stop)

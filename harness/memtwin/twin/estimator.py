@@ -5,9 +5,11 @@ from collections.abc import Hashable, Sequence
 from memtwin import __version__
 from memtwin.job import NEWEST_VERSION, Job
 from memtwin.profile import Place, Profile, RankProfile
-from memtwin.twin.chunk import Chunk, chunks_of, micro_batch
+from memtwin.twin.chunk import micro_batch
 from memtwin.twin.folding import FoldingTape, Summary
+from memtwin.twin.layout import Chunk, chunks_of
 from memtwin.twin.model import Model
+from memtwin.twin.modules.latent_attention import rope_tables
 from memtwin.twin.rows import LazyRows, dotted
 from memtwin.twin.schedule import Interleaved, Passes, Peak, one_forward_one_backward
 from memtwin.twin.state import Planner, State
@@ -18,7 +20,7 @@ def estimate(job: Job, ranks: Sequence[int] | None = None) -> Profile:
     """Predict the memory of the given global ranks, or else of one rank of each pipeline stage."""
     parallel, twins, figures = job.parallel, {}, []
     for rank in parallel.select(list(ranks or ())):
-        place = parallel.context_rank_of(rank), parallel.data_rank_of(rank)
+        place = parallel.context_rank_of(rank), parallel.data_rank_of(rank), parallel.expert_data_rank_of(rank)
         if place not in twins:
             twins[place] = _Twin(job, *place)
         figures.append(twins[place].rank(rank))
@@ -28,13 +30,13 @@ def estimate(job: Job, ranks: Sequence[int] | None = None) -> Profile:
 
 def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
     """One micro-batch forward and backward, with the schedule's part played as Megatron plays it."""
-    received = None if chunk.is_first else tape.new(model.hidden)
+    received = None if chunk.is_first else tape.new(model.hidden * chunk.depths_in)
     start = len(tape.log)
     output = micro_batch(tape, model, chunk, received, defers)
     forward = tape.span(start)
     edge = output.edge
     del output
-    in_flight = sum(tape.log)
+    in_flight, remembered = sum(tape.log), tape.remembered()
     edge.grad = _held_by_schedule = tape.storage(edge.size)
     start = len(tape.log)
     tape.backward()
@@ -42,15 +44,16 @@ def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
     if left_over:
         # What is kept holds on to its graph, and that to the chunk's input and its gradient.
         left_over += 2 * rounded(model.hidden)
-    return Passes(forward, tape.span(start), in_flight, left_over, not chunk.is_first, not chunk.is_last)
+    receives, sends = chunk.depths_in * (not chunk.is_first), chunk.depths_out * (not chunk.is_last)
+    return Passes(forward, tape.span(start), in_flight, left_over, receives, sends, *remembered)
 
 
 class _Twin:
     """The ranks of one pipeline, which share the work done for like chunks and like layers."""
 
-    def __init__(self, job: Job, context_rank: int, data_rank: int) -> None:
+    def __init__(self, job: Job, context_rank: int, data_rank: int, expert_data_rank: int) -> None:
         self.job, self.model = job, Model.of(job, context_rank)
-        self.planner = Planner(self.model, data_rank * job.parallel.context + context_rank)
+        self.planner = Planner(self.model, data_rank * job.parallel.context + context_rank, expert_data_rank)
         self.warm_up = _warm_up_bytes(self.model)
         self._summaries: dict[Hashable, Summary] = {}
         self._passes: dict[tuple[Chunk, bool], tuple[Passes, dict[Hashable, int]]] = {}
@@ -59,11 +62,17 @@ class _Twin:
         model, stage = self.model, self.job.parallel.stage_of(rank)
         chunks = chunks_of(self.job, stage)
         state = self.planner.state(chunks, stage == 0)
-        activations, workspace = self._schedule(stage, chunks)
+        activations, workspace, remembered = self._schedule(stage, chunks)
         # Each chunk keeps its last input, and that keeps its gradient.
-        lingering = 2 * rounded(model.hidden) * (model.parallel.virtual - (stage == 0))
+        inputs = model.parallel.virtual - (stage == 0) + chunks[-1][0].depths_in - 1
+        lingering = 2 * rounded(model.hidden) * inputs + remembered
         first, second = (_moments(state, activations, workspace, lingering, step) for step in (1, 2))
-        first.append((self.warm_up, Place("build"), (0, 0, 0, 0, self.warm_up)))
+        early = model.rules.te_workspace * (model.rules.te_workspace_comes_first and model.uses_te)
+        for parts in (
+            (state.build_peak - state.build_gradients, state.build_gradients, 0, 0, early),
+            (0, 0, 0, 0, self.warm_up),
+        ):
+            first.append((sum(parts), Place("build"), parts))
         first_peak, _, _ = max(first, key=lambda moment: moment[0])
         peak, place, parts = max(first + second, key=lambda moment: moment[0])
         resident = state.weights + state.gradients + state.main_gradients + state.optimizer + workspace + lingering
@@ -85,8 +94,8 @@ class _Twin:
             self._passes[chunk, defers] = run_chunk(tape, self.model, chunk, defers), tape.workspaces
         return self._passes[chunk, defers]
 
-    def _schedule(self, stage: int, chunks: Sequence[tuple[Chunk, int]]) -> tuple[Peak, int]:
-        """The peak of the activations, and the workspaces, each charged once however many chunks use it."""
+    def _schedule(self, stage: int, chunks: Sequence[tuple[Chunk, int]]) -> tuple[Peak, int, int]:
+        """The activations' peak; the workspaces, each charged once however many use it; and what modules remember."""
         model, settings, micro_batches = self.model, self.model.settings, self.job.micro_batches
         defers = settings.defer_embedding_wgrad_compute and chunks[-1][0].is_last
         defers_some = defers and 0 < settings.wgrad_deferral_limit < micro_batches
@@ -103,18 +112,25 @@ class _Twin:
         if defers_some:
             deferred = settings.wgrad_deferral_limit * self._run(chunks[-1][0], True)[0].left_over
             peak = peak._replace(bytes=peak.bytes + deferred)
+        remembered = sum(passes.remembered * number for passes, number in runs)
+        # What the latest micro-batch has also saved is counted with it.
+        peak = peak._replace(bytes=peak.bytes + remembered - sum(passes.also_saved * number for passes, number in runs))
         # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
         angles = model.parallel.virtual * rounded(4 * model.length * model.rotary_width)
+        if settings.multi_latent_attention:
+            predicting = (settings.mtp_num_layers or 0) * (stage == settings.mtp_stage)
+            angles = rope_tables(model) * (sum(self.job.layers[stage]) + predicting)
         gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
-        return peak, sum(workspaces.values()) + angles + gather_buffers
+        return peak, sum(workspaces.values()) + angles + gather_buffers, remembered
 
 
 def _warm_up_bytes(model: Model) -> int:
     """Before it builds the model, every stage runs Megatron's compiled functions on tensors of the full size."""
     settings, rules = model.settings, model.rules
-    fused = settings.bias_swiglu_fusion if settings.swiglu else settings.bias_gelu_fusion
-    # An input, and the outputs of two calls.
-    activation = model.wide(model.ffn_width) * (2 if settings.swiglu else 3) * (fused or not rules.warms_up_what_runs)
+    fused = model.fuses_activation
+    # An input, and the outputs of two calls. Unfused, SwiGLU has a double input and three results in each.
+    copies = (2 if settings.swiglu else 3) if fused or not rules.warms_up_what_runs else 8 * settings.swiglu
+    activation = copies * model.wide(model.ffn_width)
     native = settings.cross_entropy_loss_fusion and settings.cross_entropy_fusion_impl == "native"
     # The logits, their softmax and their gradient.
     loss = model.tokens * model.vocabulary * (4 if model.item == 4 else 2 + 4 + 2)
@@ -135,6 +151,4 @@ def _moments(
         ),
         (Place("optimizer"), (state.weights, gradients, optimizer, lingering, workspace)),
     ]
-    if step == 1:
-        moments.append((Place("build"), (state.build_peak - state.build_gradients, state.build_gradients, 0, 0, 0)))
     return [(sum(parts), place, parts) for place, parts in moments]

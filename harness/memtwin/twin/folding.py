@@ -19,6 +19,7 @@ class Summary(NamedTuple):
     backward_with_gradient_held: Span
     saves_mask: bool
     workspaces: dict[Hashable, int]
+    remembered: tuple[int, int]
 
 
 class FoldingTape(Tape):
@@ -41,6 +42,9 @@ def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tens
     summary, size, count, path = tape.summaries[key], rounded(hidden.size), len(layers), tape.path
     for name, workspace in summary.workspaces.items():
         tape.keep(name, workspace)
+    if remembered := summary.remembered[0]:
+        saved = summary.remembered[1]
+        tape.attributes += (count * saved, lambda: True), (count * (remembered - saved), lambda: False)
 
     def play(before: int, span: Span, first: int) -> None:
         tape.move_to(_shifted(span.place, first))
@@ -78,7 +82,7 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     start = len(tape.log)
     tape.move_to(outer.path)
     output = block(tape, 0, hidden, mask)
-    forward = tape.span(start)
+    forward, remembered = tape.span(start), tape.remembered()
     saves_mask = mask is not None and any(saved is mask for node in tape.nodes for saved in node.saved)
 
     edge, released_at = output.edge, []
@@ -88,4 +92,4 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     _watch = weakref.ref(edge.grad, lambda _: released_at.append(len(tape.log) - 1))
     start = len(tape.log)
     tape.backward()
-    return Summary(forward, tape.span(start), tape.span(start, *released_at), saves_mask, tape.workspaces)
+    return Summary(forward, tape.span(start), tape.span(start, *released_at), saves_mask, tape.workspaces, remembered)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from memtwin.job import Job, Parallel, Settings
-from memtwin.twin.rules import Rules, rules_for
+from memtwin.twin.load import Experts
+from memtwin.twin.rules import Rules, key_channels, rules_for
 
 ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 
@@ -33,10 +34,16 @@ class Model:
     qkv_width: int
     ffn_width: int
     fc1_width: int
+    gating: int
+    """How many times wider than its output the activation's input is."""
+    fuses_activation: bool
     vocabulary: int
     learned_positions: bool
     rotary_width: int
-    """Channels of a head that RoPE turns; 0 without it."""
+    """Channels of a head that RoPE turns; 0 without it, and with latent attention, which has its own."""
+    key_channels: int
+    value_channels: int
+    experts: Experts | None
 
     @classmethod
     def of(cls, job: Job, context_rank: int) -> Self:
@@ -44,7 +51,9 @@ class Model:
         item, length = ITEM_BYTES[settings.params_dtype], settings.seq_length // parallel.context
         tokens = length * settings.micro_batch_size
         all_groups = (settings.group_query_attention and settings.num_query_groups) or settings.num_attention_heads
-        ffn_width = settings.ffn_hidden_size // parallel.tensor
+        ffn_width, gating = settings.ffn_hidden_size // parallel.tensor, 2 if settings.swiglu else 1
+        latent = settings.multi_latent_attention
+        rotates = settings.position_embedding_type in ("rope", "yarn", "mrope") and not latent
         turned = int(settings.kv_channels * min(settings.rotary_percent, 1))
         return cls(
             settings=settings,
@@ -63,15 +72,25 @@ class Model:
             shares_groups=all_groups < parallel.tensor,
             qkv_width=(settings.num_attention_heads + 2 * all_groups) * settings.kv_channels // parallel.tensor,
             ffn_width=ffn_width,
-            fc1_width=ffn_width * (2 if settings.swiglu else 1),
+            fc1_width=ffn_width * gating,
+            gating=gating,
+            fuses_activation=settings.bias_swiglu_fusion if settings.swiglu else settings.bias_gelu_fusion,
             vocabulary=settings.padded_vocab_size // parallel.tensor,
             learned_positions=settings.position_embedding_type == "learned_absolute",
-            rotary_width=turned + turned % 2 if settings.position_embedding_type in ("rope", "yarn", "mrope") else 0,
+            rotary_width=turned + turned % 2 if rotates else 0,
+            key_channels=key_channels(settings),
+            value_channels=settings.v_head_dim if latent else settings.kv_channels,
+            experts=Experts.of(settings, parallel, item) if settings.num_experts else None,
         )
 
     def wide(self, width: int) -> int:
         """Bytes of an activation with `width` channels for every token."""
         return self.tokens * width * self.item
+
+    @property
+    def context(self) -> int:
+        """Bytes of the attention core's output."""
+        return self.wide(self.heads * self.value_channels)
 
     def recomputes(self, module: str) -> bool:
         settings = self.settings

@@ -32,17 +32,43 @@ def checkpoint(tape: Tape, function: Callable[..., Tensor], *inputs: Tensor | No
     return output
 
 
-def discard_until_backward(tape: Tape, made: Sequence[Any], last_user: Tensor) -> Tensor:
-    """Empty the storages in `made`, and fill them again when the gradient reaches `last_user`."""
-    sizes = [storage.bytes for storage in made]
-    for storage in made:
-        storage.resize(0)
+def checkpoint_without_output(
+    tape: Tape, function: Callable[..., Sequence[Tensor]], *inputs: Tensor
+) -> tuple[Sequence[Tensor], Callable[[Tensor], Tensor]]:
+    """Keep the inputs and not even the outputs, which their users have saved.
+
+    Gives the outputs, and a function to call on the result of their last user. That empties them, and `function`
+    runs again when the gradient reaches that result.
+    """
+    recording, tape.recording = tape.recording, False
+    outputs = function(*inputs)
+    tape.recording = recording
+    path, storages, replay = tape.path, [output.storage for output in outputs], list[Any]()
+
+    def backward(grads: list[Any], _: list[Any]) -> Sequence[Any]:
+        detached, again, nodes = replay
+        replay.clear()
+        for output, grad in zip(again, grads, strict=True):
+            output.edge.grad = grad
+        outer, tape.nodes = tape.nodes, nodes
+        tape.backward()
+        tape.nodes = outer
+        return [tensor.edge.grad for tensor in detached]
 
     def refill(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
-        for storage, size in zip(saved, sizes, strict=True):
-            storage.resize(size)
+        outer, tape.nodes = tape.nodes, []
+        detached = [Tensor(tensor.storage, tensor.size, tensor.strided) for tensor in saved]
+        tape.move_to(path)
+        replay.extend((detached, function(*detached), tape.nodes))
+        tape.nodes = outer
         return grads
 
-    hooked = Tensor(last_user.storage, last_user.size)
-    tape.record((hooked,), (last_user,), made, refill)
-    return hooked
+    def discard(last_result: Tensor) -> Tensor:
+        for storage in storages:
+            storage.resize(0)
+        hooked = Tensor(last_result.storage, last_result.size)
+        tape.record((hooked,), (last_result,), inputs, refill)
+        return hooked
+
+    tape.record(outputs, inputs, inputs, backward)
+    return outputs, discard

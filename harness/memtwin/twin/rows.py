@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from memtwin.profile import ModuleRow
 from memtwin.twin import structure
-from memtwin.twin.chunk import Chunk, micro_batch
+from memtwin.twin.chunk import micro_batch
+from memtwin.twin.layout import Chunk
 from memtwin.twin.model import Model
 from memtwin.twin.tape import Path, Storage, Tape
 
@@ -31,10 +32,13 @@ class _OwnerTape(Tape):
         self.owners[storage] = self.path
         return storage
 
-    def call[T](self, name: str | int, module: Callable[..., T], *args: Any) -> T:
-        start = len(self.log)
-        output = super().call(name, module, *args)
-        self.peaks[dotted((*self.path, name))] = max(accumulate(self.log[start:], initial=0))
+    def remember(self, *storages: Storage) -> None:
+        self.left_over += storages
+
+    def call_at[T](self, path: Path, module: Callable[..., T], *args: Any) -> T:
+        start, name = len(self.log), dotted(path)
+        output = super().call_at(path, module, *args)
+        self.peaks[name] = max(self.peaks.get(name, 0), *accumulate(self.log[start:], initial=0))
         if not self.path:
             for storage, owner in self.owners.items():
                 if owner:
@@ -44,7 +48,7 @@ class _OwnerTape(Tape):
 
 def _chunk_rows(model: Model, chunk: Chunk) -> list[tuple[str, str, int, int, int]]:
     tape = _OwnerTape()
-    micro_batch(tape, model, chunk, None if chunk.is_first else tape.new(model.hidden))
+    micro_batch(tape, model, chunk, None if chunk.is_first else tape.new(model.hidden * chunk.depths_in))
 
     def walk(module: structure.Module, parent: str) -> Iterator[tuple[str, str, int, int, int]]:
         path = f"{parent}.{module.name}".lstrip(".")

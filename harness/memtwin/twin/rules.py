@@ -5,7 +5,7 @@ A Megatron version stands for the container that it is run in: 0.19 goes with TE
 
 from dataclasses import dataclass
 
-from memtwin.job import GPUS, NEWEST_VERSION, Job
+from memtwin.job import GPUS, NEWEST_VERSION, Job, Settings
 from memtwin.job.versions import parse_version
 
 KIB, MIB = 2**10, 2**20
@@ -32,7 +32,7 @@ class Rules:
     cross_entropy_gradient_is_bf16: bool
     """The native fusion casts to bf16 whatever the model's dtype, and autograd casts again."""
     warms_up_what_runs: bool
-    """The warm-up leaves out an activation that is not fused, and takes in the native cross entropy."""
+    """The warm-up runs an activation unfused where the model does, and takes in the native cross entropy."""
     te_cross_entropy_saves_statistics: bool
     """TE keeps two floats and the label per token, and computes the gradient in backward."""
     te_softmax_gradient_in_place: bool
@@ -40,6 +40,16 @@ class Rules:
     """Ring attention keeps two steps' buffers and outputs, where it used to keep those of every step."""
     gathered_attention_has_spare_output: bool
     """All-gather attention allocates its output twice."""
+    te_workspace_comes_first: bool
+    """TE's layers allocate it as they are built."""
+    moe_releases_early: bool
+    """A MoE layer drops the tokens that it received once its experts are done, and its probabilities at its end."""
+    latent_copied_before_projection: bool
+    """Latent attention makes its keys' latent contiguous itself, where TE used to."""
+    mtp_releases_logits: bool
+    """A prediction depth's logits go as soon as its loss is known."""
+    router_gives_indices: bool
+    """TE's fused router hands DeepEP each token's experts, and no mask."""
 
 
 def rules_for(job: Job) -> Rules:
@@ -51,7 +61,7 @@ def rules_for(job: Job) -> Rules:
         te_workspace=32 * MIB + KIB if major >= 9 else 4 * MIB,
         sm_count=gpu.sm_count,
         deterministic_kernels=deterministic,
-        attention_backend=_attention_backend(job, major, deterministic),
+        attention_backend=_attention_backend(job, major, deterministic, pads_heads=version >= (0, 20)),
         attention_releases_inputs_early=version >= (0, 20),
         fused_embedding_gradient=version >= (0, 20),
         embedding_keeps_lookup=version >= (0, 21),
@@ -62,6 +72,11 @@ def rules_for(job: Job) -> Rules:
         te_softmax_gradient_in_place=version < (0, 20),
         ring_merges_as_it_goes=version >= (0, 21),
         gathered_attention_has_spare_output=version >= (0, 21),
+        te_workspace_comes_first=version >= (0, 21),
+        moe_releases_early=version >= (0, 20),
+        latent_copied_before_projection=version >= (0, 21),
+        mtp_releases_logits=version >= (0, 21),
+        router_gives_indices=version >= (0, 20),
     )
 
 
@@ -72,11 +87,20 @@ def _cublas_workspace(job: Job, large: bool) -> int:
     return KIB * sum(size * count for size, count in zip(numbers[::2], numbers[1::2], strict=True))
 
 
-def _attention_backend(job: Job, major: int, deterministic: bool) -> str:
+def _attention_backend(job: Job, major: int, deterministic: bool, pads_heads: bool) -> str:
     settings = job.settings
     if settings.attention_backend in ("fused", "flash", "unfused"):
         return settings.attention_backend
     if settings.params_dtype == "fp32":
         return "unfused"
+    repeatable_dropout = major > 9 and deterministic and settings.attention_dropout
+    if settings.multi_latent_attention and key_channels(settings) != settings.v_head_dim and not pads_heads:
+        # flash-attn 2 needs keys and values of one width, and cuDNN on Ampere heads of up to 128.
+        return "unfused" if repeatable_dropout or (major < 9 and key_channels(settings) > 128) else "fused"
     # TE prefers cuDNN from Hopper on, but on Blackwell cuDNN has no repeatable backward with dropout.
-    return "flash" if major < 9 or (major > 9 and deterministic and settings.attention_dropout) else "fused"
+    return "flash" if major < 9 or repeatable_dropout else "fused"
+
+
+def key_channels(settings: Settings) -> int:
+    latent = settings.qk_head_dim + settings.qk_pos_emb_head_dim
+    return latent if settings.multi_latent_attention else settings.kv_channels

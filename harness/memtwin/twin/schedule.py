@@ -23,8 +23,13 @@ class Passes(NamedTuple):
     """Bytes held between the two, the input included."""
     left_over: int
     """Bytes held from the end of the backward pass to the end of the step."""
-    receives: bool
-    sends: bool
+    receives: int
+    sends: int
+    """Sets of hidden states: none at the model's ends, and more than one behind MTP layers."""
+    remembered: int = 0
+    """Bytes that the chunk's modules keep from their latest forward pass."""
+    also_saved: int = 0
+    """The part of those that is in `in_flight` too."""
 
 
 class Peak(NamedTuple):
@@ -133,7 +138,7 @@ class Interleaved:
             pinned_last = passes == finished - 1
         if finished and not pinned_last:
             latest = current if backward_rest else (current + 1) % count
-            stale += latest < idle_from and chunks[latest].receives and not chunks[latest].left_over
+            stale += chunks[latest].receives * (latest < idle_from and not chunks[latest].left_over)
         # The last send of the steady phase is not waited for until the step ends.
         if self.overlaps and not self.prefetches and 0 < (steady := self.total - self.warm_up) < finished:
             stale += self._is_only_sent(steady - 1, idle_from, behind + backward_size)
@@ -144,10 +149,10 @@ class Interleaved:
         done, _, turn, rest = self._position(passes)
         chunk = self.count - 1 - turn
         is_kept = (chunk >= idle_from and done + rest + 1 == group_end) or (self.pinned or (-1,))[0] == passes
-        return self.chunks[chunk].receives and not self.chunks[chunk].left_over and not is_kept
+        return self.chunks[chunk].receives > 0 and not self.chunks[chunk].left_over and not is_kept
 
     def at(self, moment: int) -> Iterator[Peak]:
-        forward, sends = moment + self.warm_up, False
+        forward, sends = moment + self.warm_up, 0
         steady = moment >= 0 and forward < self.total
         if forward < self.total:
             passes, finished = self.chunks[self._position(forward)[2]], max(moment, 0)

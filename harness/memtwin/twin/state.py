@@ -6,9 +6,10 @@ from math import lcm
 from typing import NamedTuple
 
 from memtwin.twin import structure
-from memtwin.twin.buckets import ParameterList, shard
-from memtwin.twin.chunk import Chunk
+from memtwin.twin.buckets import ParameterList, Run, shard
+from memtwin.twin.layout import Chunk
 from memtwin.twin.model import ITEM_BYTES, Model
+from memtwin.twin.modules.layer import Kind
 from memtwin.twin.structure import Parameter
 from memtwin.twin.tape import rounded
 
@@ -37,6 +38,8 @@ class _Buffers(NamedTuple):
     """Bytes of the parameters as the constructors allocate them."""
     weights: int
     gradients: int
+    build_excess: int
+    """How far building them rises above where it ends."""
     pieces: Counter[Parameter]
     """What this rank's optimizer holds state for."""
 
@@ -48,13 +51,15 @@ def _bytes(pieces: Counter[Parameter], item: int) -> int:
 class Planner:
     """Works out the state of ranks that share a model and a place in their data-parallel group."""
 
-    def __init__(self, model: Model, replica: int) -> None:
+    def __init__(self, model: Model, replica: int, expert_replica: int) -> None:
         settings, parallel = model.settings, model.parallel
         self.model = model
-        self._shards = parallel.data * parallel.context // settings.num_distributed_optimizer_instances
-        self._shard = replica % self._shards
+        instances = settings.num_distributed_optimizer_instances
+        self._groups = [(parallel.data * parallel.context // instances, replica)]
+        if settings.num_experts:
+            self._groups.append((parallel.expert_data // instances, expert_replica))
         self._gradient_item = 4 if settings.accumulate_allreduce_grads_in_fp32 else model.item
-        self._layer = structure.layer(model).all_parameters()[::-1]
+        self._layers: dict[Kind, tuple[Parameter, ...]] = {}
         self._known: dict[tuple[Chunk, int | None], _Buffers] = {}
 
     def state(self, chunks: Chunks, is_first_stage: bool) -> State:
@@ -69,10 +74,9 @@ class Planner:
         for each, number in buffers:
             for piece, count in each.pieces.items():
                 pieces[piece] += count * number
-            # A chunk's buffers are allocated whole before its parameters move in.
             level += number * (each.gradients + each.weights - each.loose_weights)
             gradients += number * each.gradients
-            build = max(build, (level + each.loose_weights * self.model.settings.use_distributed_optimizer, gradients))
+            build = max(build, (level + each.build_excess, gradients))
         weights = level - gradients
         return State(elements, weights, gradients, *self._adam(pieces), self._zero_count(pieces, chunks), *build)
 
@@ -84,25 +88,41 @@ class Planner:
             return elements // settings.ddp_num_buckets
         return settings.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.data * parallel.context)
 
-    def _buffers(self, chunk: Chunk, bucket_size: int | None) -> _Buffers:
-        if (chunk, bucket_size) in self._known:
-            return self._known[chunk, bucket_size]
-        model, settings = self.model, self.model.settings
-        # Buffers are filled in the order of the backward pass.
+    def _parameters(self, chunk: Chunk) -> list[Run]:
+        """In the order of the backward pass, in which buffers are filled."""
+        model = self.model
+        for kind, _ in chunk.runs:
+            if kind not in self._layers:
+                self._layers[kind] = structure.layer(model, kind).all_parameters()[::-1]
         head, tail = (
             [parameter for module in modules for parameter in module.all_parameters()][::-1]
             for modules in (structure.after_layers(model, chunk), structure.before_layers(model, chunk))
         )
-        parameters = ParameterList(head, self._layer, chunk.layers, tail)
-        pieces = parameters.tally(0, parameters.count)
-        padded = elements = sum(piece.elements * count for piece, count in pieces.items())
-        weights = loose = _bytes(pieces, model.item)
-        if settings.use_distributed_optimizer:
-            alignment = lcm(self._shards, 2**16 if settings.ddp_pad_buckets_for_high_nccl_busbw else 128)
-            padded, pieces = shard(parameters, bucket_size, alignment, self._shards, self._shard)
-            weights = rounded(padded * model.item)
-        buffers = _Buffers(elements, loose, weights, rounded(padded * self._gradient_item), pieces)
-        self._known[chunk, bucket_size] = buffers
+        return [(head, 1), *((self._layers[kind], count) for kind, count in chunk.runs[::-1]), (tail, 1)]
+
+    def _buffers(self, chunk: Chunk, bucket_size: int | None) -> _Buffers:
+        if (chunk, bucket_size) in self._known:
+            return self._known[chunk, bucket_size]
+        model, settings, runs = self.model, self.model.settings, self._parameters(chunk)
+        elements = loose = weights = gradients = excess = 0
+        held = Counter[Parameter]()
+        for is_expert, (shards, replica) in enumerate(self._groups):
+            parameters = ParameterList(([each for each in part if each.is_expert == is_expert], n) for part, n in runs)
+            pieces = parameters.tally(0, parameters.count)
+            padded = own_elements = sum(piece.elements * count for piece, count in pieces.items())
+            own_weights = own_loose = _bytes(pieces, model.item)
+            if settings.use_distributed_optimizer:
+                alignment = lcm(shards, 2**16 if settings.ddp_pad_buckets_for_high_nccl_busbw else 128)
+                padded, pieces = shard(parameters, bucket_size, alignment, shards, replica % shards)
+                own_weights = rounded(padded * model.item)
+            own_gradients = rounded(padded * self._gradient_item)
+            # Each group's buffers are allocated whole before its parameters move in.
+            moving = own_loose * settings.use_distributed_optimizer
+            excess = max(excess - (own_gradients + own_weights - own_loose), moving)
+            elements, loose = elements + own_elements, loose + own_loose
+            weights, gradients = weights + own_weights, gradients + own_gradients
+            held.update(pieces)
+        buffers = self._known[chunk, bucket_size] = _Buffers(elements, loose, weights, gradients, excess, held)
         return buffers
 
     def _adam(self, pieces: Counter[Parameter]) -> tuple[int, int, int, int]:
@@ -120,10 +140,11 @@ class Planner:
         scales = len(narrow) * rounded(4) * pieces.total()
         # The step widens a whole group's narrow state to fp32, but has a kernel for two bf16 moments.
         widened = narrow[2:] if moments == ["bf16", "bf16"] else narrow
-        matrices = Counter({piece: count for piece, count in pieces.items() if piece.is_matrix})
-        scratch = len(widened) * _bytes(matrices, 4)
-        if "bf16" in widened:
-            scratch += rounded(2 * max((piece.elements for piece in matrices), default=0))
+        scratch = 0
+        for is_expert in (False, True):
+            group = Counter({each: n for each, n in pieces.items() if each.is_matrix and each.is_expert == is_expert})
+            cast = rounded(2 * max((piece.elements for piece in group), default=0)) * ("bf16" in widened)
+            scratch = max(scratch, len(widened) * _bytes(group, 4) + cast)
         return state + scales, 0, 0, scratch
 
     def _zero_count(self, pieces: Counter[Parameter], chunks: Chunks) -> int:

@@ -4,6 +4,7 @@ A storage is charged when it is made and released with its last Python reference
 forward function gets sharing and lifetimes right by holding its tensors in the variables that the real code uses.
 """
 
+import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
@@ -91,6 +92,8 @@ class Tape:
         self.workspaces: dict[Hashable, int] = {}
         self.left_over: list[Any] = []
         """What outlives the backward pass, until the end of the step."""
+        self.attributes: list[tuple[int, Callable[[], object]]] = []
+        """Bytes that modules keep until their next forward pass, each with a test of whether others hold them too."""
         self._positions = [0]
         self._places: list[Path] = [()]
 
@@ -109,6 +112,14 @@ class Tape:
         """A buffer that the rank allocates once and reuses for good."""
         if size > self.workspaces.get(name, 0):
             self.workspaces[name] = rounded(size)
+
+    def remember(self, *storages: Storage) -> None:
+        """A module stores these on itself. One set exists however many micro-batches are in flight."""
+        self.attributes += [(storage.bytes, weakref.ref(storage)) for storage in storages]
+
+    def remembered(self) -> tuple[int, int]:
+        """Those bytes, and the part of them that is now also saved for backward."""
+        return sum(size for size, _ in self.attributes), sum(size for size, held in self.attributes if held())
 
     def record(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], saves: Sequence[Any], backward: Backward | None
@@ -132,8 +143,12 @@ class Tape:
 
     def call[T](self, name: str | int, module: Callable[..., T], *args: Any) -> T:
         """Run a child module. As in PyTorch, its arguments live until it returns."""
+        return self.call_at((*self.path, name), module, *args)
+
+    def call_at[T](self, path: Path, module: Callable[..., T], *args: Any) -> T:
+        """Run a module that belongs to another."""
         parent = self.path
-        self.move_to((*parent, name))
+        self.move_to(path)
         output = module(self, *args)
         self.move_to(parent)
         return output

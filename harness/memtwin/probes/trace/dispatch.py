@@ -26,6 +26,16 @@ _WITHOUT_EFFECT = {
     # Finds no overflow, so the flag that it would set stays 0.
     aten._amp_foreach_non_finite_check_and_unscale_,
 }
+_COUNT_TOKENS = {aten.copy_, aten.clone, aten.ne, aten.sum}
+_IN_PLACE_IN_BACKWARD = {
+    aten.add.Tensor,
+    aten.index_add.default,
+    aten.index_put.default,
+    aten.masked_scatter.default,
+    aten.scatter.src,
+    aten.scatter_add.default,
+}
+"""Autograd takes the in-place form of these, except under a dispatch mode."""
 _IN_PLACE = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, aten.index_put_, aten._index_put_impl_}
 
 
@@ -85,7 +95,7 @@ class Tracer(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        accumulates = op is aten.add.Tensor and sys._getframe(1).f_code.co_name == "run_backward"
+        accumulates = op in _IN_PLACE_IN_BACKWARD and sys._getframe(1).f_code.co_name == "run_backward"
         self.inside = True
         try:
             if _traits(op).is_view:
@@ -127,6 +137,9 @@ class Tracer(TorchDispatchMode):
         traits = _traits(op)
         if traits.returns_self:
             return args[0]
+        if (counted := self._sized_by(op, args)) is not None:
+            length = int(values.read(counted, self.ledger).sum())
+            return _empty_strided((length,), (1,), dtype=args[0].dtype, device=META)
         if traits.written:
             return op(*args, **kwargs)
         key = (op, _signature(args), _signature(tuple(kwargs.items())))
@@ -138,6 +151,17 @@ class Tracer(TorchDispatchMode):
         if all(type(item) is torch.Tensor and not item.storage_offset() and not item._is_zerotensor() for item in made):
             self._layouts[key] = [(item.shape, item.stride(), item.dtype) for item in made]
         return result
+
+    @staticmethod
+    def _sized_by(op: Any, args: Any) -> Any:
+        """The mask or the counts whose sum is the length of the op's result, for the few ops that have one."""
+        if op is aten.masked_select.default:
+            return args[1]
+        if op is aten.repeat_interleave.Tensor:
+            return args[0]
+        if op is aten.index.Tensor and (index := args[1][0]) is not None and index.dtype == torch.bool:
+            return index if index.shape == args[0].shape else None
+        return None
 
     def _charge(self, tensor: Any) -> None:
         if tensor._is_zerotensor():
@@ -170,8 +194,10 @@ class Tracer(TorchDispatchMode):
         traits, packet = _traits(op), op.overloadpacket
         named = [args[index] if index < len(args) else kwargs.get(name) for index, name in traits.written]
         written = [tensor for tensor in tensors_in(named) if is_meta(tensor)]
-        small = all(tensor.untyped_storage().nbytes() <= values.LARGEST_KNOWN_BYTES for tensor in outputs + written)
-        if small and not traits.is_opaque:
+        if packet is aten.count_nonzero:
+            return values.remember(outputs[0], torch.tensor(args[0].numel()))
+        followed = all(values.can_be_known(tensor, packet in _COUNT_TOKENS) for tensor in outputs + written)
+        if followed and not traits.is_opaque:
             if packet in _CONSTANTS:
                 return values.remember(outputs[0], torch.scalar_tensor(_CONSTANTS[packet]))
             if op is aten.fill_.Scalar:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -52,8 +52,11 @@ def _share_storage(target: Any, source: Any) -> None:
 def install_in_megatron() -> None:
     from megatron.core.fusions import fused_cross_entropy
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import router
     from megatron.training import initialize
 
+    # Its error cannot be known and reads as 1. Every round allocates alike, so one is enough.
+    router.sinkhorn = partial(router.sinkhorn, tol=1)
     vars(sys.modules[random._get_share_storage.__module__])["_get_share_storage"] = always(_share_storage)
     # The warm-up differentiates compiled functions directly. Compiled they save their inputs; eager, every step.
     initialize._warmup_jit_function = torch.no_grad()(initialize._warmup_jit_function)

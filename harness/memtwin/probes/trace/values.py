@@ -36,10 +36,15 @@ def known(tensor: Any) -> Any:
     return _empty(0, dtype=tensor.dtype).set_(allocation.values, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def can_be_known(tensor: Any, routes: bool) -> bool:
+    """Token counts follow from masks and indices of any size, so those are followed where `routes` says so."""
+    return tensor.untyped_storage().nbytes() <= LARGEST_KNOWN_BYTES or (routes and not tensor.is_floating_point())
+
+
 def remember(tensor: Any, contents: Any) -> None:
-    """Set the contents of a tensor, unless it is large, or only a part of a storage whose rest is unknown."""
+    """Set the contents of a tensor, unless it is only a part of a storage whose rest is unknown."""
     allocation = allocation_of(tensor)
-    if allocation is None or allocation.nbytes > LARGEST_KNOWN_BYTES:
+    if allocation is None:
         return
     if allocation.values is None and tensor.numel() * tensor.element_size() == allocation.nbytes:
         allocation.values = torch.UntypedStorage(allocation.nbytes)

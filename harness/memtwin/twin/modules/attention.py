@@ -16,17 +16,19 @@ def self_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None
     query, key, value = projected
     if model.rotary_width:
         query, key = rope(tape, model, query), rope(tape, model, key)
+    context = attend(tape, model, exchange, query, key, value, mask)
+    if model.rules.attention_releases_inputs_early:
+        del projected, query, key, value
+    return tape.call("linear_proj", linear.row, model, context, model.heads * model.settings.kv_channels)
+
+
+def attend(tape: Tape, model: Model, exchange: str, *inputs: Tensor | None) -> Tensor:
+    """The core, on Q, K, V and the mask."""
 
     def core(*inputs: Tensor | None) -> Tensor:
         return tape.call("core_attention", core_attention, model, *inputs, exchange)
 
-    if model.recomputes("core_attn"):
-        context = checkpoint(tape, core, query, key, value, mask)
-    else:
-        context = core(query, key, value, mask)
-    if model.rules.attention_releases_inputs_early:
-        del projected, query, key, value
-    return tape.call("linear_proj", linear.row, model, context, model.heads * model.settings.kv_channels)
+    return checkpoint(tape, core, *inputs) if model.recomputes("core_attn") else core(*inputs)
 
 
 def _query_key_value(tape: Tape, model: Model, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,8 +15,8 @@ class Call(NamedTuple):
     groups: int
 
 
-def _size(model: Model, length: int, heads: int) -> int:
-    return model.batch * length * heads * model.settings.kv_channels * model.item
+def _size(model: Model, length: int, heads: int, channels: int) -> int:
+    return model.batch * length * heads * channels * model.item
 
 
 def _round_up(number: int, multiple: int) -> int:
@@ -25,21 +25,21 @@ def _round_up(number: int, multiple: int) -> int:
 
 def forward(tape: Tape, model: Model, call: Call) -> tuple[Storage, tuple[Storage, Storage]]:
     """The output, then each row's log-sum-exp and the random state."""
-    output = tape.storage(_size(model, call.queries, call.heads))
+    output = tape.storage(_size(model, call.queries, call.heads, model.value_channels))
     return output, (tape.storage(4 * model.batch * call.heads * call.queries), tape.storage(RANDOM_STATE_BYTES))
 
 
 def backward(tape: Tape, model: Model, call: Call) -> list[Storage]:
     """The gradients of Q, K and V."""
-    key_size = _size(model, call.keys, call.groups)
-    grads = [tape.storage(size) for size in (_size(model, call.queries, call.heads), key_size, key_size)]
+    channels = model.key_channels
+    grads = [tape.storage(_size(model, call.queries, call.heads, channels))]
+    grads += [tape.storage(_size(model, call.keys, call.groups, each)) for each in (channels, model.value_channels)]
     if model.rules.attention_backend == "flash":
         row_floats = 4 * model.batch * call.heads * _round_up(call.queries, 128)
-        channels = model.settings.kv_channels
         # Q's gradient is summed in fp32: in one buffer, or repeatably in one per thread block of a head.
         buffers = -(-model.rules.sm_count // (model.batch * call.heads)) if model.rules.deterministic_kernels else 1
         sums = buffers * row_floats * (_round_up(channels, 32) if channels <= 192 else 256)
         # Grouped keys and values first get a gradient for every query head.
-        per_head = _size(model, call.keys, call.heads) if call.heads > call.groups else 0
+        per_head = _size(model, call.keys, call.heads, channels) if call.heads > call.groups else 0
         tape.scratch(row_floats, sums, per_head, per_head)
     return grads

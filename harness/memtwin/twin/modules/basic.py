@@ -21,10 +21,10 @@ def dropout(tape: Tape, model: Model, x: Tensor, probability: float) -> Tensor:
     return tape.op(x.size, x, saves=(tape.storage(x.size // model.item),))
 
 
-def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor) -> Tensor:
+def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, has_bias: bool) -> Tensor:
     settings = model.settings
     if not settings.bias_dropout_fusion:
-        biased = tape.copy(x) if settings.add_bias_linear else x
+        biased = tape.copy(x) if has_bias else x
         dropped = dropout(tape, model, biased, settings.hidden_dropout)
         return tape.op(x.size, residual, dropped, backward=pass_on)
     if not settings.hidden_dropout:
@@ -32,3 +32,7 @@ def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor) -> T
     size = x.size
     mask = tape.storage(size // model.item)
     return tape.op(size, residual, x, saves=(mask,), backward=lambda grads, _: (grads[0], tape.storage(size)))
+
+
+def cast(tape: Tape, x: Tensor, item: int, new_item: int) -> Tensor:
+    return x if item == new_item else tape.op(x.size // item * new_item, x)

@@ -40,8 +40,8 @@ def _ring(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor) -
         random_states.append(random_state)
         if step == 1:
             merged_log_sums = tape.storage(row_floats)
-            output = tape.storage(query_size) if merges else None
-    context = Tensor(output or tape.storage(query_size), query_size)
+            output = tape.storage(model.context) if merges else None
+    context = Tensor(output or tape.storage(model.context), model.context)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         _second_half = tape.storage(row_floats // 2 if model.context_rank < len(calls) - 1 else 0)
@@ -76,18 +76,19 @@ def _all_to_all(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Ten
     call = kernel.Call(model.length * ranks, model.length * ranks, model.heads // ranks, model.groups // ranks)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        _grad = _swap(tape, sizes[0], to_heads=True)
+        _grad = _swap(tape, model.context, to_heads=True)
         _by_heads = kernel.backward(tape, model, call)
         return _swap(tape, *sizes, to_heads=False)
 
     saves = _swap(tape, *sizes, to_heads=True), kernel.forward(tape, model, call)
-    context = Tensor(_swap(tape, sizes[0], to_heads=False)[0], sizes[0])
+    context = Tensor(_swap(tape, model.context, to_heads=False)[0], model.context)
     tape.record((context,), (query, key, value), saves, backward)
     return context
 
 
 def _all_gather(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     ranks, half, query_size, key_size = model.parallel.context, model.length // 2, query.size, key.size
+    pair = key.size, value.size
     # Each of the two pieces sees the keys up to its own end.
     pieces_seen = (model.context_rank + 1, 2 * ranks - model.context_rank)
     calls = [kernel.Call(half, half * seen, model.heads, model.groups) for seen in pieces_seen]
@@ -95,9 +96,9 @@ def _all_gather(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Ten
     copies = model.rules.attention_backend == "flash" and model.batch > 1
 
     def in_order() -> list[Storage]:
-        gathered = [tape.storage(key_size * ranks) for _ in range(2)]
-        for index in range(2):
-            gathered[index] = tape.storage(key_size * ranks)
+        gathered = [tape.storage(size * ranks) for size in pair]
+        for index, size in enumerate(pair):
+            gathered[index] = tape.storage(size * ranks)
         return gathered
 
     def cut(parts: dict[str, Storage], seen: int, *extra: str) -> None:
@@ -110,7 +111,7 @@ def _all_gather(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Ten
                 parts[name] = tape.storage(query_size // 2)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        query_grad, summed = tape.storage(query_size), [tape.storage(key_size * ranks) for _ in range(2)]
+        query_grad, summed = tape.storage(query_size), [tape.storage(size * ranks) for size in pair]
         _gathered, parts, grads = in_order(), {}, []  # type: ignore[var-annotated]
         for call, seen in zip(calls, pieces_seen, strict=True):
             cut(parts, seen, "output", "grad")
@@ -118,15 +119,15 @@ def _all_gather(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Ten
         if copies:
             grads[0][1:] = [tape.storage(key_size // 2 * pieces_seen[0]) for _ in range(2)]
             _sequence_first = [tape.storage(key_size // 2 * pieces_seen[1]) for _ in range(2)]
-        for size in (key_size * ranks, key_size):
-            for index in range(2):
-                summed[index] = tape.storage(size)
+        for times in (ranks, 1):
+            for index, size in enumerate(pair):
+                summed[index] = tape.storage(size * times)
         return query_grad, *summed
 
     saved_pair = [tape.storage(key_size) for _ in range(2)] if copies else (key, value)
     _gathered, parts = in_order(), dict[str, Storage]()
-    context = tape.new(query_size)
-    _spare = tape.storage(query_size if model.rules.gathered_attention_has_spare_output else 0)
+    context = tape.new(model.context)
+    _spare = tape.storage(model.context if model.rules.gathered_attention_has_spare_output else 0)
     results = []
     for call, seen in zip(calls, pieces_seen, strict=True):
         cut(parts, seen)

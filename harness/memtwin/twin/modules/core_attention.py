@@ -1,6 +1,7 @@
 """The attention core: TE's choice of backend, and the two backends that are one kernel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from memtwin.twin.model import Model
@@ -19,6 +20,8 @@ def core_attention(
         query, key, value = map(tape.contiguous, (query, key, value))
     if model.rules.attention_backend == "unfused":
         return tape.call("unfused_attention", unfused_attention.te, model, query, key, value, mask)
+    if model.rules.attention_backend == "flash" and model.key_channels != model.value_channels:
+        return _padded_flash(tape, model, query, key, value, exchange)
     if model.rules.attention_backend == "flash":
         return tape.call("flash_attention", _flash, model, query, key, value, exchange)
     return tape.call("fused_attention", _fused, model, query, key, value, exchange)
@@ -40,6 +43,15 @@ def _flash(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, 
     return tape.copy(context) if model.batch > 1 else context
 
 
+def _padded_flash(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
+    """flash-attn 2 needs keys and values of one width, so TE pads the narrower and trims the output."""
+    widest = max(model.key_channels, model.value_channels)
+    padded = replace(model, key_channels=widest, value_channels=widest)
+    query, key, value = (x if x.size == padded.context else tape.op(padded.context, x) for x in (query, key, value))
+    context = tape.call("flash_attention", _flash, padded, query, key, value, exchange)
+    return context if context.size == model.context else tape.op(model.context, context)
+
+
 def _transpose_together(tape: Tape, *inputs: Tensor) -> Sequence[Tensor]:
     size = inputs[0].size
     storage = tape.storage(3 * size)
@@ -59,6 +71,6 @@ def _attend(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor,
         return attention_kernel.backward(tape, model, call)
 
     storage, statistics = attention_kernel.forward(tape, model, call)
-    context = Tensor(storage, query.size)
+    context = Tensor(storage, model.context)
     tape.record((context,), (query, key, value), (query, key, value, storage, statistics), backward)
     return context

@@ -53,6 +53,15 @@ def _words(tape: Tape, model: Model, tokens: Tensor, *tied: Tensor) -> Tensor:
     return tape.op(model.hidden, x)
 
 
+def fuses_gradient(model: Model) -> bool:
+    settings = model.settings
+    return (
+        model.rules.fused_embedding_gradient
+        and settings.gradient_accumulation_fusion
+        and not settings.deterministic_mode
+    )
+
+
 def _table_gradient(tape: Tape, model: Model, tied: bool) -> Sequence[Any]:
     settings = model.settings
     table = model.vocabulary * settings.hidden_size * model.item
@@ -60,7 +69,7 @@ def _table_gradient(tape: Tape, model: Model, tied: bool) -> Sequence[Any]:
         # Plain indexing: zeros, then a copy of them with the rows added.
         _zeros = tape.storage(table)
         return (tape.storage(table),)
-    if not (model.rules.fused_embedding_gradient and settings.gradient_accumulation_fusion and not tied):
+    if tied or not fuses_gradient(model):
         return (tape.storage(table),)
     if model.tokens in FUSED_GRADIENT_TOKENS and settings.params_dtype != "fp16":
         transposed = model.batch > 1 and model.parallel.tensor == 1

@@ -1,43 +1,60 @@
 """One transformer layer."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from memtwin.twin.model import Model
 from memtwin.twin.modules.attention import self_attention
-from memtwin.twin.modules.basic import bias_dropout_add, norm, norm_statistics
+from memtwin.twin.modules.basic import bias_dropout_add, norm
+from memtwin.twin.modules.latent_attention import latent_attention
 from memtwin.twin.modules.mlp import mlp
-from memtwin.twin.recompute import checkpoint, discard_until_backward
+from memtwin.twin.modules.moe import moe
+from memtwin.twin.recompute import checkpoint, checkpoint_without_output
 from memtwin.twin.tape import Tape, Tensor
 
 
-def layer(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, exchange: str) -> Tensor:
+class Kind(NamedTuple):
+    """All that tells one layer of a model from another."""
+
+    exchange: str
+    """How its context-parallel ranks share keys and values."""
+    is_sparse: bool
+
+
+def separate_norms(model: Model, kind: Kind) -> tuple[bool, bool]:
+    """Whether attention and the feed-forward block have a norm module. TE's first linear layer can hold it."""
+    return model.settings.multi_latent_attention or not model.uses_te, kind.is_sparse or not model.uses_te
+
+
+def layer(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, kind: Kind) -> Tensor:
     def attend(x: Tensor) -> Tensor:
-        return tape.call("self_attention", self_attention, model, x, mask, exchange)
+        module = latent_attention if model.settings.multi_latent_attention else self_attention
+        return tape.call("self_attention", module, model, x, mask, kind.exchange)
 
     def feed_forward(x: Tensor) -> Tensor:
-        return tape.call("mlp", mlp, model, x)
+        return tape.call("mlp", moe if kind.is_sparse else mlp, model, x)
 
     def recomputed_feed_forward(x: Tensor) -> Tensor:
         return checkpoint(tape, feed_forward, x)
 
-    hidden = _residual_block(tape, model, "input_layernorm", attend, hidden)
-    second = recomputed_feed_forward if model.recomputes("mlp") else feed_forward
-    return _residual_block(tape, model, "pre_mlp_layernorm", second, hidden)
+    biased, (first_norm, second_norm) = model.settings.add_bias_linear, separate_norms(model, kind)
+    hidden = _residual_block(tape, model, "input_layernorm" * first_norm, attend, hidden, biased)
+    second = recomputed_feed_forward if model.recomputes("mlp") and not kind.is_sparse else feed_forward
+    return _residual_block(
+        tape, model, "pre_mlp_layernorm" * second_norm, second, hidden, biased and not kind.is_sparse
+    )
 
 
-def _residual_block(tape: Tape, model: Model, norm_name: str, block: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    if model.uses_te:
-        # The norm is part of the block's first linear layer.
-        return bias_dropout_add(tape, model, block(x), x)
+def _residual_block(
+    tape: Tape, model: Model, norm_name: str, block: Callable[[Tensor], Tensor], x: Tensor, has_bias: bool
+) -> Tensor:
+    def normalize(x: Tensor) -> tuple[Tensor]:
+        return (tape.call(norm_name, norm, model, x, model.settings.hidden_size),)
+
+    if not norm_name:
+        return bias_dropout_add(tape, model, block(x), x, has_bias)
     if not model.recomputes("layernorm"):
-        normed = tape.call(norm_name, norm, model, x, model.settings.hidden_size)
-        return bias_dropout_add(tape, model, block(normed), x)
-    normed, statistics = tape.call(norm_name, _forgetful_norm, model, x)
-    return bias_dropout_add(tape, model, discard_until_backward(tape, [normed.storage, *statistics], block(normed)), x)
-
-
-def _forgetful_norm(tape: Tape, model: Model, x: Tensor) -> tuple[Tensor, list[object]]:
-    statistics = norm_statistics(tape, model, x.size, model.settings.hidden_size)
-    normed = tape.new(x.size)
-    tape.record((normed,), (x,), (x, statistics, normed.storage), None)
-    return normed, list(statistics)
+        (normed,) = normalize(x)
+        return bias_dropout_add(tape, model, block(normed), x, has_bias)
+    outputs, discard = checkpoint_without_output(tape, normalize, x)
+    return bias_dropout_add(tape, model, discard(block(outputs[0])), x, has_bias)

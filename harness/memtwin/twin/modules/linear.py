@@ -20,52 +20,77 @@ def weight_gradient(tape: Tape, model: Model, rows: int, columns: int) -> Storag
     return tape.storage(rows * columns * model.item)
 
 
-def _gathered(tape: Tape, model: Model) -> Storage | None:
-    return tape.storage(model.full_hidden) if model.parallel.sequence else None
+def _gathered(tape: Tape, model: Model, size: int) -> Storage | None:
+    """Every tensor rank's tokens, where each has `size` bytes of them."""
+    return tape.storage(size * model.parallel.tensor) if model.parallel.sequence else None
 
 
-def _scattered(tape: Tape, model: Model, full: Storage) -> Storage:
-    return tape.storage(model.hidden) if model.parallel.sequence else full
+def _input_gradient(tape: Tape, model: Model, size: int) -> tuple[Storage | None, Storage]:
+    """The gradient for all tokens, and then this rank's sum of it."""
+    return _gathered(tape, model, size), tape.storage(size)
 
 
-def te_norm_column(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
+def te_norm_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int) -> Tensor:
     """`TELayerNormColumnParallelLinear`. It saves its share of the norm's output and gathers it again in backward."""
     tape.keep("te", model.rules.te_workspace)
-    statistics = norm_statistics(tape, model, x.size, model.settings.hidden_size)
-    normed = tape.storage(x.size)
-    _all_tokens = _gathered(tape, model)
+    x = tape.contiguous(x)
+    size, statistics = x.size, norm_statistics(tape, model, x.size, channels)
+    normed = tape.storage(size)
+    _all_tokens = _gathered(tape, model, size)
 
     def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
-        all_tokens = _gathered(tape, model)
-        full_grad = tape.storage(model.full_hidden)
-        _normed_grad = _scattered(tape, model, full_grad)
-        weight_grad = weight_gradient(tape, model, width, model.settings.hidden_size)
+        all_tokens = _gathered(tape, model, size)
+        _normed_grad = _input_gradient(tape, model, size)
+        weight_grad = weight_gradient(tape, model, width, channels)
         del saved[0], all_tokens
-        return tape.storage(model.hidden), weight_grad
+        return tape.storage(size), weight_grad
 
     return tape.op(model.wide(width), x, saves=(normed, x, statistics), backward=backward)
 
 
+def te_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int) -> Tensor:
+    x = tape.contiguous(x)
+    size = x.size
+    _all_tokens = _gathered(tape, model, size)
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        _all_tokens, grads = _gathered(tape, model, size), _input_gradient(tape, model, size)
+        return grads[1], weight_gradient(tape, model, width, channels)
+
+    return tape.op(model.wide(width), x, saves=(x,), backward=backward)
+
+
 def te_row(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
     def backward(*_: list[Any]) -> Sequence[Any]:
-        _all_tokens = _gathered(tape, model)
+        _all_tokens = _gathered(tape, model, model.hidden)
         return tape.storage(model.wide(width)), weight_gradient(tape, model, model.settings.hidden_size, width)
 
-    _partial_sums = _gathered(tape, model)
+    tape.keep("te", model.rules.te_workspace)
+    _partial_sums = _gathered(tape, model, model.hidden)
     return tape.op(model.hidden, x, saves=(x,), backward=backward)
+
+
+def plain(tape: Tape, model: Model, x: Tensor, channels: int, width: int, matrices: int = 1) -> Tensor:
+    """A layer that talks to no other rank. With several `matrices`, each takes some of the rows."""
+    size = x.size
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        return tape.storage(size), *(weight_gradient(tape, model, width, channels) for _ in range(matrices))
+
+    return tape.op(size // channels * width, x, saves=(x,), backward=backward)
 
 
 def local_column(tape: Tape, model: Model, x: Tensor, width: int, adds_bias: bool, *tied: Tensor) -> Tensor:
     """`ColumnParallelLinear`. The gradient of a `tied` weight waits for that of its other use."""
     use_cublas(tape, model)
+    size, channels = x.size, model.settings.hidden_size * x.size // model.hidden
     if model.parallel.sequence:
-        tape.keep("global buffer", model.full_hidden)
+        tape.keep("global buffer", size * model.parallel.tensor)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        full_grad = tape.storage(model.full_hidden)
-        grad = _scattered(tape, model, full_grad)
+        _all_tokens, grad = _input_gradient(tape, model, size)
         # Nothing can be added in place to the shared placeholder; an empty storage has the same effect.
-        return grad, weight_gradient(tape, model, width, model.settings.hidden_size) or placeholder
+        return grad, weight_gradient(tape, model, width, channels) or placeholder
 
     placeholder = tape.storage(0)
     product = tape.op(model.wide(width), x, *tied, saves=(x,), backward=backward)
@@ -82,7 +107,14 @@ def local_row(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
 
 def column(tape: Tape, model: Model, x: Tensor, width: int, adds_bias: bool) -> Tensor:
     """The first linear layer of a block. TE's holds the block's norm too."""
-    return te_norm_column(tape, model, x, width) if model.uses_te else local_column(tape, model, x, width, adds_bias)
+    if model.uses_te:
+        return te_norm_column(tape, model, x, model.settings.hidden_size, width)
+    return local_column(tape, model, x, width, adds_bias)
+
+
+def bare_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int) -> Tensor:
+    """One without norm or bias."""
+    return te_column(tape, model, x, channels, width) if model.uses_te else local_column(tape, model, x, width, False)
 
 
 def row(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:

@@ -6,15 +6,18 @@ from memtwin.twin.tape import Tape, Tensor
 
 
 def mlp(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
-    settings = model.settings
     x = tape.call("linear_fc1", linear.column, model, hidden, model.fc1_width, False)
-    if settings.bias_swiglu_fusion if settings.swiglu else settings.bias_gelu_fusion:
-        x = tape.op(model.wide(model.ffn_width), x, saves=(x,))
-    else:
-        if settings.add_bias_linear:
-            x = tape.copy(x)
-        x = (swiglu if settings.swiglu else squared_relu if settings.squared_relu else gelu)(tape, x)
+    if model.settings.add_bias_linear and not model.fuses_activation:
+        x = tape.copy(x)
+    x = activation(tape, model, x)
     return tape.call("linear_fc2", linear.row, model, x, model.ffn_width)
+
+
+def activation(tape: Tape, model: Model, x: Tensor) -> Tensor:
+    settings = model.settings
+    if model.fuses_activation:
+        return tape.op(x.size // model.gating, x, saves=(x,))
+    return (swiglu if settings.swiglu else squared_relu if settings.squared_relu else gelu)(tape, x)
 
 
 def gelu(tape: Tape, x: Tensor) -> Tensor:

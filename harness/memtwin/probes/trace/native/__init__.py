@@ -10,12 +10,12 @@ from types import ModuleType
 from typing import Any
 
 from memtwin.probes.trace.dispatch import Tracer
-from memtwin.probes.trace.native import apex, flash_attn
+from memtwin.probes.trace.native import apex, deep_ep, flash_attn
 from memtwin.probes.trace.native.extension import Extension
 
 
 def install(tracer: Tracer) -> None:
-    for name, members in (apex.modules(tracer) | flash_attn.modules()).items():
+    for name, members in (apex.modules(tracer) | flash_attn.modules() | deep_ep.modules()).items():
         _add_module(name, members)
     # TE picks its attention backend by the versions that it finds installed.
     version = importlib.metadata.version

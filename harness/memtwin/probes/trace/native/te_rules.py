@@ -20,7 +20,7 @@ TE_VERSION = tuple(int(part) for part in version("transformer-engine").split("."
 _DTYPES = {"kFloat32": torch.float32, "kFloat16": torch.float16, "kBFloat16": torch.bfloat16}
 _IN_PLACE = (
     "multi_tensor_adam multi_tensor_adam_param_remainder multi_tensor_adam_fp8 multi_tensor_scale "
-    "multi_tensor_scale_tensor multi_tensor_sgd"
+    "multi_tensor_scale_tensor multi_tensor_sgd fused_topk_with_score_function_bwd fused_score_for_moe_aux_loss_bwd"
 )
 
 RULES: dict[str, Callable[..., Any]] = dict.fromkeys(_IN_PLACE.split(), nothing) | {
@@ -96,6 +96,34 @@ def generic_gemm(
     return out, bias_grad, None, extra_output
 
 
+@rule()
+def te_general_grouped_gemm(*arguments: Any) -> Any:
+    """Its caller has allocated the outputs and the biases' gradients."""
+    return arguments[7]
+
+
+@rule()
+def fused_topk_with_score_function_fwd(logits: Any, *arguments: Any) -> Any:
+    indices = arguments[8] if len(arguments) > 8 else None
+    choices = torch.empty_like(logits, dtype=torch.bool) if indices is None else indices
+    return torch.empty_like(logits), choices, torch.empty_like(logits, dtype=torch.float32)
+
+
+@rule()
+def fused_score_for_moe_aux_loss_fwd(logits: Any, **_: Any) -> Any:
+    return [torch.empty_like(logits, dtype=dtype) for dtype in (torch.float32, torch.bool, torch.float32)]
+
+
+@rule("fused_moe_aux_loss_fwd", "fused_moe_aux_loss_fwd_graph_safe")
+def _aux_loss(probs: Any, **_: Any) -> Any:
+    return probs.new_empty(()), probs.new_empty(2, dtype=torch.float32)
+
+
+@rule()
+def fused_moe_aux_loss_bwd(grad_aux_loss: Any, num_rows: int, num_cols: int, **_: Any) -> Any:
+    return grad_aux_loss.new_empty((num_rows, num_cols))
+
+
 _SOFTMAXES = [f"scaled_{mask}softmax" for mask in ("", "masked_", "upper_triang_masked_", "aligned_causal_masked_")]
 
 
@@ -118,14 +146,19 @@ def multi_tensor_l2norm(chunk_size: int, flag: Any, tensors: Any, per_tensor: bo
 
 @rule()
 def get_fused_attn_backend(*arguments: Any) -> Any:
-    """cuDNN takes what TE's Python has let through, except repeatable gradients with dropout on Blackwell."""
+    """cuDNN takes what TE's Python lets through, but not heads over 128 wide on Ampere, nor on Blackwell repeatable
+    gradients with dropout.
+    """
     backends = sys.modules["transformer_engine_torch"].NVTE_Fused_Attn_Backend
     bundled = len(arguments) == 1
     if bundled:
         dropout, deterministic = arguments[0].dropout, arguments[0].deterministic
+        width = arguments[0].head_dim_qk
     else:
-        dropout, deterministic = next(item for item in arguments if type(item) is float), arguments[-1]
-    refused = deterministic and dropout and torch.cuda.get_device_capability() >= (10, 0)
+        position = [type(item) for item in arguments].index(float)
+        dropout, width, deterministic = arguments[position], arguments[position + 5], arguments[-1]
+    major = torch.cuda.get_device_capability()[0]
+    refused = (major > 9 and deterministic and dropout) or (major < 9 and width > 128)
     backend = backends.NVTE_No_Backend if refused else backends.NVTE_F16_arbitrary_seqlen
     return (backend, "") if bundled else backend
 

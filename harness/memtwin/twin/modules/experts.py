@@ -1,0 +1,153 @@
+"""The routed experts, grouped or one after another, and the shared expert."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from memtwin.twin.load import Experts
+from memtwin.twin.model import Model
+from memtwin.twin.modules import linear
+from memtwin.twin.modules.basic import cast
+from memtwin.twin.modules.mlp import activation
+from memtwin.twin.recompute import checkpoint_without_output
+from memtwin.twin.tape import Tape, Tensor, pass_on, rounded
+
+GROUPED_GEMM_STREAMS = 4
+
+
+def is_grouped(model: Model) -> bool:
+    return model.settings.moe_grouped_gemm and model.uses_te
+
+
+def routed_experts(tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Tensor) -> Tensor:
+    if is_grouped(model):
+        return _grouped(tape, model, experts, rows, probs)
+    if experts.local == 1:
+        return tape.call("local_experts.0", _expert, model, experts, rows, probs)
+    shares = [[Tensor(x.storage, x.size // experts.rows * load) for load in experts.loads] for x in (rows, probs)]
+    for parts, whole in zip(shares, (rows, probs), strict=True):
+        tape.record(parts, (whole,), (), None)
+    outputs = [
+        tape.call(f"local_experts.{index}", _expert, model, experts, *share)
+        for index, share in enumerate(zip(*shares, strict=True))
+    ]
+    return tape.op(rows.size, *outputs, backward=lambda grads, _: grads * experts.local)
+
+
+def _grouped(tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Tensor) -> Tensor:
+    tape.keep("grouped GEMM", GROUPED_GEMM_STREAMS * rounded(model.rules.te_workspace))
+    channels, activate = model.settings.hidden_size, partial(_weighted_activation, tape, model, experts)
+    x = tape.call("linear_fc1", linear.plain, model, rows, channels, experts.width * model.gating, experts.local)
+    if model.recomputes("moe_act"):
+        activated, discard = checkpoint_without_output(tape, activate, x, probs)
+    else:
+        activated, discard = activate(x, probs), None
+    output = tape.call("linear_fc2", linear.plain, model, *activated, experts.width, channels, experts.local)
+    output = discard(output) if discard else output
+    if not model.settings.add_bias_linear:
+        return output
+    # Each expert's bias is weighted by the probabilities, in their dtype.
+    item = _product_item(model, probs, output, channels)
+    sums = tape.op(output.size // model.item * item, output)
+    return cast(tape, tape.copy(sums), item, model.item)
+
+
+def _expert(tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Tensor) -> Tensor:
+    channels, has_bias = model.settings.hidden_size, model.settings.add_bias_linear
+    x = tape.call("linear_fc1", linear.plain, model, rows, channels, experts.width * model.gating)
+    x = tape.copy(x) if has_bias else x
+    (x,) = _weighted_activation(tape, model, experts, x, probs)
+    output = tape.call("linear_fc2", linear.plain, model, x, experts.width, channels)
+    if has_bias:
+        tape.scratch(output.size // model.item * _product_item(model, probs, output, channels))
+    return output
+
+
+def _product_item(model: Model, probs: Tensor, rows: Tensor, channels: int) -> int:
+    """Bytes of an element of `rows * probs`. DeepEP and HybridEP make the probabilities fp32."""
+    return max(model.item, probs.size * channels * model.item // max(rows.size, 1))
+
+
+def _weighted_activation(tape: Tape, model: Model, experts: Experts, x: Tensor, probs: Tensor) -> Sequence[Tensor]:
+    if model.fuses_activation:
+        return (tape.op(x.size // model.gating, x, probs, saves=(x, probs)),)
+    x = activation(tape, model, x)
+    size, probs_size, item = x.size, probs.size, _product_item(model, probs, x, experts.width)
+    product = size // model.item * item
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        # Both factors first get a gradient of the product's shape and dtype.
+        _for_probs, grad = tape.storage(product), tape.storage(product)
+        return grad if product == size else tape.storage(size), tape.storage(probs_size)
+
+    return (cast(tape, tape.op(product, x, probs, saves=(x, probs), backward=backward), item, model.item),)
+
+
+def shared_width(model: Model) -> int:
+    return (model.settings.moe_shared_expert_intermediate_size or 0) // model.parallel.tensor
+
+
+def shared_expert(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
+    width = shared_width(model)
+    x = tape.call("linear_fc1", linear.bare_column, model, hidden, model.settings.hidden_size, width * model.gating)
+    x = activation(tape, model, x)
+    output = tape.call("linear_fc2", linear.row, model, x, width)
+    return _gated(tape, output, _gate(tape, model, hidden))
+
+
+def _gate(tape: Tape, model: Model, hidden: Tensor) -> Tensor | None:
+    if not model.settings.moe_shared_expert_gate:
+        return None
+    linear.use_cublas(tape, model)
+    return tape.op(hidden.size // model.settings.hidden_size, hidden, saves=(hidden,))
+
+
+def _gated(tape: Tape, output: Tensor, gate: Tensor | None) -> Tensor:
+    if not gate:
+        return output
+    size, gate_size = output.size, gate.size
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        _for_gate = tape.storage(size)
+        return tape.storage(size), tape.storage(gate_size)
+
+    return tape.op(size, output, gate, saves=(output, gate), backward=backward)
+
+
+class OverlappedSharedExpert:
+    """The shared expert in the steps that a dispatcher runs between its own. Without overlap they do nothing."""
+
+    def __init__(self, tape: Tape, model: Model) -> None:
+        self._tape, self._model = tape, model
+        self._width = shared_width(model) * model.settings.moe_shared_expert_overlap
+        self._held: list[Tensor] = []
+        self._score: Tensor | None = None
+
+    def gather(self, hidden: Tensor) -> None:
+        tape, model = self._tape, self._model
+        if self._width:
+            self._score = _gate(tape, model, hidden)
+            if self._score:
+                tape.keep("cublas on the shared expert's stream", 2 * model.rules.cublas_workspace)
+            self._held = [tape.op(model.full_hidden, hidden) if model.parallel.sequence else hidden]
+
+    def first_half(self) -> None:
+        tape, model = self._tape, self._model
+        if self._width:
+            sizes = model.settings.hidden_size, self._width * model.gating
+            x = tape.call("shared_experts.linear_fc1", linear.plain, model, self._held.pop(), *sizes)
+            self._held = [activation(tape, model, x)]
+
+    def second_half(self) -> None:
+        tape, model = self._tape, self._model
+        if self._width:
+            sizes = self._width, model.settings.hidden_size
+            x = tape.call("shared_experts.linear_fc2", linear.plain, model, self._held.pop(), *sizes)
+            self._held = [tape.op(model.hidden, x) if model.parallel.sequence else x]
+
+    def add_to(self, output: Tensor) -> Tensor:
+        if not self._width:
+            return output
+        total = Tensor(output.storage, output.size)
+        self._tape.record((total,), (output, _gated(self._tape, self._held.pop(), self._score)), (), pass_on)
+        return total
