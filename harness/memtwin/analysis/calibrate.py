@@ -33,13 +33,13 @@ def _calibration(cases: Sequence[CaseRecord]) -> Calibration:
     for figure, fit in sorted(fit_all(cases).items()):
         before = after = None
         if fit.cases < MIN_CASES:
-            verdict = "too few cases"
+            verdict = "too few"
         else:
             samples = [(case.model, case.ratios[figure]) for case in cases if figure in case.ratios]
             before = fmean(abs(1 / ratio - 1) for _, ratio in samples)
             after = fmean(_held_out_errors(samples))
             helps = after <= (1 - MIN_GAIN) * before and not fit.low <= 1 <= fit.high
-            verdict = "not needed" if before < MIN_ERROR else "proposed" if helps else "does not help"
+            verdict = "unneeded" if before < MIN_ERROR else "proposed" if helps else "no help"
         module_type, quantity = figure
         suspect = abs(fit.factor - 1) > DEFECT
         factors.append(Factor(module_type or None, quantity, *fit, before, after, verdict, suspect))

@@ -7,10 +7,8 @@ from math import comb
 from statistics import median
 from typing import NamedTuple
 
+from memtwin.analysis.figures import Figure
 from memtwin.analysis.records import CaseRecord
-
-Figure = tuple[str, str]
-"""A module type, or WHOLE_RANK, and a quantity."""
 
 
 class Fit(NamedTuple):

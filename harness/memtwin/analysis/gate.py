@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from memtwin.analysis.baseline import read_baseline
 from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES, Check
-from memtwin.analysis.factors import Figure
+from memtwin.analysis.figures import WHOLE_RANK, Figure
 from memtwin.analysis.history import History
-from memtwin.analysis.records import WHOLE_RANK, CaseRecord, RunRecord, Setup
+from memtwin.analysis.records import CaseRecord, RunRecord, Setup
 from memtwin.errors import InputError
 
 REAL, TWIN, BOTH = "real model", "twin", "both"
@@ -163,18 +163,12 @@ def _moves(old: CaseRecord, new: CaseRecord) -> Moves:
     """The figures that changed, on either side, by more than the threshold and the slack."""
     assert new.setup
     limit, moves = threshold(new.setup.evidence), defaultdict(list)
-    if old.figures == new.figures:
-        return {}
-    # A module type may come or go. A total or a rank that one run lacks is unknown there, not zero.
-    ranks = {key[0] for key in old.figures} & {key[0] for key in new.figures}
-    for key in old.figures | new.figures:
-        before, after = old.figures.get(key, (0, 0)), new.figures.get(key, (0, 0))
-        twin, real = abs(after[0] - before[0]), abs(after[1] - before[1])
-        twin_moved = twin > SLACK_BYTES and twin > limit * before[0]
-        real_moved = real > SLACK_BYTES and real > limit * before[1]
-        if (twin_moved or real_moved) and key[0] in ranks and (key[1] or (any(before) and any(after))):
-            side = BOTH if twin_moved and real_moved else TWIN if twin_moved else REAL
-            moves[key[1:]].append(Move(key[0], before, after, side))
+    for key, old_twin, old_real, new_twin, new_real in old.figures.beside(new.figures):
+        twin = old_twin != new_twin and limit * old_twin < abs(new_twin - old_twin) > SLACK_BYTES
+        real = old_real != new_real and limit * old_real < abs(new_real - old_real) > SLACK_BYTES
+        if twin or real:
+            side = BOTH if twin and real else TWIN if twin else REAL
+            moves[key[1:]].append(Move(key[0], (old_twin, old_real), (new_twin, new_real), side))
     return dict(moves)
 
 
@@ -198,24 +192,19 @@ def _case_findings(case: CaseRecord, moves: Moves, accepted: CaseRecord | None) 
 
 def _drifts(pairs: Sequence[_Pair], limit: float) -> Iterator[Finding]:
     """Each factor is fitted on the same cases in both runs, so that a new case cannot pass for drift."""
-    if all(pair.old.figures == pair.new.figures for pair in pairs):
-        return
-    samples = defaultdict(list)
-    for pair in pairs:
-        earlier = pair.old.ratios
-        for figure, ratio in pair.new.ratios.items():
-            if figure in earlier:
-                samples[figure].append((earlier[figure], ratio, pair))
-    for figure, rows in samples.items():
-        before, after = median(row[0] for row in rows), median(row[1] for row in rows)
-        if abs(after / before - 1) > limit:
-            # Sides that each move by less than counts are rounding, whatever they do to a small figure's ratio.
-            moved = [row for row in rows if figure in row[2].moves]
-            if moved:
-                pair = max(moved, key=lambda row: abs(row[1] / row[0] - 1))[2]
-                yield Finding(
-                    "drift", True, pair.new.name, *figure, _largest(pair.moves[figure]), None, (before, after)
-                )
+    for figure in dict.fromkeys(figure for pair in pairs for figure in pair.moves):
+        fitted = [pair for pair in pairs if figure in pair.old.ratios and figure in pair.new.ratios]
+        shifts = [
+            (abs(pair.new.ratios[figure] / pair.old.ratios[figure] - 1), pair.new.name, _largest(pair.moves[figure]))
+            for pair in fitted
+            if figure in pair.moves
+        ]
+        if shifts:
+            before = median(pair.old.ratios[figure] for pair in fitted)
+            after = median(pair.new.ratios[figure] for pair in fitted)
+            if abs(after / before - 1) > limit:
+                _, case, move = max(shifts)
+                yield Finding("drift", True, case, *figure, move=move, factors=(before, after))
 
 
 def _largest(moves: Iterable[Move]) -> Move:
@@ -235,6 +224,7 @@ def _unlikeness(old: CaseRecord | None, new: CaseRecord) -> str:
 
 
 def _gravity(finding: Finding) -> tuple[bool, int, bool, float]:
-    """A forward peak includes the module's children, so it comes after the figures that name the culprit itself."""
-    size = abs(finding.check.error or 0) if finding.check else finding.move.size if finding.move else 0
-    return not finding.fails, KINDS.index(finding.kind), finding.quantity == "forward_peak_bytes", -size
+    """The largest change by share comes first: that is the module at fault, ahead of the totals that include it."""
+    move, check = finding.move, finding.check
+    share = abs(check.error or 0) if check else move.size / max(*move.before, 1) if move else 0
+    return not finding.fails, KINDS.index(finding.kind), finding.quantity == "forward_peak_bytes", -share

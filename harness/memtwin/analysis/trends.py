@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from memtwin.analysis.factors import Figure, Fit, fit_all
+from memtwin.analysis.factors import Fit, fit_all
+from memtwin.analysis.figures import Figure
 from memtwin.analysis.gate import Verdict, judge, precedes
 from memtwin.analysis.history import History
 from memtwin.analysis.records import RunRecord, Setup

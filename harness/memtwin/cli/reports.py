@@ -1,11 +1,16 @@
 """`memtwin gate`, `calibrate` and `dashboard`: the commands that read the history."""
 
+import gc
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from memtwin.errors import InputError
+
+if TYPE_CHECKING:
+    from memtwin.analysis.history import History
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -25,6 +30,15 @@ def warn(warnings: Iterable[str]) -> None:
         click.secho(f"Warning: {warning}", err=True, fg="yellow")
 
 
+def _history(reports: Path) -> "History":
+    from memtwin.analysis.history import History
+
+    # A year of runs is millions of short-lived figures without a cycle. Searching them for one doubles the time.
+    gc.disable()
+    click.get_current_context().call_on_close(gc.enable)
+    return History(reports)
+
+
 @click.command()
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
 @reports_option
@@ -38,12 +52,11 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     """
     from memtwin.analysis import baseline as baselines
     from memtwin.analysis import gate as gating
-    from memtwin.analysis.history import History
     from memtwin.analysis.storage import write_text
     from memtwin.report import markdown, terminal, text
     from memtwin.report.gate import describe_run, gate_report, junit
 
-    history = History(reports)
+    history = _history(reports)
     if accept:
         if patterns:
             raise click.UsageError("--accept takes the whole run, so it takes no CASE.")
@@ -71,11 +84,10 @@ def calibrate(reports: Path, out: Path | None) -> None:
     """Fit factors of measured over estimated memory, for `estimate --calibration`."""
     from memtwin.analysis import calibrate as fitting
     from memtwin.analysis.calibration import write_calibrations
-    from memtwin.analysis.history import History
     from memtwin.report import terminal
     from memtwin.report.calibration import calibration_report
 
-    history = History(reports)
+    history = _history(reports)
     history.newest()
     calibrations = fitting.calibrate(reversed(history))
     warn(history.damaged)
@@ -94,11 +106,10 @@ def calibrate(reports: Path, out: Path | None) -> None:
 def dashboard(reports: Path, baseline: Path | None, out: Path | None) -> None:
     """Write the history as one HTML page that works offline."""
     from memtwin.analysis.gate import accepted_runs
-    from memtwin.analysis.history import History
     from memtwin.analysis.storage import write_text
     from memtwin.report import dashboard as page
 
-    history = History(reports)
+    history = _history(reports)
     out = out or reports / "dashboard.html"
     write_text(out, page.dashboard(history, accepted_runs(history, baseline)))
     warn(history.damaged)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from memtwin.analysis.calibration import RANK_QUANTITIES, Calibrated, Calibration, Factor
+from memtwin.analysis.calibration import MODULE_QUANTITIES, RANK_QUANTITIES, Calibrated, Calibration, Factor
 from memtwin.report import text
 from memtwin.report.text import UNKNOWN, Block, Table, figure
 
@@ -12,32 +12,34 @@ def calibration_report(calibrations: Sequence[Calibration]) -> Iterator[Block]:
     newest = {(each.system, each.evidence, each.gpu): each for each in reversed(calibrations)}
     for calibration in sorted(newest.values(), key=calibrations.index):
         yield _origin(calibration)
-        shown = [factor for factor in calibration.factors if not factor.module_type or _notable(factor)]
-        rows = [
-            {
-                "Figure": figure(factor.module_type, factor.quantity),
-                "Factor": f"{factor.factor:.4f}",
-                "Interval": f"{factor.low:.4f}-{factor.high:.4f}",
-                "Cases": str(factor.cases),
-                "Error before": _error(factor.error_before),
-                "Error after": _error(factor.error_after),
-                "Verdict": factor.verdict + (", PROBABLE DEFECT" if factor.probable_defect else ""),
-            }
-            for factor in shown
-        ]
-        rest = len(calibration.factors) - len(shown)
-        note = f"Left out: {text.plural(rest, 'factor')} of module types, within 0.01% of 1." if rest else ""
-        if rows:
-            yield Table(f"Measured over estimated, for {calibration.system}", rows, ["Figure", "Verdict"], note)
+        for quantity in (None, *MODULE_QUANTITIES):
+            factors = [each for each in calibration.factors if (each.module_type and each.quantity) == quantity]
+            rows = [_row(factor) for factor in factors if not quantity or _notable(factor)]
+            if rows:
+                title = f"Measured over estimated: {figure(None, quantity or 'the whole rank')}"
+                yield Table(title, rows, ["Of", "Verdict"])
     factors = [factor for calibration in newest.values() for factor in calibration.factors]
+    if suspects := [f"{figure(f.module_type, f.quantity)} {f.factor:.3f}" for f in factors if f.probable_defect]:
+        yield f"PROBABLE DEFECT, since a sound twin is not this far off: {', '.join(dict.fromkeys(suspects))}."
     older = len(calibrations) - len(newest)
     yield (
-        "A factor is the median over cases, with its 95% interval (the range, below 6 cases). Errors are mean sizes on "
-        f"cases left out of the fit. Of {text.plural(len(factors), 'factor')}, "
-        f"{sum(factor.proposed for factor in factors)} proposed and "
-        f"{sum(factor.probable_defect for factor in factors)} flagged as a probable defect."
+        f"Of {text.plural(len(factors), 'factor')}, {sum(factor.proposed for factor in factors)} proposed. A factor is "
+        "the median over cases, and its 95% interval lies within the given distance. The errors, before and after it, "
+        "are mean sizes on cases left out of the fit. Module types within 0.01% of 1 are not shown."
         + (f" The file also holds {text.plural(older, 'calibration')} for other versions." if older else "")
     )
+
+
+def _row(factor: Factor) -> dict[str, str]:
+    return {
+        "Of": factor.module_type or figure(None, factor.quantity),
+        "Factor": f"{factor.factor:.4f}",
+        "Within": f"{max(factor.high - factor.factor, factor.factor - factor.low):.4f}",
+        "Cases": str(factor.cases),
+        "Before": _error(factor.error_before),
+        "After": _error(factor.error_after),
+        "Verdict": factor.verdict,
+    }
 
 
 def calibrated_report(calibrated: Calibrated) -> Iterator[Block]:
@@ -73,4 +75,4 @@ def _notable(factor: Factor) -> bool:
 
 
 def _error(error: float | None) -> str:
-    return UNKNOWN if error is None else f"{error:.3%}"
+    return UNKNOWN if error is None else f"{error:.2%}"

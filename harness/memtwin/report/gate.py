@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
-from memtwin.analysis.gate import BOTH, Finding, Move, Verdict
+from memtwin.analysis.gate import BOTH, TWIN, Finding, Move, Verdict
 from memtwin.analysis.records import RunRecord
 from memtwin.report import text
 from memtwin.report.text import UNKNOWN, Block, Table, figure
@@ -125,16 +125,19 @@ def detail(finding: Finding) -> str:
         )
         parts += [f"most in {check.module}"] if check.module else []
     if finding.move:
-        parts += _sides(finding.move)
+        parts.append(_sides(finding.move))
     place = finding.check or finding.move
     return (f"rank {place.rank}: " if place else "") + "; ".join(parts)
 
 
-def _sides(move: Move) -> Iterator[str]:
-    for index, name, moved in ((1, "measured", "real model"), (0, "twin", "twin")):
-        old, new = move.before[index], move.after[index]
-        if move.side in (moved, BOTH):
-            yield f"{name} {text.size(old)} → {text.size(new)}" + (f" ({new / old - 1:+.2%})" if old else "")
+def _sides(move: Move) -> str:
+    twin, real = (
+        f"{text.size(old)} → {text.size(new)}" + (f" ({new / old - 1:+.2%})" if old else "")
+        for old, new in zip(move.before, move.after, strict=True)
+    )
+    if move.side == BOTH:
+        return f"measured {real}; " + ("the twin alike" if twin == real else f"twin {twin}")
+    return f"twin {twin}" if move.side == TWIN else f"measured {real}"
 
 
 def junit(verdict: Verdict) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 
 from memtwin.analysis.calibration import RANK_QUANTITIES
 from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES
+from memtwin.analysis.figures import WHOLE_RANK
 from memtwin.analysis.gate import BOTH, REAL, TWIN, Finding, Verdict, alike, counterparts
 from memtwin.analysis.history import History
-from memtwin.analysis.records import WHOLE_RANK, CaseRecord, RunRecord, Setup
+from memtwin.analysis.records import CaseRecord, RunRecord, Setup
 from memtwin.analysis.trends import MODEL_RUNS, Scope, Step, steps
 from memtwin.analysis.validate import CaseResult
 from memtwin.profile import RankProfile
@@ -87,6 +88,7 @@ def _finding(group: Sequence[Finding]) -> Data:
         "fails": first.fails,
         "label": gate.label(first),
         "name": text.figure(first.module_type, first.quantity),
+        "quantity": first.quantity if first.module_type else None,
         "side": gate.side(first),
         "case": first.case,
         "others": len(group) - 1,

@@ -32,7 +32,7 @@ function drawHeat() {
   const swatch = (colour) => `background: ${colour}`;
   const scale = (shades) => `background: linear-gradient(90deg, ${shades}); width: 44px`;
   fill(byId("heat-maps"), !maps.length ? h("p.empty", {}, "No compared case matches the filters.") : [maps, legend([
-    [swatch(SHADES.equal), `within ${size(data.slack)}`],
+    [swatch(SHADES.equal), `within ${data.slack / 1024} KiB`],
     [scale(SHADES.over), "twin too high"],
     [scale(SHADES.under), "twin too low (below 0.1%, below 1%, more)"],
     [`border: 2px solid #18212f`, "past tolerance"],
@@ -67,7 +67,7 @@ function heatCell(sample) {
   const figure = amount > 999 ? ">999" : amount.toFixed(amount < 10 ? 1 : 0);
   const title = sampleLines(sample).join("\n");
   const style = `background: ${colour}; color: ${level === 2 ? "#fff" : "inherit"}`;
-  return h(`button.${sample.fails ? "fails" : ""}`, { style, title, "aria-label": title, onclick: () => openCase(sample.case, sample.rank) },
+  return h(`button.${sample.fails ? "fails" : ""}`, { style, title, "aria-label": title, onclick: () => openCase(sample.case, sample.rank, sample.quantity) },
     sample.notable && level > 0 && `${figure}%`);
 }
 

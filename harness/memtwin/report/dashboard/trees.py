@@ -14,57 +14,58 @@ class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
 
 
+Sides = tuple[int | None, ...]
+
+
 class _Branch(NamedTuple):
     """A module and all below it. Equal branches fold."""
 
     type: str
-    parameters: tuple[int | None, ...]
-    kept: tuple[int | None, ...]
-    forward_peak: tuple[int | None, ...]
+    kept: Sides
+    forward_peak: Sides
+    parameters: Sides
     children: tuple[tuple[str, "_Branch"], ...]
 
 
 def module_tree(sides: Sequence[Sequence[ModuleRow] | None]) -> list[list[Any]]:
-    """Rows of [depth, name, type, parameters, kept bytes, forward peak], top down, children included.
+    """Rows of [depth, name, type, kept bytes, forward peak, parameters], top down, children included.
 
-    `sides` are the twin's and the real model's modules, then the baseline's two. Parameters and forward peaks are
-    listed for the first two and kept bytes for all, with None where a side lacks the module.
+    Each figure is a list with a value for each of `sides`, None where that side lacks the module. The first two sides
+    are the twin and the real model.
     """
-    chunks: dict[int, _Node] = {}
     nodes: dict[tuple[int, str], _Node] = {}
-
-    def node(chunk: int, path: str) -> _Node:
-        if (chunk, path) not in nodes:
-            nodes[chunk, path] = new = _Node([None] * len(sides))
-            if path:
-                parent, _, name = path.rpartition(".")
-                node(chunk, parent).children[name] = new
-            else:
-                chunks[chunk] = new
-        return nodes[chunk, path]
 
     for side, rows in enumerate(sides):
         for row in rows or ():
-            node(row.chunk, row.path).rows[side] = row
+            _node(nodes, row.chunk, row.path, len(sides)).rows[side] = row
+    chunks = {chunk: node for (chunk, path), node in nodes.items() if not path}
     roots = _folded([(str(chunk), _branch(root)) for chunk, root in sorted(chunks.items())])
     return [row for name, root in roots for row in _rows(0, f"chunk {name}" if len(chunks) > 1 else "model", root)]
+
+
+def _node(nodes: dict[tuple[int, str], _Node], chunk: int, path: str, sides: int) -> _Node:
+    if (chunk, path) not in nodes:
+        nodes[chunk, path] = _Node([None] * sides)
+        if path:
+            parent, _, name = path.rpartition(".")
+            _node(nodes, chunk, parent, sides).children[name] = nodes[chunk, path]
+    return nodes[chunk, path]
 
 
 def _branch(node: _Node) -> _Branch:
     children = [(name, _branch(child)) for name, child in node.children.items()]
 
-    def total(own: int | None, below: list[int | None]) -> int | None:
-        known = [value for value in (own, *below) if value is not None]
-        return sum(known) if known else None
+    def totals(own: list[int | None], below: list[Sides]) -> Sides:
+        if not below:
+            return tuple(own)
+        sides = ([value for value in side if value is not None] for side in zip(own, *below, strict=True))
+        return tuple(sum(side) if side else None for side in sides)
 
-    sides = list(enumerate(node.rows))
     return _Branch(
         next((row.type for row in node.rows if row), ""),
-        tuple(
-            total(row.parameters if row else None, [c.parameters[side] for _, c in children]) for side, row in sides[:2]
-        ),
-        tuple(total(row.activation_bytes if row else None, [c.kept[side] for _, c in children]) for side, row in sides),
-        tuple(row.forward_peak_bytes if row else None for row in node.rows[:2]),
+        totals([row.activation_bytes if row else None for row in node.rows], [child.kept for _, child in children]),
+        tuple(row.forward_peak_bytes if row else None for row in node.rows),
+        totals([row.parameters if row else None for row in node.rows], [child.parameters for _, child in children]),
         _folded([(name, child) for name, child in children if _says_something(child)]),
     )
 
@@ -84,6 +85,6 @@ def _folded(children: Sequence[tuple[str, _Branch]]) -> tuple[tuple[str, _Branch
 
 
 def _rows(depth: int, name: str, branch: _Branch) -> Iterator[list[Any]]:
-    yield [depth, name, branch.type, branch.parameters, branch.kept, branch.forward_peak]
+    yield [depth, name, branch.type, branch.kept, branch.forward_peak, branch.parameters]
     for child in branch.children:
         yield from _rows(depth + 1, *child)

@@ -47,7 +47,7 @@ function drawTrends() {
   const rows = figures.map((each) => pickRow(each === figure, () => choose("figure")(each.key),
     h("td", {}, each.type || "Whole rank", h("span.sub", {}, quantityName(each.quantity))),
     h("td", {}, sparkline(each.points)),
-    h(`td.num.${each.last.regressed ? "off" : ""}`, {}, each.last.factor.toFixed(4),
+    h("td.num", {}, each.last.regressed && h("span.off", { title: "regressed in the latest run" }, "◆ "), each.last.factor.toFixed(4),
       h("span.sub", {}, plural(each.last.cases, "case")))));
   fill(byId("trend-list"), table("table", ["Figure", "Trend", "Latest>"], rows));
   fill(byId("trend-title"), figure && [

@@ -1,0 +1,88 @@
+"""A year of nightly runs of 200 cases through the gate and the dashboard. docs/dashboard.md has today's figures.
+
+The history is synthetic: the built-in cases at several batch sizes, with the twin's figures standing in for measured
+ones. Every measured figure jitters every night, so that no run can be passed over as equal to the one before.
+"""
+
+import itertools
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import pytest
+
+from memtwin import estimate
+from memtwin.analysis import history
+from memtwin.analysis.validate import Run, compare_stored
+from memtwin.cases import find_cases
+
+NIGHTS, CASES = 365, 200
+
+
+def one_night():
+    megatron = [case for case in find_cases() if "SYSTEM" not in case.config]
+    for repeat, case in itertools.islice(itertools.product(range(1, CASES), megatron), CASES):
+        flags = {"--global-batch-size": str(repeat * case.job().settings.global_batch_size)}
+        config = {**case.config, "MODEL_ARGS": case.config["MODEL_ARGS"] | flags}
+        case = replace(case, name=f"{case.name}-x{repeat}", config=config)
+        yield compare_stored(case, replace(estimate(case.job(gpu="h100")), evidence="cuda"))
+
+
+def remeasured(case, night, jitter):
+    """MLPs grow by 1% every 100 nights, and torch has a release every 30."""
+
+    measured = [
+        round(size * (1 + jitter.uniform(0, 0.002) + 0.01 * (night // 100) * name.endswith(" MLP")))
+        for name, size in zip(case["figures"], case["estimated"], strict=True)
+    ]
+    return case | {"measured": measured, "versions": case["versions"] | {"torch": f"2.{night // 30}.0"}}
+
+
+@pytest.fixture(scope="module")
+def year(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("year")
+    template = history.add(scratch, Run("cuda", list(one_night())))
+    with ZipFile(template) as source, ZipFile(scratch / "profiles.zip", "w", ZIP_DEFLATED) as profiles:
+        header, cases = (json.loads(source.read(name)) for name in ("run.json", "cases.json"))
+        for name in (name for name in source.namelist() if name.startswith("profiles/")):
+            profiles.writestr(name, source.read(name))
+    template.unlink()
+    jitter = random.Random(0)
+    for night in range(NIGHTS):
+        started = datetime(2001, 1, 1, tzinfo=UTC) + timedelta(days=night)
+        path = shutil.copy(scratch / "profiles.zip", scratch / "history" / f"{night}.zip")
+        with ZipFile(path, "a", ZIP_DEFLATED) as archive:
+            archive.writestr("run.json", json.dumps(header | {"started": started.isoformat()}))
+            archive.writestr("cases.json", json.dumps([remeasured(case, night, jitter) for case in cases]))
+    yield scratch
+    shutil.rmtree(scratch / "history")
+
+
+def memtwin(*arguments):
+    """Runs a command in a new process, and gives what that process used."""
+    process = subprocess.Popen([sys.executable, "-m", "memtwin", *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = status
+    assert status == 0
+    return usage
+
+
+def test_a_year_is_gated_and_rendered(benchmark, year):
+    def nightly():
+        return [memtwin(command, "--reports", year) for command in ("gate", "dashboard")]
+
+    usages = benchmark.pedantic(nightly, rounds=1)
+    used = benchmark.extra_info
+    used["cpu_seconds"] = sum(usage.ru_utime + usage.ru_stime for usage in usages)
+    used["memory_bytes"] = 1024 * max(usage.ru_maxrss for usage in usages)
+    used["page_bytes"] = (year / "dashboard.html").stat().st_size
+    print(used)
+    assert used["cpu_seconds"] < 20
+    assert used["memory_bytes"] < 1.5e9
+    assert used["page_bytes"] < 15e6
