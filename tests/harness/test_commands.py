@@ -79,8 +79,8 @@ def test_estimate_prints_stages_and_parts_within_80_columns(run_cli, sides, case
         "0 0 3.0K 6.00 8.00 10.00 25% backward",
         "0 0 1.00 2.00 3.00 4.00 0.00",
         "0 0 decoder.layers.2.mlp",
-        "30.00 GiB below the GPU's 40.00 GiB",
-        "allocated memory only",
+        "Allocated at the peak 10.00 10.00",
+        "h100 (40.00 GiB): fits.",
         "layers.0-2 (x3)",
     ):
         assert expected in words(result.stdout)

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from memtwin.cli.fit import fit
 from memtwin.cli.profile import estimate, measure
 from memtwin.cli.reports import calibrate, dashboard, gate
 from memtwin.cli.validate import recompare, validate
@@ -12,6 +13,7 @@ from memtwin.errors import MemtwinError
 _COMMANDS = [
     estimate,
     measure,
+    fit,
     validate,
     recompare,
     gate,

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from memtwin.job.argv import Flags
 
@@ -37,13 +37,13 @@ def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
 def filling_batch(given: Flags, world_size: int | None) -> Flags:
     """Megatron's own default is a single micro-batch, which would hide what a full pipeline holds."""
     pipeline = number(given, "--pipeline-model-parallel-size")
-    if "--global-batch-size" in given or pipeline == 1:
+    if pipeline == 1:
         return {}
     data = max(1, (world_size or 1) // math.prod(number(given, name) for name in _MODEL_PARALLEL))
     return {"--global-batch-size": (str(2 * pipeline * number(given, "--micro-batch-size") * data),)}
 
 
-def number(given: Flags, name: str, default: int = 1) -> int:
+def number(given: Mapping[str, Sequence[str]], name: str, default: int = 1) -> int:
     """A flag's count, or the default. What is no count is left to the flag's own parser to refuse."""
     text = "".join(given.get(name, ()))
     return int(text) if re.fullmatch(r"0*[1-9][0-9]{0,14}", text) else default

@@ -75,19 +75,6 @@ def load_job(
     )
 
 
-def vary(job: Job, flags: Sequence[str]) -> Job:
-    """The job with further flags, checked anew. `--flag null` takes one away."""
-    return load_job(
-        Description(list(job.flags.items()), job.env),
-        flags=flags,
-        world_size=job.world_size,
-        gpu=job.gpu,
-        gpu_memory=job.gpu_memory_bytes / 2**30,
-        megatron_version=job.megatron_version,
-        environ={},
-    )
-
-
 def merge_flags(description: Description, own: Sequence[Written], world_size: int | None, warnings: list[str]) -> Flags:
     """The source's flags under the user's own, and what is assumed where the source is only a model."""
     given, names = collect([*description.flags, *own], warnings), mentioned(own)
@@ -103,7 +90,8 @@ def merge_flags(description: Description, own: Sequence[Written], world_size: in
     if lacking:
         raise InputError("\n".join(f"{reason}. {_supply(flags)}" for reason, flags in lacking.items()))
     if description.kind == "shape":
-        assumed = assume_training(given, names) | filling_batch(given, world_size)
+        assumed = assume_training(given, names)
+        assumed |= {} if "--global-batch-size" in names else filling_batch(given, world_size)
         given |= assumed
         if assumed:
             words = " ".join(join_argv(assumed))

@@ -11,10 +11,7 @@ from memtwin.systems import AnyJob
 
 
 def profile_report(job: AnyJob, profile: Profile) -> Iterator[Block]:
-    # A CUDA probe runs on the GPU at hand, whichever the job names.
-    other_gpu = GPUS.get(profile.gpu)
-    capacity = job.gpu_memory_bytes if profile.gpu == job.gpu else other_gpu.memory_bytes if other_gpu else None
-    fullest = max(profile.ranks, key=lambda rank: rank.peak_bytes or 0)
+    capacity, fullest = _capacity(job, profile), _fullest(profile)
     unit_name, unit = ("GiB", GIB) if (fullest.peak_bytes or GIB) >= GIB else ("MiB", MIB)
 
     about = describe_job(job, profile) if isinstance(job, Job) else job.describe(profile)
@@ -51,7 +48,20 @@ def profile_report(job: AnyJob, profile: Profile) -> Iterator[Block]:
         lines = [{"MiB": text.in_unit(line.bytes, MIB), "Allocated by": line.line} for line in fullest.peak_lines]
         yield Table(f"The source lines that hold the most at the peak of rank {fullest.rank}", lines, ["Allocated by"])
 
-    yield "\n".join(_verdict(profile, fullest, capacity))
+
+def plain_verdict(job: AnyJob, profile: Profile) -> str:
+    """The allocated peak against the capacity, for a profile that gets no band."""
+    return "\n".join(_verdict(profile, _fullest(profile), _capacity(job, profile)))
+
+
+def _capacity(job: AnyJob, profile: Profile) -> int | None:
+    # A CUDA probe runs on the GPU at hand, whichever the job names.
+    other_gpu = GPUS.get(profile.gpu)
+    return job.gpu_memory_bytes if profile.gpu == job.gpu else other_gpu.memory_bytes if other_gpu else None
+
+
+def _fullest(profile: Profile) -> RankProfile:
+    return max(profile.ranks, key=lambda rank: rank.peak_bytes or 0)
 
 
 def _place(rank: RankProfile) -> dict[str, str]:
@@ -89,6 +99,11 @@ def _verdict(profile: Profile, fullest: RankProfile, capacity: int | None) -> It
         yield f"{line}: {text.size(peak - capacity)} above the GPU's {text.size(capacity)}."
         resident_too = any((rank.resident_bytes or 0) > capacity for rank in profile.ranks)
         yield "It does not fit" + (": the resident state alone is too large." if resident_too else ".")
-    yield "This is allocated memory only. The allocator's cache, the CUDA context and NCCL need room on top of it."
+    if reserved := max(rank.reserved_peak_bytes or 0 for rank in profile.ranks):
+        modelled = ", by a model of the allocator" * (profile.evidence == "trace")
+        yield f"With its cache, the allocator reserved up to {text.size(reserved)}{modelled}."
+        yield "The CUDA context and NCCL need room on top of that."
+    else:
+        yield "This is allocated memory only. The allocator's cache, the CUDA context and NCCL need room on top of it."
     if profile.unmodelled and profile.evidence == "twin":
         yield f"NOT MODELLED, so the figures may be wrong: {' '.join(profile.unmodelled)}"

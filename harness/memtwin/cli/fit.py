@@ -1,0 +1,44 @@
+"""`memtwin fit`: a model and a cluster in, the layouts that fit out."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from memtwin.cli import options
+from memtwin.job.source import read_source
+from memtwin.profile import SCHEMA
+
+
+@click.command(cls=options.JobCommand)
+@options.source_argument
+@options.world_size_option(required=True)
+@options.gpu_option()
+@options.gpu_memory_option
+@options.megatron_options
+@options.json_option
+def fit(source: Path | None, flags: Sequence[str], vocab_size: int | None, as_json: bool, **cluster: Any) -> None:
+    """List the parallel layouts in which a model fits, as flags to paste.
+
+    Searches TP, PP, interleaving, CP, EP, expert TP, micro-batch size and recompute. JOB is as for `estimate`.
+    Those that FLAGS set are kept, and so are those in a model_config.yaml or a pasted command.
+    """
+    from memtwin.analysis.search import search
+
+    options.require_job(source, flags)
+    outcome = search(read_source(source), options.with_vocabulary(flags, vocab_size), **cluster)
+    options.warn(outcome.warnings)
+    job = outcome.nearest.job
+    if as_json:
+        answer = {"schema": SCHEMA, "system": "megatron", "evidence": "twin", "gpu": job.gpu}
+        answer |= {"world_size": job.world_size, "layouts": [found.to_dict() for found in outcome.layouts]}
+        answer |= {} if outcome.layouts else {"nearest": outcome.nearest.to_dict()}
+        click.echo(json.dumps(answer | {"unmodelled": list(job.unmodelled)}))
+        return
+    from memtwin.report import terminal
+    from memtwin.report.verdict import flag_lines, search_report
+
+    terminal.show(search_report(outcome))
+    click.echo("\n" + "\n".join(flag_lines(outcome)))

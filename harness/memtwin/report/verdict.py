@@ -1,0 +1,127 @@
+"""The end of an estimate: whether the job fits, and what would help. Also the report of `memtwin fit`."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from memtwin.analysis.layouts import Change
+from memtwin.analysis.savings import Saving
+from memtwin.analysis.verdict import DOES_NOT_FIT, FITS, TIGHT, Band, Verdict, uses_expandable_segments
+from memtwin.job import Job
+from memtwin.job.argv import join_argv
+from memtwin.report import text
+from memtwin.report.text import GIB, Block, Table
+
+if TYPE_CHECKING:
+    from memtwin.analysis.search import Found, Outcome
+
+_FAILURES = {
+    "resident state": "even before any activations, the resident state alone is too large",
+    "step 1": "it runs out of memory in step 1",
+    "step 2": "it passes step 1 and runs out of memory in step 2",
+}
+ORDER = (
+    "In order of least recompute, then smallest pipeline bubble in steps of 5%, then least model parallelism. "
+    "This is no claim about throughput."
+)
+
+
+def verdict_report(job: Job, verdict: Verdict, savings: Sequence[Saving]) -> Iterator[Block]:
+    need = verdict.fullest
+    rows = {
+        "Allocated at the peak": Band(need.allocated, need.allocated),
+        "Reserved: that, with the allocator's cache": need.reserved,
+        "Outside the allocator: driver, CUDA, NCCL": need.outside,
+        "Needed in all": need.total,
+        "Capacity": Band(verdict.capacity, verdict.capacity),
+    }
+    yield Table(
+        f"The fullest GPU (rank {need.rank}), in GiB",
+        [{"": name, "From": _gib(band.low), "To": _gib(band.high)} for name, band in rows.items()],
+        left=[""],
+    )
+    if savings:
+        changes = [
+            {"Saves GiB": _gib(saving.bytes), "Then": saving.verdict, "Change": _change(saving.change)}
+            for saving in savings
+        ]
+        yield Table("The single changes that lower the highest peak most", changes, left=["Then", "Change"])
+    yield "\n".join(_closing(job, verdict))
+
+
+def _closing(job: Job, verdict: Verdict) -> Iterator[str]:
+    answer = verdict.as_modelled
+    highest = max(verdict.needs, key=lambda need: need.allocated)
+    yield f"The highest peak is {text.size(highest.allocated)} allocated, on rank {highest.rank}."
+    if len({job.parallel.stage_of(need.rank) for need in verdict.needs}) < job.parallel.pipeline:
+        yield "The verdict is on the chosen ranks only: another pipeline stage may need more."
+    if answer == TIGHT and not uses_expandable_segments(job):
+        yield "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True keeps the allocator's cache small."
+    if answer != FITS:
+        yield "`memtwin fit` searches the layouts for one with room."
+    least, most = verdict.headroom
+    detail = {
+        FITS: f"{_gib(least)} to {_gib(most)} GiB of headroom",
+        TIGHT: f"between {_gib(most)} GiB of headroom and {_gib(-least)} GiB too little",
+        DOES_NOT_FIT: f"{_FAILURES.get(verdict.fails_in or '')}; {_gib(-most)} to {_gib(-least)} GiB too little",
+    }[answer]
+    gpu = f"{job.gpu} ({text.size(verdict.capacity)})"
+    if verdict.unmodelled:
+        yield f"NOT MODELLED, so the figures may be wrong: {' '.join(verdict.unmodelled)}"
+        yield f"Verdict for {gpu}: unsure. Without those flags: {detail}."
+    else:
+        yield f"Verdict for {gpu}: {answer}. {detail[0].upper()}{detail[1:]}."
+
+
+def search_report(outcome: "Outcome") -> Iterator[Block]:
+    job = outcome.nearest.job
+    settings = job.settings
+    head = [
+        text.evidence("twin"),
+        f"{text.plural(settings.num_layers, 'layer')} on {job.world_size:,} x {job.gpu} "
+        f"({text.size(job.gpu_memory_bytes)}); a global batch of {settings.global_batch_size:,} x "
+        f"{settings.seq_length:,} tokens.",
+    ]
+    if outcome.kept:
+        head.append(f"Kept as given: {shlex.join(join_argv(outcome.kept))}. Add `-- FLAG null` to search one of them.")
+    if job.unmodelled:
+        head.append(f"UNSURE: these flags are not modelled, so the figures may be wrong: {' '.join(job.unmodelled)}")
+    yield "\n".join(head)
+    if not outcome.layouts:
+        lacking = _gib(-outcome.nearest.verdict.headroom.high)
+        yield f"No layout fits. The nearest that was tried has {lacking} GiB too little:"
+        return
+    fit = outcome.layouts[0].verdict.as_modelled == FITS
+    title = "Layouts that fit" if fit else "No layout fits for certain. These are tight"
+    rows = [{"": str(number), **_row(found)} for number, found in enumerate(outcome.layouts, 1)]
+    yield Table(f"{title}, with memory in GiB", rows, left=["Recompute"], note=ORDER)
+
+
+def flag_lines(outcome: "Outcome") -> Iterator[str]:
+    """To be printed unwrapped, so that each can be pasted."""
+    shown = outcome.layouts or [outcome.nearest]
+    if removed := dict.fromkeys(name for found in shown for name in found.change.remove):
+        yield f"First take these out of the job: {' '.join(removed)}"
+    for number, found in enumerate(shown, 1):
+        yield f"# {number}\n" * bool(outcome.layouts) + shlex.join(found.change.flags)
+
+
+def _row(found: "Found") -> dict[str, str]:
+    parallel, settings = found.job.parallel, found.job.settings
+    sizes = {"TP": parallel.tensor, "PP": parallel.pipeline, "VP": parallel.virtual, "CP": parallel.context}
+    sizes |= dict(zip(("EP", "ETP"), found.expert_sizes or (), strict=False))
+    sizes |= {"DP": parallel.data, "Micro batch": settings.micro_batch_size}
+    return {name: str(size) for name, size in sizes.items()} | {
+        "Recompute": settings.recompute_granularity or "none",
+        "Bubble": f"{found.bubble:.0%}",
+        "Peak": _gib(max(need.allocated for need in found.verdict.needs)),
+        "Least headroom": _gib(found.verdict.headroom.low),
+    }
+
+
+def _change(change: Change) -> str:
+    return "; ".join(filter(None, [" ".join(change.flags), " ".join(["remove", *change.remove]) * bool(change.remove)]))
+
+
+def _gib(size: int) -> str:
+    return text.in_unit(size, GIB)
