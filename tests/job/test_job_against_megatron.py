@@ -20,7 +20,8 @@ from memtwin.job.versions import parse_version
 
 pytestmark = pytest.mark.probe
 
-SEEDS = range(1000)
+SEEDS = range(1500)
+OWN_SETTINGS = ("mtp_stage", "expert_imbalance")
 SMALL = "--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --max-position-embeddings 32"
 SMALL += " --micro-batch-size 1 --vocab-size 1000 --bf16"
 
@@ -31,6 +32,9 @@ REFUSED_LATER = re.compile(
     "|^--num-distributed-optimizer-instances|^--transformer-impl local cannot|^The query, key and value"
     "|uniform needs --recompute-num-layers 1|^--num-attention-heads .* --num-query-groups"
     "|^--use-precision-aware-optimizer needs --use-distributed-optimizer|^Megatron fails on"
+    "|^--world-size .* --expert-tensor|^--use-tp-pp-dp-mapping|^--moe-ffn-hidden-size|^--moe-shared-expert-intermediate"
+    "|^--num-experts with .* needs --sequence-parallel|^--moe-layer-freq has|^--moe-router-topk .* at most|for DeepEP"
+    "|flex needs --bf16|sinkhorn takes no"
 )
 
 # (flags to choose from, how often a job has one of them)
@@ -65,6 +69,17 @@ OPTIONS = [
     (["--num-distributed-optimizer-instances 2", "--expert-model-parallel-size 2", "--clip-grad 0"], 0.06),
     (["--global-batch-size 96"] * 8 + ["--global-batch-size 100", "--global-batch-size 6"], 0.9),
     (["--overlap-param-gather-with-optimizer-step --ckpt-format torch"], 0.04),
+]
+SPARSE_OPTIONS = [
+    (["--num-experts 8 --disable-bias-linear --sequence-parallel"] * 9 + ["--num-experts 6"], 1),
+    (["--expert-model-parallel-size 2", "--expert-model-parallel-size 4", "--expert-tensor-parallel-size 1"], 0.5),
+    ([f"--moe-layer-freq {text}" for text in ("2", "[0]*2+[1]*10", "([0,1]*6)", "[1]*5")], 0.3),
+    ([f"--moe-token-dispatcher-type {kind}" for kind in ("allgather", "alltoall", "flex")], 0.5),
+    ([f"--moe-router-topk {n}" for n in (1, 4)] + ["--moe-router-num-groups 4 --moe-router-group-topk 2"], 0.4),
+    (["--moe-router-score-function sigmoid", "--moe-router-load-balancing-type sinkhorn"], 0.4),
+    (["--moe-shared-expert-intermediate-size 96", "--moe-ffn-hidden-size 96", "--moe-expert-capacity-factor 1"], 0.6),
+    (["--multi-latent-attention", "--multi-latent-attention --q-lora-rank 64 --rope-type rope"], 0.3),
+    (["--mtp-num-layers 1"], 0.2),
 ]
 PIPELINES = [
     "",
@@ -104,12 +119,17 @@ def random_job(seed):
     words = ["--num-layers 12 --hidden-size 192 --num-attention-heads 8 --seq-length 128"]
     words += ["--max-position-embeddings 256 --vocab-size 1001", f"--micro-batch-size {rng.choice([1, 2])}"]
     words += [rng.choice(options) for options, share in OPTIONS if rng.random() < share]
+    sparse = seed >= 1000
+    words += [rng.choice(options) for options, share in SPARSE_OPTIONS if sparse and rng.random() < share]
     words.append(f"--pipeline-model-parallel-size {rng.choice([1, 2, 2, 3, 4, 4])}")
     for split in rng.choices(PIPELINES, weights=[6] + [1] * (len(PIPELINES) - 1), k=2 if rng.random() < 0.1 else 1):
         a, b = rng.choices([2, 3, 4, 6], k=2)
         words.append(split.format(n=rng.choice([1, 2, 3]), a=a, b=b, layout=rng.choice(LAYOUTS)))
     chosen = " ".join(options[0] for options, _ in OPTIONS) + " ".join(PIPELINES)
     switches = [name for name, flag in flag_table().items() if flag.effect == "modelled" and flag.is_switch]
+    switches = [name for name in switches if sparse or not flag_table()[name].gates]
+    # Megatron looks for TE for the first of these, and folds the second into other settings after `args` is final.
+    switches = [name for name in switches if name not in ("--moe-permute-fusion", "--moe-layer-recompute")]
     words += [name for name in switches if name not in chosen.split() and rng.random() < 0.05]
 
     argv = " ".join(words).split()
@@ -215,7 +235,7 @@ def test_kinds_destinations_and_defaults_are_megatrons(parser, version):
 
 
 def test_random_jobs_are_a_mix_of_valid_and_refused(trials):
-    assert 0.2 < sum(trial.job is not None for trial in trials) / len(trials) < 0.8
+    assert 0.15 < sum(trial.job is not None for trial in trials) / len(trials) < 0.8
 
 
 def test_what_megatron_refuses_is_refused(trials):
@@ -244,6 +264,11 @@ def test_settings_layers_and_sizes_are_megatrons(trials):
     for argv, job, _, megatron in trials:
         if job and "refusal" not in megatron:
             args, settings = megatron["args"], as_json(dataclasses.asdict(job.settings))
+            for name in OWN_SETTINGS:
+                del settings[name]
+            args = args | {
+                name: as_list(args[name]) for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
+            }
             assert settings == {name: args[name] for name in settings}, argv
             assert as_json(job.layers) == megatron["layers"], argv
             assert job.micro_batches == megatron["micro_batches"], argv

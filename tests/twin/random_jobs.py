@@ -24,7 +24,7 @@ def _accepted(draw, seed, megatron_version):
             job = load_job(flags=flags.split(), world_size=world_size, megatron_version=megatron_version, environ={})
         except MemtwinError:
             continue
-        if not job.unmodelled:
+        if not job.unmodelled and "Megatron fails" not in str(job.warnings):
             return job, f"--world-size {world_size} -- {flags}", rng.randrange(world_size)
 
 

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from random_jobs import random_job
+from random_jobs import random_job, random_sparse_job
 
 from memtwin import compare, estimate
 from memtwin.analysis.summary import summarize
@@ -17,7 +17,7 @@ SEEDS = range(*map(int, os.environ.get("MEMTWIN_SEEDS", "0:20").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("draw", [random_job])
+@pytest.mark.parametrize("draw", [random_job, random_sparse_job])
 def test_a_random_job_is_within_the_tolerances(tracer, installed, draw, seed):
     job, text, rank = draw(seed, installed)
     assert compare(estimate(job, [rank]), tracer.measure(job, [rank])).failures == [], f"--rank {rank} {text}"

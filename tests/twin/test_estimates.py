@@ -58,5 +58,5 @@ def test_an_estimate_imports_neither_torch_nor_pandas():
     command = [sys.executable, "-X", "importtime", "-m", "memtwin", "estimate", case]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "memtwin.twin" in imported
+    assert "memtwin.twin.tape" in imported
     assert not imported & {"torch", "pandas"}

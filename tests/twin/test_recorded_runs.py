@@ -33,6 +33,9 @@ def worst_error(run):
     [
         ("dense-large", "", 0.15, 0.5),
         ("dense-small", "", 0.7, 2.5),
+        ("moe-small", "", 1.0, 2.5),
+        ("moe-large", "", 1.5, 5),
+        ("moe-large", "b200-deepseek", 0.25, 0.25),
     ],
 )
 def test_the_peaks_error_in_percent_is_within_the_bars(group, names, median, ninetieth):

@@ -6,7 +6,7 @@ from math import lcm
 from types import SimpleNamespace
 
 import pytest
-from random_jobs import random_job
+from random_jobs import random_job, random_sparse_job
 from schedule_simulation import simulate
 
 from memtwin.twin.buckets import START_ALIGNMENT, ParameterList, round_up, shard
@@ -26,7 +26,7 @@ def figures(tape, model, chunk):
     return passes.forward.peak, passes.backward.peak, passes.in_flight, tape.workspaces
 
 
-@pytest.mark.parametrize("draw", [random_job])
+@pytest.mark.parametrize("draw", [random_job, random_sparse_job])
 def test_folded_layers_give_what_running_every_layer_gives(draw):
     for seed in range(200):
         job, text, rank = draw(seed)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from memtwin.errors import InputError
 from memtwin.job import versions
 from memtwin.job.arguments import Args
-from memtwin.job.experts import expert_problems, has_dense_layers
+from memtwin.job.experts import expert_cautions, expert_problems, has_dense_layers
 from memtwin.job.job import Parallel
 from memtwin.job.versions import Version
 
@@ -27,7 +27,7 @@ def check(args: Args, parallel: Parallel, version: Version) -> None:
         *_tensor_parallelism(args, parallel, version),
         *_attention(args, parallel),
         *expert_problems(args, parallel),
-        *_latent_attention(args),
+        *_latent_attention(args, version),
         *_batches(args, parallel),
         *_pipeline(args, parallel),
         *_recompute(args, parallel),
@@ -40,6 +40,7 @@ def check(args: Args, parallel: Parallel, version: Version) -> None:
 
 def cautions(args: Args, version: Version) -> Iterator[str]:
     """What stops a real run for reasons other than memory, or does not do what it seems to."""
+    yield from expert_cautions(args)
     te_loss = args.cross_entropy_loss_fusion and args.cross_entropy_fusion_impl == "te"
     if te_loss and versions.TE_CROSS_ENTROPY_DISABLED.covers(version):
         yield (
@@ -164,16 +165,20 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
         )
 
 
-def _latent_attention(args: Args) -> Iterator[str]:
+def _latent_attention(args: Args, version: Version) -> Iterator[str]:
     if not args.multi_latent_attention:
         return
     for name, is_set in (
         ("--group-query-attention", args.group_query_attention),
         ("--rotary-interleaved", args.rotary_interleaved),
-        ("--transformer-impl local", args.transformer_impl == "local"),
     ):
         if is_set:
             yield f"--multi-latent-attention cannot be used with {name}. Keep one."
+    if args.transformer_impl == "local":
+        yield "Megatron fails on --multi-latent-attention with --transformer-impl local. Use transformer_engine."
+    uneven = args.qk_head_dim + args.qk_pos_emb_head_dim != args.v_head_dim
+    if uneven and args.attention_backend == "flash" and versions.FLASH_NEEDS_EVEN_HEADS.covers(version):
+        yield "Megatron fails on --attention-backend flash where --v-head-dim differs from the keys' width. Use fused."
     if args.apply_rope_fusion and args.rope_type == "rope":
         yield "--multi-latent-attention fuses only YaRN. Add --no-rope-fusion, or use --rope-type yarn."
 

@@ -60,7 +60,6 @@ def expert_problems(args: Args, parallel: Parallel) -> Iterator[str]:
         yield from _sizes(args, parallel)
         yield from _router(args)
         yield from _dispatcher(args, parallel)
-        yield from _experts(args, parallel)
     elif parallel.expert > 1:
         yield f"--expert-model-parallel-size {parallel.expert} needs --num-experts."
 
@@ -78,6 +77,8 @@ def _sizes(args: Args, parallel: Parallel) -> Iterator[str]:
             f"--moe-shared-expert-intermediate-size {args.moe_shared_expert_intermediate_size} must be a multiple of "
             f"--tensor-model-parallel-size {parallel.tensor}."
         )
+    if args.add_bias_linear and parallel.expert_tensor > 1:
+        yield "--num-experts with biases needs --expert-tensor-parallel-size 1. Add that, or --disable-bias-linear."
     pattern = args.moe_layer_freq
     if isinstance(pattern, tuple) and len(pattern) != args.num_layers:
         yield f"--moe-layer-freq has {len(pattern)} entries, but --num-layers is {args.num_layers}."
@@ -142,13 +143,11 @@ def _dispatcher(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "--moe-layer-recompute cannot be used with --recompute-granularity full. Keep one."
 
 
-def _experts(args: Args, parallel: Parallel) -> Iterator[str]:
-    """Most of what stops a mixture of experts comes with biases, which Megatron has on by default."""
-    if not args.add_bias_linear:
+def expert_cautions(args: Args) -> Iterator[str]:
+    """Megatron has biases on by default, and accepts them here only to stop in the first step."""
+    if not (args.num_experts and args.add_bias_linear):
         return
     way_out = "Add --disable-bias-linear"
-    if parallel.expert_tensor > 1:
-        yield f"Experts with biases need --expert-tensor-parallel-size 1. {way_out}."
     if args.moe_shared_expert_intermediate_size:
         yield f"Megatron fails on --moe-shared-expert-intermediate-size with biases. {way_out}."
     if args.bias_swiglu_fusion if args.swiglu else args.bias_gelu_fusion:

@@ -34,7 +34,9 @@ POSITIONS_BOUND_EVERY_EMBEDDING = Span(until=(0, 20))
 TE_CROSS_ENTROPY_DISABLED = Span(since=(0, 19), until=(0, 19))
 # The cross entropy of those later TE versions takes bf16 and fp32 only.
 TE_CROSS_ENTROPY_REFUSES_FP16 = Span(since=(0, 20))
-# Their logging of router losses divides by the number of MoE layers.
+# Later versions of TE pad the narrower of keys and values for flash-attn 2.
+FLASH_NEEDS_EVEN_HEADS = Span(until=(0, 19))
+# Megatron's logging of router losses divides by the number of MoE layers.
 EXPERTS_NEED_A_LAYER = Span(since=(0, 21))
 
 # (argument, its earlier default, the versions that had it). flags.txt has the newest defaults.

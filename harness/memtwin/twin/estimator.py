@@ -44,8 +44,9 @@ def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
     if left_over:
         # What is kept holds on to its graph, and that to the chunk's input and its gradient.
         left_over += 2 * rounded(model.hidden)
+    stranded = sum(storage.bytes for storage in tape.stranded)
     receives, sends = chunk.depths_in * (not chunk.is_first), chunk.depths_out * (not chunk.is_last)
-    return Passes(forward, tape.span(start), in_flight, left_over, receives, sends, *remembered)
+    return Passes(forward, tape.span(start), in_flight, left_over, receives, sends, *remembered, stranded)
 
 
 class _Twin:
@@ -68,11 +69,8 @@ class _Twin:
         lingering = 2 * rounded(model.hidden) * inputs + remembered
         first, second = (_moments(state, activations, workspace, lingering, step) for step in (1, 2))
         early = model.rules.te_workspace * (model.rules.te_workspace_comes_first and model.uses_te)
-        for parts in (
-            (state.build_peak - state.build_gradients, state.build_gradients, 0, 0, early),
-            (0, 0, 0, 0, self.warm_up),
-        ):
-            first.append((sum(parts), Place("build"), parts))
+        building = state.build_peak - state.build_gradients, state.build_gradients, 0, 0, early
+        first += [(sum(each), Place("build"), each) for each in (building, (0, 0, 0, 0, self.warm_up))]
         first_peak, _, _ = max(first, key=lambda moment: moment[0])
         peak, place, parts = max(first + second, key=lambda moment: moment[0])
         resident = state.weights + state.gradients + state.main_gradients + state.optimizer + workspace + lingering
@@ -115,13 +113,14 @@ class _Twin:
         remembered = sum(passes.remembered * number for passes, number in runs)
         # What the latest micro-batch has also saved is counted with it.
         peak = peak._replace(bytes=peak.bytes + remembered - sum(passes.also_saved * number for passes, number in runs))
+        stranded = sum(passes.stranded * number for passes, number in runs)
         # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
         angles = model.parallel.virtual * rounded(4 * model.length * model.rotary_width)
         if settings.multi_latent_attention:
             predicting = (settings.mtp_num_layers or 0) * (stage == settings.mtp_stage)
             angles = rope_tables(model) * (sum(self.job.layers[stage]) + predicting)
         gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
-        return peak, sum(workspaces.values()) + angles + gather_buffers, remembered
+        return peak, sum(workspaces.values()) + angles + gather_buffers, remembered + stranded
 
 
 def _warm_up_bytes(model: Model) -> int:

@@ -20,6 +20,10 @@ class Summary(NamedTuple):
     saves_mask: bool
     workspaces: dict[Hashable, int]
     remembered: tuple[int, int]
+    remembers_graph: bool
+    stranded: int
+    strands_gradient: bool
+    """The input's gradient is among the stranded bytes."""
 
 
 class FoldingTape(Tape):
@@ -42,6 +46,7 @@ def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tens
     summary, size, count, path = tape.summaries[key], rounded(hidden.size), len(layers), tape.path
     for name, workspace in summary.workspaces.items():
         tape.keep(name, workspace)
+    tape.remembers_graph |= summary.remembers_graph
     if remembered := summary.remembered[0]:
         saved = summary.remembered[1]
         tape.attributes += (count * saved, lambda: True), (count * (remembered - saved), lambda: False)
@@ -57,12 +62,17 @@ def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tens
         level = 0 if incoming() else size
         play(level, opening, layers[-1])
         # From here on each block also releases its input, which the one before had made.
-        level, step = level + opening.net - size, summary.backward.net - size
+        later = summary.backward_with_gradient_held if summary.strands_gradient else summary.backward
+        level, step = level + opening.net - size, later.net - size
         if count > 1:
-            play(level, summary.backward, layers[-2])
-            play(level + (count - 2) * step, summary.backward, layers[0])
-        tape.log.append(level + (count - 1) * step)
-        return (tape.storage(size),)
+            play(level, later, layers[-2])
+            play(level + (count - 2) * step, later, layers[0])
+        others = count * summary.stranded - size * summary.strands_gradient
+        tape.log.append(level + (count - 1) * step - others)
+        grad = tape.storage(size)
+        if summary.stranded:
+            tape.stranded += [tape.storage(others)] + [grad] * summary.strands_gradient
+        return (grad,)
 
     # Without gradients nothing saves a block's input, so only the latest output is held.
     earlier = (count - 1) * summary.forward.net if tape.recording else min(count - 1, 1) * size
@@ -82,7 +92,7 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     start = len(tape.log)
     tape.move_to(outer.path)
     output = block(tape, 0, hidden, mask)
-    forward, remembered = tape.span(start), tape.remembered()
+    forward, remembered = tape.span(start), (tape.remembered(), tape.remembers_graph)
     saves_mask = mask is not None and any(saved is mask for node in tape.nodes for saved in node.saved)
 
     edge, released_at = output.edge, []
@@ -92,4 +102,6 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     _watch = weakref.ref(edge.grad, lambda _: released_at.append(len(tape.log) - 1))
     start = len(tape.log)
     tape.backward()
-    return Summary(forward, tape.span(start), tape.span(start, *released_at), saves_mask, tape.workspaces, remembered)
+    spans = forward, tape.span(start), tape.span(start, *released_at)
+    stranded = sum(storage.bytes for storage in tape.stranded), hidden.edge.grad in tape.stranded
+    return Summary(*spans, saves_mask, tape.workspaces, *remembered, *stranded)

@@ -22,11 +22,18 @@ def checkpoint(tape: Tape, function: Callable[..., Tensor], *inputs: Tensor | No
             saved[0].storage = tape.storage(saved[0].size)
         outer, tape.nodes = tape.nodes, []
         detached = [tensor and Tensor(tensor.storage, tensor.size, tensor.strided) for tensor in saved]
+        tape.remembers_graph = False
         again = function(*detached)
+        strands = tape.remembers_graph
         again.edge.grad = grads[0]
         tape.backward()
         tape.nodes = outer
-        return [tensor.edge.grad for tensor in detached if tensor]
+        results: list[Any] = [tensor.edge.grad for tensor in detached if tensor]
+        if strands:
+            # The input is about to be released, so a storage of its size stands in for it.
+            del again
+            tape.stranded += results[0], tape.storage(saved[0].size)
+        return results
 
     tape.record((output,), [tensor for tensor in inputs if tensor], inputs, replay)
     return output

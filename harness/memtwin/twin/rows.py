@@ -32,7 +32,7 @@ class _OwnerTape(Tape):
         self.owners[storage] = self.path
         return storage
 
-    def remember(self, *storages: Storage) -> None:
+    def remember(self, *storages: Storage, with_graph: bool = False) -> None:
         self.left_over += storages
 
     def call_at[T](self, path: Path, module: Callable[..., T], *args: Any) -> T:

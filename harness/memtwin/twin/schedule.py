@@ -6,6 +6,7 @@ ahead of their use, and finished ones that a variable still refers to. Each is a
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from math import inf
 from typing import NamedTuple
 
 from memtwin.twin.model import Model
@@ -30,6 +31,8 @@ class Passes(NamedTuple):
     """Bytes that the chunk's modules keep from their latest forward pass."""
     also_saved: int = 0
     """The part of those that is in `in_flight` too."""
+    stranded: int = 0
+    """Bytes that the backward pass leaves until the chunk's next forward pass."""
 
 
 class Peak(NamedTuple):
@@ -71,6 +74,7 @@ class Interleaved:
             self.chunks += [passes] * number
             held += [passes.in_flight] * number
         self.count = len(self.chunks)
+        self.strands = any(passes.stranded for passes, _ in runs)
         self.held_before = list(accumulate(held, initial=0))
         self.edges = list(accumulate(number for _, number in runs))[:-1]
         self.micro_batches, self.group = micro_batches, settings.microbatch_group_size_per_vp_stage or self.stages
@@ -151,6 +155,21 @@ class Interleaved:
         is_kept = (chunk >= idle_from and done + rest + 1 == group_end) or (self.pinned or (-1,))[0] == passes
         return self.chunks[chunk].receives > 0 and not self.chunks[chunk].left_over and not is_kept
 
+    def _stranded(self, started: int, finished: int, running: int) -> int:
+        """What the chunks other than `running` hold because their latest pass was backward."""
+
+        def latest(passes: int, turn: int) -> float:
+            done, size, turns, rest = self._position(passes)
+            if turn < turns or (turn == turns and rest):
+                return min(done * self.count + (turn + 1) * size, passes) - 1
+            return done * self.count - 1 - (self.count - 1 - turn) * self.group if done else -inf
+
+        return sum(
+            passes.stranded
+            for chunk, passes in enumerate(self.chunks)
+            if chunk != running and latest(finished, self.count - 1 - chunk) >= latest(started, chunk) - self.warm_up
+        )
+
     def at(self, moment: int) -> Iterator[Peak]:
         forward, sends = moment + self.warm_up, 0
         steady = moment >= 0 and forward < self.total
@@ -162,6 +181,7 @@ class Interleaved:
             elif self.prefetches and not self.is_first:
                 waiting += forward + 1 < self.total
             level = self._level(forward + 1, finished) + (waiting + passes.receives) * self.size - passes.in_flight
+            level += self.strands and self._stranded(forward, finished, self._position(forward)[2])
             yield Peak(level + passes.forward.peak, "forward", passes.forward.place)
             sends = passes.sends
         if moment >= 0:
@@ -173,6 +193,7 @@ class Interleaved:
             elif self.prefetches and not self.is_last:
                 waiting += moment + 1 < self.total
             level = self._level(started, moment) + waiting * self.size
+            level += self.strands and self._stranded(started, moment, self.count - 1 - self._position(moment)[2])
             yield Peak(level + passes.backward.peak, "backward", passes.backward.place)
 
     def candidates(self) -> set[int]:

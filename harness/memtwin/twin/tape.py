@@ -94,6 +94,10 @@ class Tape:
         """What outlives the backward pass, until the end of the step."""
         self.attributes: list[tuple[int, Callable[[], object]]] = []
         """Bytes that modules keep until their next forward pass, each with a test of whether others hold them too."""
+        self.remembers_graph = False
+        """One of those has a gradient function, and so keeps the inputs of its graph, with their gradients."""
+        self.stranded: list[Storage] = []
+        """Such inputs and gradients, left by recompute until the next forward pass."""
         self._positions = [0]
         self._places: list[Path] = [()]
 
@@ -113,9 +117,10 @@ class Tape:
         if size > self.workspaces.get(name, 0):
             self.workspaces[name] = rounded(size)
 
-    def remember(self, *storages: Storage) -> None:
+    def remember(self, *storages: Storage, with_graph: bool = False) -> None:
         """A module stores these on itself. One set exists however many micro-batches are in flight."""
         self.attributes += [(storage.bytes, weakref.ref(storage)) for storage in storages]
+        self.remembers_graph |= with_graph
 
     def remembered(self) -> tuple[int, int]:
         """Those bytes, and the part of them that is now also saved for backward."""

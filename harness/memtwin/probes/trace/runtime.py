@@ -89,7 +89,7 @@ def install(tracer: Tracer) -> None:
         total_memory=gpu.memory_bytes,
         multi_processor_count=gpu.sm_count,
     )
-    members = dict.fromkeys(_NO_OPS.split(), nothing) | {
+    members: dict[str, Any] = dict.fromkeys(_NO_OPS.split(), nothing) | {
         "is_available": always(True),
         "is_initialized": always(True),
         "is_bf16_supported": always(True),

@@ -17,7 +17,8 @@ YARN_FIRST_POSITIONS = 4096
 def rope_tables(model: Model) -> int:
     """Bytes that each layer's own rotary embedding caches: the angles, and for YaRN their cosines and sines."""
     settings = model.settings
-    positions = model.length if settings.apply_rope_fusion else YARN_FIRST_POSITIONS * (settings.rope_type != "rope")
+    unused = YARN_FIRST_POSITIONS // model.parallel.context * (settings.rope_type != "rope")
+    positions = model.length if settings.apply_rope_fusion else unused
     turned = settings.qk_pos_emb_head_dim
     return rounded(4 * model.length * turned) + 2 * rounded(positions * turned * model.item)
 

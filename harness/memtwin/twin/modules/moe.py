@@ -64,7 +64,7 @@ def _all_gather(tape: Tape, model: Model, experts: Experts, hidden: Tensor, prob
     row_probs = tape.op(
         experts.rows * experts.score_item, probs, saves=(tape.storage(cells * experts.score_item), mask)
     )
-    tape.remember(own_choices, mapping, row_probs.storage)
+    tape.remember(own_choices, mapping, row_probs.storage, with_graph=True)
     results = tape.call("experts", routed_experts, model, experts, rows, row_probs)
     output = unpermute(tape, model, results, mapping, everyone.size)
     del rows, results
@@ -79,7 +79,9 @@ def _all_to_all(tape: Tape, model: Model, experts: Experts, hidden: Tensor, prob
     shared.gather(hidden)
     sent, sent_probs, mapping = permute(tape, model, hidden, probs, experts.total, experts.sent, padded)
     assert sent_probs
-    tape.remember(choices, mapping, *[probs.storage] * (not model.rules.moe_releases_early))
+    tape.remember(choices, mapping)
+    if not model.rules.moe_releases_early:
+        tape.remember(probs.storage, with_graph=True)
     received = [_moved(tape, sent, own_rows * row, parallel.expert)]
     shared.first_half()
     received.append(_moved(tape, sent_probs, own_rows * experts.score_item, parallel.expert))
@@ -104,7 +106,7 @@ def _between_exchanges(tape: Tape, model: Model, experts: Experts, rows: Tensor,
 
     rows, probs = reordered(*(_moved(tape, x, x.size * ranks, ranks) for x in (rows, probs)))
     results = tape.call("experts", routed_experts, model, experts, rows, probs)
-    return _summed(tape, model, experts, *reordered(results), ranks)
+    return _summed(tape, model, experts, reordered(results)[0], ranks)
 
 
 def _deep_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: Tensor, choices: Storage) -> Result:
@@ -117,7 +119,7 @@ def _deep_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: 
     chosen_probs = tape.op(4 * tokens * topk, probs, saves=picking)
     if settings.moe_expert_capacity_factor is not None:
         indices = tape.storage(indices.bytes)
-    tape.remember(indices, chosen_probs.storage)
+    tape.remember(indices, chosen_probs.storage, with_graph=True)
 
     tables = [tape.storage(size) for size in (4 * distinct, 4 * tokens * experts.senders, tokens * experts.senders)]
     received, received_probs = tape.new(hidden.size // tokens * distinct), tape.new(4 * distinct * topk)
@@ -158,7 +160,7 @@ def _hybrid_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs
     rows, row_probs = tape.new(hidden.size // tokens * experts.rows), tape.new(4 * experts.rows)
     tape.record((rows, row_probs), (hidden, probs), tables, None)
     if not model.rules.moe_releases_early:
-        tape.remember(choices, probs.storage, row_probs.storage)
+        tape.remember(choices, probs.storage, row_probs.storage, with_graph=True)
     shared = OverlappedSharedExpert(tape, model)
     shared.gather(hidden)
     shared.first_half()
