@@ -1,7 +1,11 @@
 """`nox -s validate` checks the twin against the real model. `nox --list` shows the other sessions."""
 
 import argparse
+import glob
+import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import nox
 
@@ -12,6 +16,9 @@ nox.options.reuse_venv = "yes"
 PYTHON = "3.12"
 PROJECT = nox.project.load_toml("pyproject.toml")
 OLDEST_STACK = ["torch==2.11.0", "megatron-core==0.19.2", "transformer-engine==2.16.1"]
+BASELINE = "reports/baseline.json"
+GATED_CASES = 14
+DISTRIBUTIONS = {"megatron": "megatron-core"}
 
 
 def install(session: nox.Session, *requirements: str, groups: tuple[str, ...] = ()) -> None:
@@ -26,12 +33,46 @@ def probe_extra(probe: str = "auto") -> str:
 
 @nox.session(python=PYTHON, default=False)
 def validate(session: nox.Session) -> None:
-    """Hold the twin against the real model. Arguments after -- go to `memtwin validate`."""
+    """Hold the twin against the real model and write the dashboard. Arguments after -- go to `memtwin validate`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--probe", default="auto")
+    parser.add_argument("--out", type=Path, default="reports")
     options, _ = parser.parse_known_args(session.posargs)
     install(session, "-e", f".[{probe_extra(options.probe)}]")
-    session.run("memtwin", "validate", *session.posargs)
+    earlier = set(options.out.glob("history/*.zip"))
+    try:
+        session.run("memtwin", "validate", *session.posargs)
+    finally:
+        if set(options.out.glob("history/*.zip")) - earlier:
+            session.run("memtwin", "dashboard", "--reports", options.out)
+
+
+@nox.session(python=PYTHON, default=False)
+def gate(session: nox.Session) -> None:
+    """Gate a sample of the cases against the committed baseline. Cases named after -- take the sample's place."""
+    (run,) = (run for run in json.loads(Path(BASELINE).read_bytes())["runs"] if run["evidence"] == "trace")
+    # On the baseline's own stack only a change to this project can fail the gate, and no upstream release.
+    versions = {name: version for case in run["cases"] for name, version in case["versions"].items()}
+    pins = [
+        f"{DISTRIBUTIONS.get(name, name)}=={version.partition('+')[0]}"
+        for name, version in versions.items()
+        if name != "memtwin"
+    ]
+    install(session, "-e", ".[trace]", *pins)
+    names = [glob.escape(case["name"]) for case in run["cases"]]
+    cases = session.posargs or names[:: -(-len(names) // GATED_CASES)]
+    reports = tempfile.mkdtemp(dir=session.create_tmp())
+    session.run("memtwin", "validate", *cases, "--probe", "trace", "--out", reports, success_codes=[0, 1])
+    session.run("memtwin", "gate", *cases, "--reports", reports, "--baseline", BASELINE)
+
+
+@nox.session(python=PYTHON, default=False, reuse_venv=False)
+def baseline(session: nox.Session) -> None:
+    """Trace every built-in case on the newest stack and, if all pass, make that the committed baseline."""
+    install(session, "-e", f".[{probe_extra('trace')}]")
+    reports = tempfile.mkdtemp(dir=session.create_tmp())
+    session.run("memtwin", "validate", "--probe", "trace", "--out", reports)
+    session.run("memtwin", "gate", "--accept", "--reports", reports, "--baseline", BASELINE)
 
 
 @nox.session(python=PYTHON)
@@ -41,6 +82,13 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+
+
+@nox.session(python=False, default=False)
+def scripts(session: nox.Session) -> None:
+    """Check the workflow and the shell scripts. Needs actionlint and shellcheck on the path."""
+    session.run("actionlint")
+    session.run("shellcheck", ".ci/run", "examples/validate.sbatch")
 
 
 @nox.session(python=PYTHON)
@@ -59,6 +107,6 @@ def oldest(session: nox.Session) -> None:
 
 @nox.session(python=PYTHON, default=False)
 def benchmarks(session: nox.Session) -> None:
-    """Time the twin and the trace."""
+    """Time the twin, the trace and a year of history."""
     install(session, "-e", ".[trace]", groups=("test",))
     session.run("pytest", "tests/benchmarks", *session.posargs)

@@ -1,14 +1,20 @@
 """Small hand-made profiles, and a probe and a twin that return them."""
 
+import itertools
 import json
 import threading
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from memtwin import probes, twin
+from memtwin.analysis import history
+from memtwin.analysis.compare import compare
+from memtwin.analysis.validate import CaseResult, Run
+from memtwin.cases import Case
 from memtwin.cli import main
 from memtwin.profile import ModuleRow, Place, Profile, RankProfile
 
@@ -117,3 +123,37 @@ def run_cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runner = CliRunner(env={"COLUMNS": "80"}, catch_exceptions=False)
     return lambda *args: runner.invoke(main, [str(arg) for arg in args], prog_name="memtwin")
+
+
+@pytest.fixture
+def result():
+    """Makes a compared case. `real` and `twin` are that side's changes to the usual profile, `both` those of each."""
+
+    def make(name="tiny", real=(), twin=(), both=(), *, evidence="cuda", job=None, model=None, ranks=(0,), **stack):
+        flags = TINY | {"--seed": sum(map(ord, job or name))}
+        case = Case(name, {"MODEL_ARGS": flags, "WORLD_SIZE": len(ranks)}, family=model)
+        stack["versions"] = VERSIONS | stack.get("versions", {})
+        measured = replace(build_profile(evidence, ranks, **dict(both) | dict(real)), **stack)
+        estimate = build_profile("twin", ranks, **dict(both) | dict(twin))
+        return CaseResult(case, case.job(), measured, estimate, compare(estimate, measured))
+
+    return make
+
+
+@pytest.fixture
+def night(tmp_path):
+    """Adds results to the history in ./reports, a day after the run before unless `hour` says when."""
+    hours = itertools.count(0, 24)
+
+    def add(*results, hour=None, **options):
+        started = datetime(2001, 1, 1, tzinfo=UTC) + timedelta(hours=next(hours) if hour is None else hour)
+        evidence = next((each.measured.evidence for each in results if each.measured), "cuda")
+        return history.add(tmp_path / "reports", Run(evidence, results, started), **options)
+
+    return add
+
+
+@pytest.fixture
+def mlp():
+    """The changes that make a profile's MLPs keep this many MiB in all, in place of 300."""
+    return lambda kept: {"modules": {"decoder.layers.1.mlp": {"activation_bytes": round((kept - 200) * MIB)}}}

@@ -53,8 +53,8 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     from memtwin.analysis import baseline as baselines
     from memtwin.analysis import gate as gating
     from memtwin.analysis.storage import write_text
-    from memtwin.report import markdown, terminal, text
-    from memtwin.report.gate import describe_run, gate_report, junit
+    from memtwin.report import markdown, text
+    from memtwin.report.gate import describe_run, gate_lines, gate_report, junit
 
     history = _history(reports)
     if accept:
@@ -71,9 +71,9 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     warn(history.damaged)
     write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(verdict, history.damaged)))
     write_text(reports / "gate.xml", junit(verdict))
-    terminal.show(gate_report(verdict, limit=20))
+    click.echo("\n".join(gate_lines(verdict)))
     if not verdict.passed:
-        click.echo("\nWhere the change is meant, `memtwin gate --accept` makes this run the baseline.")
+        click.echo("Where the change is meant, `memtwin gate --accept` makes this run the baseline.")
         raise click.exceptions.Exit(1)
 
 

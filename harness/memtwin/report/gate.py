@@ -23,28 +23,58 @@ LABELS = {
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def gate_report(verdict: Verdict, warnings: Sequence[str] = (), limit: int = 100) -> Iterator[Block]:
-    yield f"{'PASSED' if verdict.passed else 'FAILED'}: {headline(verdict)}"
-    yield from (text.evidence(kind) for kind in evidence_kinds(verdict.run))
-    yield f"Run: {describe_run(verdict.run)}. Baseline: {describe_baseline(verdict)}."
-    if verdict.baseline:
-        yield f"Versions that changed: {version_changes(verdict) or 'none'}."
+def gate_report(verdict: Verdict, warnings: Sequence[str]) -> Iterator[Block]:
+    """For Markdown."""
+    yield from _preamble(verdict)
     yield from (f"Warning: {warning}" for warning in warnings)
-    for title, fails in (("What fails the gate", True), ("What does not fail it", False)):
-        groups = grouped([finding for finding in verdict.findings if finding.fails == fails])
+    for title, groups, note in _sections(verdict, 100):
         rows = [
             {
-                "Finding": label(first),
-                "Figure": figure(first.module_type, first.quantity) or UNKNOWN,
-                "Moved": side(first) or UNKNOWN,
-                "Case": first.case + (f" and {len(others)} more" if others else ""),
-                "Detail": detail(first),
+                "Finding": label(group[0]),
+                "Figure": figure(group[0].module_type, group[0].quantity) or UNKNOWN,
+                "Moved": side(group[0]) or UNKNOWN,
+                "Case": _cases(group),
+                "Detail": detail(group[0]),
             }
-            for first, *others in groups[:limit]
+            for group in groups
         ]
-        if rows:
-            note = f"The first {limit} of {len(groups)} rows; gate.xml has all." if groups[limit:] else ""
-            yield Table(title, rows, list(rows[0]), note)
+        yield Table(title, rows, list(rows[0]), note)
+
+
+def gate_lines(verdict: Verdict) -> Iterator[str]:
+    """For a terminal or a CI log, where a table's cells would break the names that people search for."""
+    conclusion, *facts = _preamble(verdict)
+    yield from facts
+    for title, groups, note in _sections(verdict, 20):
+        yield f"\n{title}:"
+        yield from (f"  {_subject(group)}\n      {detail(group[0])}" for group in groups)
+        yield from filter(None, [note])
+    yield f"\n{conclusion}"
+
+
+def _preamble(verdict: Verdict) -> Iterator[str]:
+    yield f"{'PASSED' if verdict.passed else 'FAILED'}: {headline(verdict)}"
+    yield from (text.evidence(kind) for kind in evidence_kinds(verdict.run))
+    yield f"Run: {describe_run(verdict.run)}."
+    yield f"Baseline: {describe_baseline(verdict)}."
+    yield from _versions(verdict)
+
+
+def _sections(verdict: Verdict, limit: int) -> Iterator[tuple[str, list[list[Finding]], str]]:
+    for title, fails in (("What fails the gate", True), ("What does not fail it", False)):
+        if groups := grouped([finding for finding in verdict.findings if finding.fails == fails]):
+            note = f"These are the first {limit} of {len(groups)}; gate.xml has all." if groups[limit:] else ""
+            yield title, groups[:limit], note
+
+
+def _cases(group: Sequence[Finding]) -> str:
+    return group[0].case + (f" and {len(group) - 1} more" if group[1:] else "")
+
+
+def _subject(group: Sequence[Finding]) -> str:
+    first = group[0]
+    what = f"{figure(first.module_type, first.quantity)} in " if first.quantity else ""
+    return f"{label(first)}: {what}{_cases(group)}" + (f" (moved: {side(first)})" if first.move else "")
 
 
 def headline(verdict: Verdict) -> str:
@@ -92,8 +122,10 @@ def describe_baseline(verdict: Verdict) -> str:
     return f"{describe_run(verdict.baseline)} ({'accepted' if verdict.accepted else 'the run before'})"
 
 
-def version_changes(verdict: Verdict) -> str:
-    return ", ".join(f"{name} {old} → {new}" for name, (old, new) in verdict.version_changes.items())
+def _versions(verdict: Verdict) -> Iterator[str]:
+    if verdict.baseline:
+        changes = ", ".join(f"{name} {old} → {new}" for name, (old, new) in verdict.version_changes.items())
+        yield f"Versions that changed: {changes or 'none'}."
 
 
 def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
@@ -156,14 +188,13 @@ def junit(verdict: Verdict) -> str:
     for name, value in facts.items():
         ElementTree.SubElement(properties, "property", name=name, value=value)
 
-    changes = [f"Versions that changed: {version_changes(verdict) or 'none'}."] if verdict.baseline else []
     evidence = {case.name: case.setup.evidence for case in verdict.run.cases if case.setup}
     for name, findings in tests.items():
         group = f"memtwin.{evidence.get(name, verdict.run.evidence)}"
         test = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
         if failures := [_sentence(finding) for finding in findings if finding.fails]:
             failure = ElementTree.SubElement(test, "failure", type=findings[0].kind, message=failures[0])
-            failure.text = "\n".join(failures + changes)
+            failure.text = "\n".join([*failures, *_versions(verdict)])
         if others := [_sentence(finding) for finding in findings if not finding.fails]:
             ElementTree.SubElement(test, "system-out").text = "\n".join(others)
     ElementTree.indent(root)
@@ -171,5 +202,4 @@ def junit(verdict: Verdict) -> str:
 
 
 def _sentence(finding: Finding) -> str:
-    subject = " ".join(filter(None, [finding.case, figure(finding.module_type, finding.quantity)]))
-    return f"{subject}: {label(finding)}; {detail(finding)}." + (f" Moved: {side(finding)}." if finding.move else "")
+    return f"{_subject([finding])}; {detail(finding)}"

@@ -34,8 +34,8 @@ function drawHeat() {
   fill(byId("heat-maps"), !maps.length ? h("p.empty", {}, "No compared case matches the filters.") : [maps, legend([
     [swatch(SHADES.equal), `within ${data.slack / 1024} KiB`],
     [scale(SHADES.over), "twin too high"],
-    [scale(SHADES.under), "twin too low (below 0.1%, below 1%, more)"],
-    [`border: 2px solid #18212f`, "past tolerance"],
+    [scale(SHADES.under), "twin too low; darker past half the tolerance, and past all of it"],
+    [`border: 2px solid #18212f`, "fails its check"],
     [swatch("#f1f4f8"), "not used"],
   ])]);
 }
@@ -62,13 +62,15 @@ function heatMap(cases) {
 }
 
 function heatCell(sample) {
-  const amount = Math.abs(100 * sample.error), level = (amount >= 0.1) + (amount >= 1);
+  const tolerance = data.tolerances[sample.case.setup.evidence] ?? data.tolerances.cuda;
+  const amount = Math.abs(100 * sample.error), limit = 100 * (sample.type ? tolerance.activations : tolerance.peak);
+  const level = sample.notable ? (amount > limit / 2) + (amount > limit) : 0;
   const colour = sample.notable ? SHADES[sample.error > 0 ? "over" : "under"][level] : SHADES.equal;
   const figure = amount > 999 ? ">999" : amount.toFixed(amount < 10 ? 1 : 0);
   const title = sampleLines(sample).join("\n");
   const style = `background: ${colour}; color: ${level === 2 ? "#fff" : "inherit"}`;
   return h(`button.${sample.fails ? "fails" : ""}`, { style, title, "aria-label": title, onclick: () => openCase(sample.case, sample.rank, sample.quantity) },
-    sample.notable && level > 0 && `${figure}%`);
+    sample.notable && amount >= 0.05 && `${sample.error > 0 ? "+" : "−"}${figure}`);
 }
 
 function drawScatter() {

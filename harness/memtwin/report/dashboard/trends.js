@@ -92,7 +92,7 @@ function drawTrend(list) {
   const bars = { array: list.map((p) => p.high - p.factor), arrayminus: list.map((p) => p.factor - p.low), thickness: 1 };
   const traces = [
     { ...edge, y: of("low") },
-    { ...edge, y: of("high"), fill: "tonexty", fillcolor: "rgba(36, 87, 197, 0.13)" },
+    { ...edge, y: of("high"), fill: "tonexty", fillcolor: "rgba(36, 87, 197, 0.2)" },
     { name: "factor", x, y: of("factor"), mode: few ? "lines+markers" : "lines", error_y: { ...bars, visible: few },
       line: { color: COLOURS.accent, width: 2 }, marker: { size: 7 }, text: list.map(hoverText), hoverinfo: "text" },
     ...marks("regression here", (point) => point.regressed, { symbol: "diamond", size: 12, color: COLOURS.bad }),
@@ -119,7 +119,7 @@ function drawTrend(list) {
   const margin = Math.max(0.4, list.length / 50);
   plot("trend-chart", traces, {
     shapes, annotations, showlegend: true, hovermode: "x",
-    xaxis: { tickvals: ticks, ticktext: ticks.map((at) => when(list[at].run.time).replace(" ", "<br>")),
+    xaxis: { tickvals: ticks, ticktext: ticks.map((at) => (few ? when(list[at].run.time).replace(" ", "<br>") : when(list[at].run.time).slice(0, 10))),
       range: [-margin, list.length - 1 + margin], showgrid: false },
     yaxis: { range: factorRange([...of("low"), ...of("high")]), tickformat: ".4f" },
   });

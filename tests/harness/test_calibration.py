@@ -1,0 +1,155 @@
+import json
+import random
+
+import pytest
+
+from memtwin.analysis.calibrate import calibrate
+from memtwin.analysis.calibration import apply_calibration
+from memtwin.analysis.factors import fit
+from memtwin.analysis.history import History
+from memtwin.analysis.validate import CaseResult
+
+MIB, GIB = 2**20, 2**30
+
+
+@pytest.fixture
+def planted(night, result):
+    """Adds a run with a case for each ratio of the measured peak to the estimated one."""
+
+    def add(ratios, models=(), **stack):
+        models = models or [f"model{index % 4}" for index in range(len(ratios))]
+        night(
+            *(
+                result(f"case{index}", {"peak_bytes": round(10 * GIB * ratio)}, job="x" * (index + 1), model=model, **stack)
+                for index, (ratio, model) in enumerate(zip(ratios, models, strict=True))
+            )
+        )
+
+    return add
+
+
+@pytest.fixture
+def peak_factors(tmp_path):
+    return lambda: [
+        next(factor for factor in calibration.factors if factor.name == "peak_bytes")
+        for calibration in calibrate(reversed(History(tmp_path / "reports")))
+    ]
+
+
+def test_planted_factors_are_recovered_through_noise_and_outliers(run_cli, night, result, mlp, tmp_path):
+    noise = random.Random(1)
+
+    def measured(wild):
+        peak, kept = (factor * noise.gauss(1, 0.002) * (1.5 if wild else 1) for factor in (1.03, 1.2))
+        return {"peak_bytes": round(10 * GIB * peak)} | mlp(300 * kept)
+
+    night(*(result(f"case{n}", measured(n < 3), job="x" * (n + 1), model=f"model{n % 5}") for n in range(30)))
+    outcome = run_cli("calibrate")
+    (stored,) = json.loads((tmp_path / "reports/calibration.json").read_text())["calibrations"]
+    proposed = {(f["module_type"], f["quantity"]): f for f in stored["factors"] if f["verdict"] == "proposed"}
+    truth = {(None, "peak_bytes"): 1.03, ("MLP", "activation_bytes"): 1.2}
+    assert proposed.keys() == truth.keys()
+    for figure, factor in proposed.items():
+        assert factor["factor"] == pytest.approx(truth[figure], abs=0.002)
+        assert factor["low"] < truth[figure] < factor["high"] < factor["low"] + 0.01
+        assert (factor["cases"], factor["probable_defect"]) == (30, truth[figure] == 1.2)
+        assert factor["error_after"] < 0.6 * factor["error_before"]
+    assert "PROBABLE DEFECT, since a sound twin is not this far off: MLP activations 1.2" in " ".join(outcome.stdout.split())
+
+
+@pytest.mark.parametrize("count", [6, 20, 101])
+def test_the_interval_holds_the_true_median_95_times_in_100(count):
+    noise = random.Random(count)
+    fits = [fit(noise.lognormvariate(0, 1) for _ in range(count)) for _ in range(1000)]
+    assert 0.935 < sum(each.low <= 1 <= each.high for each in fits) / len(fits) < 0.985
+
+
+@pytest.mark.parametrize(
+    ("ratios", "models", "verdict"),
+    [
+        ([1.02] * 3, "aaa", "proposed"),
+        ([1.02] * 2, "ab", "too few"),
+        ([1.0] * 8, "abcdabcd", "unneeded"),
+        ([0.98, 1.02, 0.99, 1.01, 1.03, 0.985, 1.005], "abcdefg", "no help"),
+        # One model's quirk fits its many variants, and nothing that is left out.
+        ([1.04] * 12 + [1.0] * 2, "a" * 12 + "bc", "no help"),
+    ],
+)
+def test_only_a_factor_that_helps_cases_left_out_is_proposed(planted, peak_factors, ratios, models, verdict):
+    planted(ratios, models)
+    assert [factor.verdict for factor in peak_factors()] == [verdict]
+
+
+def test_evidence_gpus_and_stacks_are_fitted_apart_and_a_job_counts_once(planted, peak_factors):
+    planted([1.5] * 4)
+    planted([1.01] * 4)
+    planted([1.02] * 4, evidence="trace")
+    planted([1.03] * 4, gpu="b200")
+    planted([1.04] * 4, versions={"torch": "2.12.0"})
+    assert [(round(each.factor, 4), each.cases) for each in peak_factors()] == [(1.04, 4), (1.03, 4), (1.02, 4), (1.01, 4)]
+
+
+def test_a_history_without_comparisons_has_nothing_to_fit(run_cli, night, result):
+    night(CaseResult(result().case, error="No GPU."))
+    outcome = run_cli("calibrate")
+    assert (outcome.exit_code, "nothing to fit" in outcome.stderr) == (2, True)
+
+
+def test_module_factors_scale_their_rows_alone(run_cli, night, result, mlp, profile, tmp_path):
+    night(*(result(name, mlp(306)) for name in "abc"))
+    run_cli("calibrate")
+    (rank,) = apply_calibration(tmp_path / "reports/calibration.json", profile("twin")).profile.ranks
+    assert {(row.type, row.activation_bytes) for row in rank.modules if row.activation_bytes} == {
+        ("MLP", 102 * MIB),
+        ("Norm", 1024),
+    }
+    assert rank.peak_bytes == 10 * GIB
+
+
+@pytest.fixture
+def estimate(run_cli, sides, case_file):
+    return lambda *options: run_cli("estimate", case_file(), "--calibration", "reports/calibration.json", *options)
+
+
+def test_estimate_applies_the_likest_factors_and_shows_the_raw_figure(run_cli, planted, estimate):
+    planted([1.03] * 4)
+    planted([1.01] * 4, gpu="b200")
+    planted([1.02] * 4, versions={"megatron": "0.21.0"})
+    planted([1.04] * 4, evidence="trace")
+    run_cli("calibrate")
+    outcome = estimate("--json")
+    printed = json.loads(outcome.stdout)
+    (rank,), (raw,) = printed["ranks"], printed["raw_ranks"]
+    assert (raw["peak_bytes"], rank["peak_bytes"]) == (10 * GIB, round(10.3 * GIB))
+    assert sum(rank["at_peak"].values()) == rank["peak_bytes"]
+    assert (printed["calibration"]["evidence"], rank["resident_bytes"]) == ("cuda", raw["resident_bytes"])
+    assert "calibration is from another" not in outcome.stderr
+    assert "0 peak 10.00 GiB 1.0300 10.30 GiB" in " ".join(estimate().stdout.split())
+
+
+def test_estimate_warns_of_another_gpu_or_stack_and_of_a_defect(run_cli, planted, estimate):
+    planted([1.3] * 4, gpu="a100", versions={"megatron": "0.21.0"})
+    run_cli("calibrate")
+    warnings = estimate().stderr
+    for words in ("another GPU: a100, not h100", "another stack: megatron 0.21.0, not 0.19.2", "a defect is probable"):
+        assert words in warnings
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"schema": 1', '"schema": 2', "has format 2"),
+        ('"calibrations"', '"runs"', "is not a calibration file"),
+        ('"factor": 1.25', '"factor": -1', "must be positive"),
+        ('"factor": 1.25', '"factor": NaN', "must be positive"),
+        ('"factor": 1.25', '"factor": "1,25"', "must be positive"),
+        ('"system": "megatron"', '"system": "another"', "no factors for megatron"),
+    ],
+)
+def test_a_bad_calibration_file_is_refused(run_cli, planted, estimate, tmp_path, old, new, message):
+    planted([1.25] * 4)
+    run_cli("calibrate")
+    path = tmp_path / "reports/calibration.json"
+    path.write_text(path.read_text().replace(old, new))
+    outcome = estimate()
+    assert (outcome.exit_code, outcome.stdout, message in outcome.stderr) == (2, "", True)

@@ -1,0 +1,194 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from memtwin.analysis.baseline import read_baseline
+from memtwin.analysis.gate import gate
+from memtwin.analysis.history import History, Shard
+from memtwin.analysis.validate import CaseResult, compare_stored
+from memtwin.cases import find_cases
+from memtwin.profile import Profile, RankProfile
+
+MIB, GIB = 2**20, 2**30
+
+
+@pytest.fixture
+def found(tmp_path):
+    """Gives the findings, with `!` after the kind of those that fail the gate."""
+    return lambda: {
+        (each.kind + "!" * each.fails, each.case, each.module_type, each.move and each.move.side)
+        for each in gate(History(tmp_path / "reports")).findings
+    }
+
+
+def test_a_first_run_passes_and_says_that_it_had_no_baseline(run_cli, night, result):
+    night(result())
+    outcome = run_cli("gate")
+    assert (outcome.exit_code, "no like baseline" in outcome.stdout) == (0, True)
+    night(result())
+    assert "nothing moved in the 1 compared" in run_cli("gate").stdout
+
+
+@pytest.mark.parametrize(
+    ("real", "twin", "kinds", "side"),
+    [
+        (301, 300, "", None),
+        (303, 300, "growth! drift!", "real model"),
+        (297, 300, "moved drift!", "real model"),
+        (300, 303, "moved drift!", "twin"),
+        (330, 330, "growth!", "both"),
+        (270, 270, "moved", "both"),
+        (300, 330, "tolerance! moved drift!", "twin"),
+    ],
+)
+def test_it_names_the_module_type_and_the_side(run_cli, night, result, mlp, found, real, twin, kinds, side):
+    night(result())
+    night(result(real=mlp(real), twin=mlp(twin)))
+    assert found() == {(kind, "tiny", "MLP", side) for kind in kinds.split()}
+    assert run_cli("gate").exit_code == ("!" in kinds)
+
+
+def test_every_report_names_case_module_type_side_and_versions(run_cli, night, result, mlp, tmp_path):
+    night(result("steady"), result("grows"))
+    newer = {"megatron": "0.21.0"}
+    night(result("steady", versions=newer), result("grows", real=mlp(305), versions=newer))
+    output = run_cli("gate").stdout
+    suite = ElementTree.parse(tmp_path / "reports/gate.xml").find("testsuite")
+    failures = {test.get("name"): test.findtext("failure") for test in suite.iter("testcase")}
+    assert (suite.get("tests"), suite.get("failures"), failures["steady"]) == ("3", "2", None)
+    assert "factor 1.0000 → 1.0083" in failures["calibration factors"]
+    for report in (output, (tmp_path / "reports/gate.md").read_text(), failures["grows"]):
+        for words in ("grows", "MLP activations", "real model", "300.0 MiB → 305.0 MiB", "megatron 0.19.2 → 0.21.0."):
+            assert words in report
+
+
+def test_a_name_stays_text_in_xml_and_markdown(run_cli, night, result, tmp_path):
+    night(result('<script>"&|\x01'), result())
+    night(result())
+    assert run_cli("gate").exit_code == 1
+    tests = ElementTree.parse(tmp_path / "reports/gate.xml").iterfind(".//testcase[failure]")
+    assert [test.get("name") for test in tests] == ['<script>"&|\ufffd']
+    page = MarkdownIt().enable("table").render((tmp_path / "reports/gate.md").read_text())
+    assert "&lt;script&gt;&quot;&amp;|" in page
+
+
+def test_a_module_type_that_appears_is_growth(night, result, found):
+    night(result())
+    night(result(both={"modules": {"decoder.layers": {"activation_bytes": MIB}}}))
+    assert found() == {("growth!", "tiny", "ModuleList", "both")}
+
+
+def test_growth_on_one_rank_shows_although_another_shrank(night, result, found):
+    night(result(ranks=(0, 1)))
+    now = result(ranks=(0, 1))
+    first, second = now.measured.ranks
+    ranks = [replace(first, resident_bytes=4 * GIB), replace(second, resident_bytes=7 * GIB)]
+    night(replace(now, measured=replace(now.measured, ranks=ranks)))
+    assert ("growth!", "tiny", "", "real model") in found()
+
+
+def test_cases_that_go_come_change_or_break(night, result, mlp, found):
+    night(*map(result, ["gone", "renamed", "redefined", "breaks", "elsewhere"]))
+    night(
+        result("new", real=mlp(305)),
+        result("other name", job="renamed"),
+        result("redefined", both=mlp(600), job="larger"),
+        CaseResult(result("breaks").case, error="It ran past the time limit."),
+        result("elsewhere", both=mlp(600), system="another"),
+    )
+    kinds = {"gone": "missing!", "new": "new", "redefined": "unlike", "breaks": "error!", "elsewhere": "unlike"}
+    assert found() == {(kind, case, "", None) for case, kind in kinds.items()}
+
+
+def test_the_run_before_is_the_last_of_its_evidence_and_gpu(night, result, mlp, found):
+    night(result(both=mlp(600)))
+    night(result(both=mlp(600), evidence="trace"), result("only traced", evidence="trace"))
+    night(result(both=mlp(250), gpu="b200"))
+    night(CaseResult(result().case, error="No GPU."))
+    night(result())
+    assert found() == {("moved", "tiny", "MLP", "both")}
+
+
+def test_a_record_is_held_against_the_last_of_its_own_job(night, result, found):
+    for name, peak in (("a", 10), ("b", 20), ("a", 11)):
+        night(result(name, both={"peak_bytes": peak * GIB, "modules": {}}, evidence="recorded"))
+    assert found() == {("growth!", "a", "", "both")}
+
+
+def test_an_absent_shard_fails_and_cannot_be_accepted(run_cli, night, result, found):
+    night(result(), shard=Shard(1, 2, "suite"))
+    assert found() == {("missing!", "shard 2/2", "", None)}
+    assert "lacks shard 2/2" in run_cli("gate", "--accept").stderr
+
+
+def test_an_accepted_baseline_catches_slow_growth_until_a_new_one_is_accepted(run_cli, night, result, mlp, tmp_path):
+    night(result(evidence="trace"))
+    run_cli("gate", "--accept")
+    night(result())
+    run_cli("gate", "--accept")
+    statuses = []
+    for kept in (301, 302, 302):
+        night(result(both=mlp(kept)))
+        statuses.append(run_cli("gate").exit_code)
+    assert statuses == [0, 1, 1]
+    assert [run_cli("gate", "--accept").exit_code, run_cli("gate").exit_code] == [0, 0]
+    assert [run.evidence for run in read_baseline(tmp_path / "reports/baseline.json")] == ["cuda", "trace"]
+
+
+def test_a_failure_fails_every_night_until_accepted_and_again_when_it_grows(run_cli, night, result, mlp, found):
+    for _ in range(2):
+        night(result(twin=mlp(330)))
+    assert found() == {("tolerance!", "tiny", "MLP", None)}
+    assert "tiny does not pass" in run_cli("gate", "--accept").stderr
+    night(result(twin=mlp(330)))
+    assert found() == {("tolerance", "tiny", "MLP", None)}
+    night(result(twin=mlp(340)))
+    assert ("tolerance!", "tiny", "MLP", "twin") in found()
+
+
+def test_patterns_limit_both_runs(run_cli, night, result):
+    night(result("a1"), result("a2"), result("b"))
+    night(result("a1"))
+    assert [run_cli("gate", pattern).exit_code for pattern in ("a1", "a*", "c")] == [0, 1, 2]
+
+
+def test_a_named_baseline_with_nothing_like_the_run_is_no_pass(run_cli, night, result):
+    night(result(evidence="trace"))
+    run_cli("gate", "--accept", "--baseline", "kept.json")
+    night(result())
+    outcome = run_cli("gate", "--baseline", "kept.json")
+    assert (outcome.exit_code, "has no case like those" in outcome.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("<<<<<<< HEAD", "is damaged"), ('{"schema": 1, "runs": [{}]}', "is damaged"), ('{"schema": 2}', "has format 2")],
+)
+@pytest.mark.parametrize("options", [[], ["--accept"]])
+def test_an_unreadable_baseline_is_refused_and_kept(run_cli, night, result, tmp_path, content, message, options):
+    night(result())
+    (path := tmp_path / "reports/baseline.json").write_text(content)
+    outcome = run_cli("gate", *options)
+    assert (outcome.exit_code, message in outcome.stderr, path.read_text()) == (2, True, content)
+
+
+def test_the_twin_still_meets_every_peak_of_the_committed_baseline():
+    """CI traces only a sample of these cases. This holds the twin against all, and notices a case that is gone."""
+    path = Path(__file__).parents[2] / "reports/baseline.json"
+    assert path.stat().st_size < 2**20
+    assert json.loads(path.read_bytes())["schema"] == 1
+    (run,) = read_baseline(path)
+    cases = {case.name: case for case in find_cases()}
+    assert {stored.name for stored in run.cases} <= cases.keys(), "`nox -s baseline` makes the baseline anew"
+    like = [stored for stored in run.cases if stored.hash == cases[stored.name].hash and stored.setup.evidence == "trace"]
+    assert len(like) > 0.8 * sum(stored.setup.evidence == "trace" for stored in run.cases)
+    for stored in like:
+        peaks = {key[0]: sides[1] for key, sides in stored.figures.items() if key[1:] == ("", "peak_bytes")}
+        ranks = [RankProfile(rank, peak_bytes=peak) for rank, peak in peaks.items()]
+        outcome = compare_stored(cases[stored.name], Profile("trace", stored.setup.gpu, ranks, stored.versions))
+        checks = [check for check in outcome.comparison.checks if check.quantity == "peak_bytes"]
+        assert [check.passed for check in checks] == [True] * len(peaks), stored.name
