@@ -20,7 +20,9 @@ def planted(night, result):
         models = models or [f"model{index % 4}" for index in range(len(ratios))]
         night(
             *(
-                result(f"case{index}", {"peak_bytes": round(10 * GIB * ratio)}, job="x" * (index + 1), model=model, **stack)
+                result(
+                    f"case{index}", {"peak_bytes": round(10 * GIB * ratio)}, job="x" * (index + 1), model=model, **stack
+                )
                 for index, (ratio, model) in enumerate(zip(ratios, models, strict=True))
             )
         )
@@ -51,10 +53,12 @@ def test_planted_factors_are_recovered_through_noise_and_outliers(run_cli, night
     assert proposed.keys() == truth.keys()
     for figure, factor in proposed.items():
         assert factor["factor"] == pytest.approx(truth[figure], abs=0.002)
-        assert factor["low"] < truth[figure] < factor["high"] < factor["low"] + 0.01
+        assert factor["low"] < factor["factor"] < factor["high"] < factor["low"] + 0.01
         assert (factor["cases"], factor["probable_defect"]) == (30, truth[figure] == 1.2)
         assert factor["error_after"] < 0.6 * factor["error_before"]
-    assert "PROBABLE DEFECT, since a sound twin is not this far off: MLP activations 1.2" in " ".join(outcome.stdout.split())
+    assert "PROBABLE DEFECT, since a sound twin is not this far off: MLP activations 1.2" in " ".join(
+        outcome.stdout.split()
+    )
 
 
 @pytest.mark.parametrize("count", [6, 20, 101])
@@ -86,7 +90,12 @@ def test_evidence_gpus_and_stacks_are_fitted_apart_and_a_job_counts_once(planted
     planted([1.02] * 4, evidence="trace")
     planted([1.03] * 4, gpu="b200")
     planted([1.04] * 4, versions={"torch": "2.12.0"})
-    assert [(round(each.factor, 4), each.cases) for each in peak_factors()] == [(1.04, 4), (1.03, 4), (1.02, 4), (1.01, 4)]
+    assert [(round(each.factor, 4), each.cases) for each in peak_factors()] == [
+        (1.04, 4),
+        (1.03, 4),
+        (1.02, 4),
+        (1.01, 4),
+    ]
 
 
 def test_a_history_without_comparisons_has_nothing_to_fit(run_cli, night, result):

@@ -21,7 +21,9 @@ def browser():
         pytest.skip("needs chromium on the path")
     assert path, "CI must run the browser tests"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, chromium_sandbox=os.geteuid() != 0)
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-gpu"], chromium_sandbox=os.geteuid() != 0
+        )
 
 
 @pytest.fixture
@@ -75,7 +77,12 @@ def test_a_regression_leads_from_the_verdict_to_its_module(show, night, result, 
     page = show()
     verdict = words(page, "#verdict")
     assert verdict.startswith("Gate failed")
-    for part in ("3 cases where the real", "0 cases where the twin", "megatron 0.19.2 → 0.21.0", "MLP activations real"):
+    for part in (
+        "3 cases where the real",
+        "0 cases where the twin",
+        "megatron 0.19.2 → 0.21.0",
+        "MLP activations real",
+    ):
         assert part in verdict
 
     assert "MLP: activations" in words(page, "#trend-title")
@@ -138,7 +145,11 @@ def test_names_stay_text(show, night, result, mlp):
     rows = {"modules": {"decoder.layers.0.mlp": {"type": SCRIPT}}}
     night(result("<script>", both=rows, model=SCRIPT), result(SCRIPT), hour=0)
     versions = {"torch": "<b>2</b>"}
-    night(result("<script>", both=rows, model=SCRIPT, versions=versions), result(SCRIPT, mlp(400), versions=versions), hour=1)
+    night(
+        result("<script>", both=rows, model=SCRIPT, versions=versions),
+        result(SCRIPT, mlp(400), versions=versions),
+        hour=1,
+    )
     page = show()
     assert page.locator("#case-list .name").all_inner_texts() == [SCRIPT, "<script>"]
     assert SCRIPT in words(page, "#heat tbody th")

@@ -184,7 +184,9 @@ def test_the_twin_still_meets_every_peak_of_the_committed_baseline():
     (run,) = read_baseline(path)
     cases = {case.name: case for case in find_cases()}
     assert {stored.name for stored in run.cases} <= cases.keys(), "`nox -s baseline` makes the baseline anew"
-    like = [stored for stored in run.cases if stored.hash == cases[stored.name].hash and stored.setup.evidence == "trace"]
+    like = [
+        stored for stored in run.cases if stored.hash == cases[stored.name].hash and stored.setup.evidence == "trace"
+    ]
     assert len(like) > 0.8 * sum(stored.setup.evidence == "trace" for stored in run.cases)
     for stored in like:
         peaks = {key[0]: sides[1] for key, sides in stored.figures.items() if key[1:] == ("", "peak_bytes")}

@@ -223,7 +223,9 @@ def test_recompare_takes_the_files_of_one_run(run_cli, sides, night, result, tmp
 def test_a_record_of_step_1_alone_is_judged_by_that_peak(case_file, tmp_path, share, passes):
     job = read_cases(case_file())[0].job()
     peak = round(memtwin.estimate(job).ranks[0].first_step_peak_bytes * share)
-    outcome = compare_stored(Case.of("log", job), Profile("recorded", "h100", [RankProfile(0, first_step_peak_bytes=peak)]))
+    outcome = compare_stored(
+        Case.of("log", job), Profile("recorded", "h100", [RankProfile(0, first_step_peak_bytes=peak)])
+    )
     history.add(tmp_path, Run("recorded", [outcome]))
     (case,) = History(tmp_path).newest().cases
     assert list(case.figures) == [(0, "", "first_step_peak_bytes")]
