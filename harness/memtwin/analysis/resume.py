@@ -30,6 +30,10 @@ class Journal:
     def __init__(self, reports: Path, cases: Sequence[Case], probe: str) -> None:
         folder, key = reports / "unfinished", _key(cases, probe)
         folder.mkdir(parents=True, exist_ok=True)
+        for path in folder.glob("*.jsonl"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > MAX_AGE_SECONDS:
+                    path.unlink()
         candidates = [*sorted(folder.glob(f"{key}-*.jsonl")), folder / f"{key}-{uuid.uuid4().hex[:12]}.jsonl"]
         self._file = next(filter(None, map(_claim, candidates)))
         self.measured: dict[str, Profile] = {}

@@ -147,8 +147,6 @@ def side(finding: Finding) -> str:
 
 def detail(finding: Finding) -> str:
     parts = [finding.remark] if finding.remark else []
-    if finding.factors:
-        parts.append("factor {:.4f} → {:.4f}".format(*finding.factors))
     if check := finding.check:
         amount = text.size if check.quantity.endswith("_bytes") else "{:,}".format
         parts.append(
@@ -159,7 +157,8 @@ def detail(finding: Finding) -> str:
     if finding.move:
         parts.append(_sides(finding.move))
     place = finding.check or finding.move
-    return (f"rank {place.rank}: " if place else "") + "; ".join(parts)
+    factors = "factor {:.4f} → {:.4f}; ".format(*finding.factors) if finding.factors else ""
+    return factors + (f"rank {place.rank}: " if place else "") + "; ".join(parts)
 
 
 def _sides(move: Move) -> str:

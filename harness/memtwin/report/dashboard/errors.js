@@ -56,9 +56,9 @@ function heatMap(cases) {
   });
   const head = h("tr", {}, h("th"), settings.map((setting) => h("th", {}, h("span", {}, setting))));
   const { system, evidence } = cases[0].setup;
-  const width = `width: min(100%, ${260 + 64 * settings.length}px)`;
-  return h("div", {}, h("h3", {}, badge(evidence), ` ${system} `, h("span.dim", {}, plural(cases.length, "case"))),
-    h("div.scroll", {}, h("table.map", { style: width }, h("thead", {}, head), h("tbody", {}, rows))));
+  const width = `width: min(100%, ${260 + 72 * settings.length}px)`;
+  return h("div", { style: width }, h("h3", {}, badge(evidence), ` ${system} `, h("span.dim", {}, plural(cases.length, "case"))),
+    h("div.scroll", {}, h(`table.map.${settings.length > 12 ? "wide" : ""}`, {}, h("thead", {}, head), h("tbody", {}, rows))));
 }
 
 function heatCell(sample) {
@@ -90,8 +90,9 @@ function drawScatter() {
   }));
   const sizes = all.flatMap((sample) => [sample.estimated, sample.measured]);
   const [low, high] = [largest(sizes, (each) => -each) / 1.5, largest(sizes, (each) => each) * 1.5];
-  const stride = Math.ceil(Math.log2(high / low) / 7);
-  const tickvals = Array.from({ length: 50 }, (_, power) => 2 ** (power * stride)).filter((each) => each >= low && each <= high);
+  const octaves = Math.log2(high / low), stride = Math.ceil(octaves / 7), steps = octaves < 3 ? [1, 1.25, 1.5] : [1];
+  const tickvals = Array.from({ length: 50 }, (_, power) => steps.map((step) => step * 2 ** (power * stride)))
+    .flat().filter((each) => each >= low && each <= high);
   const bytes = (title) => ({ title: { text: title }, type: "log", range: [Math.log10(low), Math.log10(high)], tickvals,
     ticktext: tickvals.map((each) => size(each).replace(/\.0+ /, " ")) });
   const guide = (y) => ({ x: [low, high], y, mode: "lines", line: { color: "#aab3c1", width: 1 }, hoverinfo: "skip", showlegend: false });

@@ -68,8 +68,9 @@ function sparkline(list) {
   const [low, high] = factorRange(list.map((point) => point.factor));
   const y = (point) => (22 - (20 * (point.factor - low)) / (high - low)).toFixed(1);
   const path = list.map((point, index) => `${(2 + (60 * index) / (list.length - 1 || 1)).toFixed(1)},${y(point)}`);
+  if (list.length === 1) path.push(`8,${y(list[0])}`);
   const holder = h("span");
-  holder.innerHTML = `<svg class="spark" width="64" height="24"><path d="M${path[0]}L${path.join("L")}"/></svg>`;
+  holder.innerHTML = `<svg class="spark" width="64" height="24"><path d="M${path.join("L")}"/></svg>`;
   return holder;
 }
 
