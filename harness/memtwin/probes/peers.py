@@ -119,6 +119,13 @@ def _coalescing_manager(*_: Any, **__: Any) -> Iterator[Work]:
 def install() -> None:
     """Replace torch's collectives. Megatron and TE bind some as they are imported, so this comes first."""
     new_group = dist.new_group
+
+    def own_group(ranks: Any = None, **options: Any) -> Any:
+        # A large job has thousands of groups, nearly all of them other ranks'.
+        if ranks is not None and dist.get_rank() not in ranks:
+            return dist.GroupMember.NON_GROUP_MEMBER
+        return new_group(ranks, backend="fake", group_desc=options.get("group_desc"))
+
     fills = {
         all_reduce: ["all_reduce"],
         all_gather_into_tensor: ["all_gather_into_tensor", "_all_gather_base", "all_gather_single"],
@@ -132,9 +139,7 @@ def install() -> None:
     }
     stand_ins: dict[str, Any] = {name: _collective(fill) for fill, names in fills.items() for name in names}  # type: ignore[arg-type]
     stand_ins |= {function.__name__: function for function in (isend, irecv, batch_isend_irecv, _coalescing_manager)}
-    stand_ins["new_group"] = lambda ranks=None, **options: new_group(
-        ranks, backend="fake", group_desc=options.get("group_desc")
-    )
+    stand_ins["new_group"] = own_group
     for name, function in stand_ins.items():
         for module in (dist, distributed_c10d):
             if hasattr(module, name):

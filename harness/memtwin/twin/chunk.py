@@ -46,7 +46,10 @@ def _gpt(
     defers: bool,
 ) -> Tensor:
     settings, root = model.settings, tape.path
-    table, head = _weights_used_again(tape, model, chunk)
+    is_tied = chunk.has_embedding and chunk.is_last and not settings.untie_embeddings_and_output_weights
+    uses = chunk.is_first + (settings.mtp_num_layers or 0) * (chunk.predicts is not None) + is_tied
+    table = _weight_used_again(tape, model) if uses > 1 and not fuses_gradient(model) else []
+    head = table * is_tied
 
     def embed(tokens: Tensor) -> Tensor:
         return tape.call_at((*root, "embedding"), embedding, model, tokens, positions, *table)
@@ -65,25 +68,16 @@ def _gpt(
     if not chunk.is_last:
         return output
     if settings.mtp_num_layers:
+        head = head or _weight_used_again(tape, model)
         output = attach_losses(tape, model, output, labels, project)
     return token_losses(tape, model, project(output), labels)
 
 
-def _weights_used_again(tape: Tape, model: Model, chunk: Chunk) -> tuple[list[Tensor], list[Tensor]]:
-    """The embedding's table and the output layer's, where gradients from several uses wait for each other."""
-
-    def weight(is_used_again: bool) -> list[Tensor]:
-        if not is_used_again:
-            return []
-        tensor = Tensor(tape.storage(0), model.vocabulary * settings.hidden_size * model.item)
-        tape.record((tensor,), (), (), pass_on)
-        return [tensor]
-
-    settings = model.settings
-    if chunk.has_embedding and chunk.is_last and not settings.untie_embeddings_and_output_weights:
-        return (tied := weight(True)), tied
-    lookups = chunk.is_first + (settings.mtp_num_layers or 0) * (chunk.predicts is not None)
-    return weight(lookups > 1 and not fuses_gradient(model)), weight(chunk.is_last and bool(settings.mtp_num_layers))
+def _weight_used_again(tape: Tape, model: Model) -> list[Tensor]:
+    """A table of the vocabulary, whose gradients from several uses wait for each other until the first is reached."""
+    tensor = Tensor(tape.storage(0), model.vocabulary * model.settings.hidden_size * model.item)
+    tape.record((tensor,), (), (), pass_on)
+    return [tensor]
 
 
 def _keep_for_weight_gradient(tape: Tape, hidden: Tensor, logits: Tensor) -> Tensor:

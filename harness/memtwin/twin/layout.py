@@ -69,6 +69,8 @@ def _each_chunk(job: Job, stage: int) -> Iterator[Chunk]:
         if index < parallel.virtual - 1 or mtp_stage is None or stage < mtp_stage:
             yield chunk
         elif stage == mtp_stage:
-            yield chunk._replace(predicts=_kind(settings, settings.num_layers - 1), depths_out=depths)
+            # MTP copies the chunk's last layer. Where there is none, it has experts if the model has.
+            kind = runs[-1][0] if runs else Kind(settings.cp_comm_type[-1], bool(settings.num_experts))
+            yield chunk._replace(predicts=kind, depths_out=depths)
         else:
             yield chunk._replace(depths_in=depths, depths_out=depths)

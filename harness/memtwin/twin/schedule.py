@@ -74,6 +74,7 @@ class Interleaved:
             self.chunks += [passes] * number
             held += [passes.in_flight] * number
         self.count = len(self.chunks)
+        self.carries_depths = max(runs[-1][0].receives, runs[-1][0].sends) > 1
         self.strands = any(passes.stranded for passes, _ in runs)
         self.held_before = list(accumulate(held, initial=0))
         self.edges = list(accumulate(number for _, number in runs))[:-1]
@@ -97,10 +98,15 @@ class Interleaved:
         done, size, turns, rest = self._position(max(passes, 0))
         return done + (size if turn < turns else rest if turn == turns else 0)
 
-    def _waiting(self, received_after: int, started: int, leads: bool) -> int:
+    def _waiting(self, received_after: int, started: int, forward: bool) -> int:
         """Tensors received and not yet used, in one direction. The stage that leads it gets them a lap early."""
-        if not leads:
-            return min(received_after + 1, self.total) - started
+
+        def sizes(turn: int) -> int:
+            return self.chunks[turn].receives if forward else self.chunks[-1 - turn].sends
+
+        if not (self.is_first if forward else self.is_last):
+            coming = range(started, min(received_after + 1, self.total))
+            return sum(sizes(self._position(each)[2]) for each in coming) if self.carries_depths else len(coming)
         sent = max(received_after - self.stages + 1, 0)
         return sent - self._through(sent, self.count - 1) - started + self._through(started, 0)
 
@@ -135,6 +141,7 @@ class Interleaved:
         else:
             idle_from = max(untouched, current + 1) if ahead == behind + backward_size else count
         stale = 2 * max(count - bool(chunks[-1].left_over and finished) - max(idle_from, self.is_first), 0)
+        stale += 2 * (chunks[-1].receives - 1) * (idle_from < count and not chunks[-1].left_over)
         pinned_last = False
         if self.pinned and self.pinned[0] < finished:
             passes, chunk, number = self.pinned
@@ -175,9 +182,9 @@ class Interleaved:
         steady = moment >= 0 and forward < self.total
         if forward < self.total:
             passes, finished = self.chunks[self._position(forward)[2]], max(moment, 0)
-            waiting = self._waiting(forward, forward + 1, self.is_first)
+            waiting = self._waiting(forward, forward + 1, forward=True)
             if steady:
-                waiting += self._waiting(finished, finished, self.is_last)
+                waiting += self._waiting(finished, finished, forward=False)
             elif self.prefetches and not self.is_first:
                 waiting += forward + 1 < self.total
             level = self._level(forward + 1, finished) + (waiting + passes.receives) * self.size - passes.in_flight
@@ -187,9 +194,9 @@ class Interleaved:
         if moment >= 0:
             passes, started = self.chunks[-1 - self._position(moment)[2]], min(forward + 1, self.total)
             # The output of this moment's forward pass is released only after its backward pass.
-            waiting = sends + self._waiting(moment, moment, self.is_last)
+            waiting = sends + self._waiting(moment, moment, forward=False)
             if steady:
-                waiting += self._waiting(forward + self.overlaps, started, self.is_first)
+                waiting += self._waiting(forward + self.overlaps, started, forward=True)
             elif self.prefetches and not self.is_last:
                 waiting += moment + 1 < self.total
             level = self._level(started, moment) + waiting * self.size

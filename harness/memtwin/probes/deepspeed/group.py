@@ -50,7 +50,9 @@ def joined(rank: int, world_size: int, real: bool) -> Iterator[None]:
                 continue
             try:
                 os.environ["RANK"] = str(other)
-                dist.init_process_group("gloo", store=dist.FileStore(store, world_size), rank=other, world_size=world_size)
+                dist.init_process_group(
+                    "gloo", store=dist.FileStore(store, world_size), rank=other, world_size=world_size
+                )
                 yield
                 dist.barrier()
             finally:

@@ -45,7 +45,9 @@ class EngineRecorder(Recorder):
         if engine.zero_optimization_stage() == 3:
             coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
             self._fetches = stretches(self.meter, coordinator, "fetch_sub_module")
-        self.figures: RankProfile = replace(self.figures, stage=0, parameters=sum(map(_elements, engine.module.parameters())))
+        self.figures: RankProfile = replace(
+            self.figures, stage=0, parameters=sum(map(_elements, engine.module.parameters()))
+        )
 
     def _rows(self, history: History) -> Iterator[ModuleRow]:
         """Weights that ZeRO 3 gathers are no activations, and a shared weight counts for its first owner."""
@@ -69,8 +71,13 @@ class EngineRecorder(Recorder):
         inner = getattr(outer, "optimizer", outer)
         roles = {
             "optimizer": [*inner.state, *(value for state in inner.state.values() for value in state.values())],
-            "gradients": [getattr(outer, "grad_partitions_flat_buffer", None), *getattr(outer, "fp32_groups_gradients_flat", ())],
-            "weights": [part for weight in self._chunks[0].parameters() for part in (weight, getattr(weight, "ds_tensor", None))],
+            "gradients": [
+                getattr(outer, "grad_partitions_flat_buffer", None),
+                *getattr(outer, "fp32_groups_gradients_flat", ()),
+            ],
+            "weights": [
+                part for weight in self._chunks[0].parameters() for part in (weight, getattr(weight, "ds_tensor", None))
+            ],
         }
         for role, tensors in roles.items():
             yield from ((tensor.untyped_storage().data_ptr(), role) for tensor in tensors if torch.is_tensor(tensor))

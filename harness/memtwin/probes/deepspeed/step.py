@@ -81,7 +81,9 @@ def _upstream() -> Iterator[None]:
         traceback.print_exception(problem)
         place = f"{frames[-1].filename.rpartition('site-packages/')[2]}:{frames[-1].lineno}"
         message = " ".join(str(problem).split())[:400]
-        raise ProbeError(f"Upstream failure, not an error of the twin: {place} raised {type(problem).__name__}: {message}") from None
+        raise ProbeError(
+            f"Upstream failure, not an error of the twin: {place} raised {type(problem).__name__}: {message}"
+        ) from None
 
 
 def _sharded_layers() -> list[type]:
@@ -132,7 +134,9 @@ def _train(engine: Any, batch: dict[str, Any], recorder: EngineRecorder, expecte
     if expected is not None:
         found = _loss(engine, batch)
         if not abs(found - expected) <= (1e-5 if engine.get_data_types()[0] == torch.float32 else 1e-2):
-            raise ProbeError(f"Upstream failure, not an error of the twin: sharding changes the loss from {expected:.6f} to {found:.6f}.")
+            raise ProbeError(
+                f"Upstream failure, not an error of the twin: sharding changes the loss from {expected:.6f} to {found:.6f}."
+            )
         engine.train()
     for step in range(2):
         recorder.begin_step()
@@ -159,7 +163,9 @@ def _relayout(model: Any, meter: Meter, recorder: EngineRecorder) -> dict[str, i
     for layer in model.gpt_neox.layers:
         container, fused = object.__new__(DS_GPTNEOXContainer), layer.attention.query_key_value
         container.qkvw, container.qkvb = fused.weight, fused.bias
-        container.num_attention_heads = getattr(fused.weight, "ds_shape", fused.weight.shape)[0] // (3 * layer.attention.head_size)
+        container.num_attention_heads = getattr(fused.weight, "ds_shape", fused.weight.shape)[0] // (
+            3 * layer.attention.head_size
+        )
         containers.append(container)
     rises = {}
     for phase, transform in (("to_inference", "transform_for_inference"), ("to_training", "transform_for_training")):

@@ -61,7 +61,12 @@ class ModelProber:
     def _ready(self) -> Worker:
         if self._worker is None or not self._worker.alive:
             self.__exit__()
-            environment = {**os.environ, "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": self.probe}
+            environment = {
+                **os.environ,
+                "HF_HUB_OFFLINE": "1",
+                "GLOO_SOCKET_IFNAME": "lo",
+                "DS_ACCELERATOR": self.probe,
+            }
             if self.probe == "cpu":
                 environment |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
             elif launch.size() == 1:

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import sys
 from importlib.metadata import version
 
 import torch
@@ -17,6 +18,8 @@ from memtwin.probes.trace.ledger import Ledger
 
 def start(job: Job) -> Meter:
     """Turn this process into a host with the job's GPU, and import Megatron and TE. There is no way back."""
+    # Megatron would import this for its tokenizers, which takes seconds. It copes without.
+    sys.modules["transformers"] = None  # type: ignore[assignment]
     # These look at the real machine as they are imported.
     for module in ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"):
         importlib.import_module(module)

@@ -48,7 +48,9 @@ def load_job(
     return _job(model, read_file(Path(named)), given, world_size, gpu.lower(), gpu_memory, warnings)
 
 
-def load_case(case: Mapping[str, Any], *, world_size: int | None, gpu: str, versions: Mapping[str, str]) -> DeepSpeedJob:
+def load_case(
+    case: Mapping[str, Any], *, world_size: int | None, gpu: str, versions: Mapping[str, str]
+) -> DeepSpeedJob:
     warnings: list[str] = []
     measured_with = [f"--{package}-version={versions[package]}" for package in NEWEST if package in versions]
     given = read_flags([*case_flags(case), *measured_with], _FLAGS, warnings)
@@ -57,7 +59,13 @@ def load_case(case: Mapping[str, Any], *, world_size: int | None, gpu: str, vers
 
 
 def _job(
-    hf: Values, config: Values, flags: Values, world_size: int | None, gpu: str, memory: float | None, warnings: list[str]
+    hf: Values,
+    config: Values,
+    flags: Values,
+    world_size: int | None,
+    gpu: str,
+    memory: float | None,
+    warnings: list[str],
 ) -> DeepSpeedJob:
     if "--vocab-size" in flags:
         hf.content["vocab_size"] = flags.count("--vocab-size")
@@ -95,7 +103,11 @@ def _job(
         zero=zero,
         dtype=dtype,
         fp32_accumulation=accumulation == "fp32",
-        optimizer="fused" if "optimizer" not in config else torch_adam if parameters.switch("torch_adam") else "deepspeed",
+        optimizer="fused"
+        if "optimizer" not in config
+        else torch_adam
+        if parameters.switch("torch_adam")
+        else "deepspeed",
         micro_batch_size=micro_batch_size,
         micro_batches=micro_batches,
         seq_length=flags.count("--seq-length"),
@@ -132,7 +144,9 @@ def _parallel(tensor: Values, world_size: int | None, warnings: list[str]) -> Pa
     if world_size % size:
         raise InputError(f"{tensor.name('autotp_size')} is {size}, which does not divide --world-size {world_size}.")
     if "dtype" in tensor:
-        warnings.append(f"{tensor.name('dtype')} has no effect in training: bf16.enabled and fp16.enabled set the type.")
+        warnings.append(
+            f"{tensor.name('dtype')} has no effect in training: bf16.enabled and fp16.enabled set the type."
+        )
     return Parallel(tensor=size, data=world_size // size)
 
 
@@ -234,7 +248,11 @@ def _unmodelled(config: Values) -> Iterator[str]:
     for key in ("offload_optimizer", "offload_param"):
         if zero.section(key).choice("device", ("none", "cpu", "nvme"), "none") != "none":
             yield zero.prefix + key
-    for section, key in ((zero, "zero_hpz_partition_size"), (zero, "mics_shard_size"), (config, "sequence_parallel_size")):
+    for section, key in (
+        (zero, "zero_hpz_partition_size"),
+        (zero, "mics_shard_size"),
+        (config, "sequence_parallel_size"),
+    ):
         if section.count(key, 1, least=-1) > 1:
             yield section.prefix + key
     for key, switch in (("amp", "enabled"), ("torch_autocast", "enabled"), ("compile", "deepcompile")):

@@ -14,7 +14,14 @@ from memtwin.systems.deepspeed.tree import Module, joined
 _ROWS = ("o_proj", "out_proj", "down_proj", "dense", "dense_4h_to_h", "fc_out", "c_proj")
 _WHOLE = ("gate", "q_a_proj", "kv_a_proj_with_mqa")
 _FUSED = ("qkv_proj", "query_key_value", "Wqkv", "c_attn")
-_LAYOUTS = {"codegen": "codegen", "chatglm": "glm", "mpt": "glm", "qwen": "qwen", "gpt_bigcode": "bigcode", "phi3": "phi3"}
+_LAYOUTS = {
+    "codegen": "codegen",
+    "chatglm": "glm",
+    "mpt": "glm",
+    "qwen": "qwen",
+    "gpt_bigcode": "bigcode",
+    "phi3": "phi3",
+}
 _HEADS = ("lm_head", "embed_out")
 _NOT_ATTENTION = ("mlp", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
@@ -99,7 +106,9 @@ class Sharder:
             return self._guess(module, path, by_heads) or whole
         spec = self._spec(path)
         if spec is None and self.job.autotp.strict:
-            raise InputError(f"tensor_parallel.partition_config.strict_mode is on, and no pattern matches {path}.weight.")
+            raise InputError(
+                f"tensor_parallel.partition_config.strict_mode is on, and no pattern matches {path}.weight."
+            )
         if spec is None or spec.kind == "skip" or (path in _HEADS and tied and spec.gathers):
             return whole
         if spec.shape is not None:

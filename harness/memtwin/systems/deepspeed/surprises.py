@@ -20,7 +20,9 @@ def unmodelled(job: DeepSpeedJob) -> Iterator[str]:
     default = 4096 if model.family != "mixtral" and "sliding_window" not in config.content else job.seq_length + 1
     if windowed and config.count("sliding_window", default, least=0) <= job.seq_length:
         yield "sliding_window"
-    yield from (key for key in ("quantization_config", "output_router_logits", "slow_but_exact") if config.content.get(key))
+    yield from (
+        key for key in ("quantization_config", "output_router_logits", "slow_but_exact") if config.content.get(key)
+    )
 
 
 def warnings(job: DeepSpeedJob, source: str, trees: Mapping[int, Module]) -> Iterator[str]:
@@ -89,7 +91,9 @@ def _failures(job: DeepSpeedJob, source: str, tree: Module) -> Iterator[str]:
     if family == "phi3":
         yield "Phi-3 slices its fused QKV by the whole model's head count, so its forward fails once it is split"
     if family in ("bloom", "mpt") and source == "names":
-        yield f"{family} builds ALiBi for all heads, so its forward fails" + "; preset_model bloom runs" * (family == "bloom")
+        yield f"{family} builds ALiBi for all heads, so its forward fails" + "; preset_model bloom runs" * (
+            family == "bloom"
+        )
     if family == "gpt_bigcode" and job.older:
         yield "this DeepSpeed splits the query and the output of gpt_bigcode differently, and forward fails"
     if family == "codegen" and source == "tp_plan":

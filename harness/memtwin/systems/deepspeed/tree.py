@@ -103,5 +103,3 @@ def stack(name: str, model: Model, type: str, *children: Module) -> Module:
 
 def rotary(brand: str, model: Model) -> Module:
     return Module("rotary_emb", f"{brand}RotaryEmbedding", buffers=(2 * model.head_size,) * (1 + model.transformers_5))
-
-

@@ -101,7 +101,9 @@ def fetched(job: DeepSpeedJob, tree: Module) -> int:
     zero = job.zero
     if zero.stage < 3 or job.parallel.data == 1:
         return 0
-    weights = [(module, size, times) for _, module, times in tree.walk() for size in module.own if size > zero.persistence]
+    weights = [
+        (module, size, times) for _, module, times in tree.walk() for size in module.own if size > zero.persistence
+    ]
     # A split layer multiplies by a view of its weight, which keeps the gathered storage until its backward has run.
     viewed = sum(size * times for module, size, times in weights if module.is_split and "Embedding" not in module.type)
     rest = [(size, times) for module, size, times in weights if not module.is_split or "Embedding" in module.type]

@@ -33,7 +33,9 @@ def import_checkpoint(path: Path, *, flags: Sequence[str] = (), world_size: int 
         raise InputError(f"--tensor-para-size must be {tensor}: {path} is split that many ways.")
     stages = given.count("--pipeline-para-size", max((world_size or 1) // tensor, 1), most=MAX_LAYERS)
     if world_size not in (None, tensor * stages):
-        raise InputError(f"--world-size is {world_size}, not {path}'s {tensor} tensor ranks times --pipeline-para-size.")
+        raise InputError(
+            f"--world-size is {world_size}, not {path}'s {tensor} tensor ranks times --pipeline-para-size."
+        )
     if len(layers) % stages:
         raise InputError(f"--pipeline-para-size is {stages}, which does not divide the {len(layers)} layers of {path}.")
     ranks, each = [], len(layers) // stages

@@ -34,7 +34,9 @@ def estimate(job: FasterTransformerJob, ranks: Sequence[int] | None = None) -> P
         )
     room = job.gpu_memory_bytes - RUNTIME_BYTES - max(weights for _, weights in stages)
     versions = {"memtwin": __version__}
-    return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings, job.system, _largest(job, room))
+    return Profile(
+        "twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings, job.system, _largest(job, room)
+    )
 
 
 def _weights(job: FasterTransformerJob, stage: int) -> tuple[int, int]:

@@ -58,6 +58,10 @@ class FasterTransformerJob(SystemJob):
         if profile.largest_batch is not None:
             lines.append(
                 f"With about {RUNTIME_BYTES / 2**30:.1f} GiB for the CUDA context and libraries, "
-                + (f"the largest batch that fits is {profile.largest_batch:,}." if profile.largest_batch else "no batch fits.")
+                + (
+                    f"the largest batch that fits is {profile.largest_batch:,}."
+                    if profile.largest_batch
+                    else "no batch fits."
+                )
             )
         return lines

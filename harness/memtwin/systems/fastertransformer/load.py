@@ -113,7 +113,9 @@ def _model(settings: _Settings) -> Model:
     has_table = settings.switch("has_positional_encoding", not settings.switch("use_attention_linear_bias", bloom))
     has_adapters = settings.switch("has_adapters") or "adapter_inter_size" in settings.flagged
     has_experts = settings.switch("gpt_with_moe", True) or "moe_layers" in settings.flagged
-    expert_layers = layer_numbers(settings, settings.first("moe_layers", "moe_layer_index"), layers) if has_experts else frozenset()
+    expert_layers = (
+        layer_numbers(settings, settings.first("moe_layers", "moe_layer_index"), layers) if has_experts else frozenset()
+    )
     if has_experts and not expert_layers and settings.count("expert_num", 0, least=0):
         settings.refuse("moe_layers", "the numbers of the layers that have experts")
     return Model(
@@ -123,7 +125,8 @@ def _model(settings: _Settings) -> Model:
         ffn=ffn,
         vocabulary=settings.count("vocab_size"),
         positions=settings.count(settings.first("max_pos_seq_len", "max_seq_len"), 1024) if has_table else 0,
-        outer_norms=settings.switch("has_pre_decoder_layernorm", bloom) + settings.switch("has_post_decoder_layernorm", True),
+        outer_norms=settings.switch("has_pre_decoder_layernorm", bloom)
+        + settings.switch("has_post_decoder_layernorm", True),
         tied=settings.switch("tie_word_embeddings", bloom),
         adapter=settings.count("adapter_inter_size", ffn, least=0) if has_adapters else 0,
         experts=settings.count("expert_num") if expert_layers else 0,

@@ -38,8 +38,7 @@ def _words(tape: Tape, model: Model, tokens: Tensor, *tied: Tensor) -> Tensor:
     split = model.parallel.tensor > 1
     elsewhere = tape.storage(model.tokens) if split else None
     rows = tape.storage(INDEX_BYTES * model.tokens) if split else tokens
-    has_tie = bool(tied)
-    x = tape.op(model.full_hidden, *tied, saves=(rows,), backward=lambda *_: _table_gradient(tape, model, has_tie))
+    x = tape.op(model.full_hidden, *tied, saves=(rows,), backward=lambda *_: _table_gradient(tape, model))
     if split:
         # Rows of other ranks are zeroed in place, and so is a copy of their gradient.
         x, looked_up = Tensor(x.storage, x.size), x
@@ -54,22 +53,17 @@ def _words(tape: Tape, model: Model, tokens: Tensor, *tied: Tensor) -> Tensor:
 
 
 def fuses_gradient(model: Model) -> bool:
+    """Whether the table's gradient goes straight to its buffer. One that a single stage uses twice does not."""
     settings = model.settings
-    return (
-        model.rules.fused_embedding_gradient
-        and settings.gradient_accumulation_fusion
-        and not settings.deterministic_mode
-    )
+    is_shared = settings.mtp_num_layers or not settings.untie_embeddings_and_output_weights
+    allowed = settings.gradient_accumulation_fusion and not settings.deterministic_mode
+    return model.rules.fused_embedding_gradient and allowed and not (is_shared and model.parallel.pipeline == 1)
 
 
-def _table_gradient(tape: Tape, model: Model, tied: bool) -> Sequence[Any]:
+def _table_gradient(tape: Tape, model: Model) -> Sequence[Any]:
     settings = model.settings
     table = model.vocabulary * settings.hidden_size * model.item
-    if settings.deterministic_mode:
-        # Plain indexing: zeros, then a copy of them with the rows added.
-        _zeros = tape.storage(table)
-        return (tape.storage(table),)
-    if tied or not fuses_gradient(model):
+    if not fuses_gradient(model):
         return (tape.storage(table),)
     if model.tokens in FUSED_GRADIENT_TOKENS and settings.params_dtype != "fp16":
         transposed = model.batch > 1 and model.parallel.tensor == 1

@@ -54,5 +54,3 @@ def as_llama(model: Model) -> Model:
     """A Llama of the same sizes."""
     llama = replace(model, family="llama", config=Values({}))
     return replace(llama, tree=FAMILIES["llama"](llama))
-
-

@@ -2,4 +2,6 @@
 
 from memtwin.systems.deepspeed.forward import bloom, llama
 
-FORWARDS = {"bloom": bloom.causal_lm} | dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "mixtral"), llama.causal_lm)
+FORWARDS = {"bloom": bloom.causal_lm} | dict.fromkeys(
+    ("llama", "mistral", "qwen2", "qwen3", "mixtral"), llama.causal_lm
+)

@@ -67,7 +67,9 @@ def _attention(run: Pass, module: Module, source: Tensor, angles: Angles) -> tup
     heads = q_proj.shapes[0][0] // run.model.head_size
     if run.job.attention == "sdpa":
         context, weights = tape.new(query.size), None
-        tape.record((context,), (query, key, value), (query, key, value, context, tape.new(4 * run.tokens * heads)), None)
+        tape.record(
+            (context,), (query, key, value), (query, key, value, context, tape.new(4 * run.tokens * heads)), None
+        )
     else:
         context, weights = _eager(run, query, key, value, heads)
     return run.call(o_proj, linear, context), weights

@@ -1,0 +1,39 @@
+# Mixtral 8x7B at full depth.
+SCHEMA: 1
+MODEL_ARGS:
+  --num-layers: 32
+  --hidden-size: 4096
+  --ffn-hidden-size: 14336
+  --num-attention-heads: 32
+  --group-query-attention: true
+  --num-query-groups: 8
+  --vocab-size: 32000
+  --num-experts: 8
+  --moe-router-topk: 2
+  --moe-aux-loss-coeff: 0.01
+  --position-embedding-type: rope
+  --normalization: RMSNorm
+  --swiglu: true
+  --disable-bias-linear: true
+  --attention-dropout: 0.0
+  --hidden-dropout: 0.0
+  --untie-embeddings-and-output-weights: true
+  --tokenizer-type: NullTokenizer
+  --bf16: true
+  --micro-batch-size: 1
+  --seq-length: 4096
+  --max-position-embeddings: 4096
+  --use-distributed-optimizer: true
+  --sequence-parallel: true
+  --no-create-attention-mask-in-dataloader: true
+  --moe-grouped-gemm: true
+  --moe-token-dispatcher-type: alltoall
+VARIANTS:
+  ep8-pp2-dp32:
+    WORLD_SIZE: 64
+    MODEL_ARGS:
+      --expert-model-parallel-size: 8
+      --pipeline-model-parallel-size: 2
+      --global-batch-size: 64
+      --overlap-grad-reduce: true
+      --overlap-param-gather: true
