@@ -28,6 +28,8 @@ def install(session: nox.Session, *requirements: str, groups: tuple[str, ...] = 
 
 
 def probe_extra(probe: str = "auto") -> str:
+    if probe == "cpu":
+        return "deepspeed"
     return "cuda" if probe == "cuda" or (probe == "auto" and shutil.which("nvidia-smi")) else "trace"
 
 
@@ -110,3 +112,11 @@ def benchmarks(session: nox.Session) -> None:
     """Time the twin, the trace and a year of history."""
     install(session, "-e", ".[trace]", groups=("test",))
     session.run("pytest", "tests/benchmarks", *session.posargs)
+
+
+@nox.session(python=PYTHON, default=False)
+@nox.parametrize("pins", [[], ["deepspeed==0.18.9", "transformers==4.57.6", "torch==2.11.0"]], ids=["newest", "0.18.9"])
+def deepspeed(session: nox.Session, pins: list[str]) -> None:
+    """Hold the DeepSpeed and FasterTransformer twins against the real packages. Arguments after -- go to pytest."""
+    install(session, "-e", ".[deepspeed]", "pytest", *pins)
+    session.run("pytest", "tests/systems", "-m", "deepspeed", *session.posargs)

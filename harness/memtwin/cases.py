@@ -4,23 +4,27 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from glob import glob
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
+from memtwin import systems
 from memtwin.errors import InputError
-from memtwin.job import Job, load_job
+from memtwin.job import Job
+from memtwin.job.limits import MAX_VALUES
 from memtwin.job.model_config import read_model_config
 
 SCHEMA = 1
 _SECTIONS = ("MODEL_ARGS", "ENV_VARS")
-_VARIANT_KEYS = ("WORLD_SIZE", "GPU", *_SECTIONS)
+_CONFIGS = ("HF_CONFIG", "DS_CONFIG")
+_VARIANT_KEYS = ("SYSTEM", "WORLD_SIZE", "GPU", *_SECTIONS, *_CONFIGS)
 _FILE_KEYS = ("SCHEMA", "VARIANTS", *_VARIANT_KEYS)
 
 
@@ -56,18 +60,23 @@ class Case:
     def hash(self) -> str:
         return digest(self.definition)
 
-    def job(self, *, gpu: str | None = None, megatron_version: str | None = None) -> Job:
+    @property
+    def system(self) -> str:
+        return str(self.config.get("SYSTEM") or "megatron").strip().lower()
+
+    def job(self, *, gpu: str | None = None, versions: Mapping[str, str] | None = None) -> systems.AnyJob:
+        """`versions` are those of the stack that measured it."""
         if self.problem:
             raise InputError(self.problem)
         world_size = str(self.config.get("WORLD_SIZE", ""))
         if world_size and not re.fullmatch(r"[0-9]{1,9}", world_size):
             raise InputError(f"WORLD_SIZE is {world_size!r}. Give the number of GPUs, such as `WORLD_SIZE: 8`.")
-        job = load_job(
+        job = systems.load_case(
+            self.system,
             self.config,
             world_size=int(world_size) if world_size else None,
             gpu=gpu or str(self.config.get("GPU") or "h100"),
-            megatron_version=megatron_version,
-            environ={},
+            versions=versions or {},
         )
         return replace(job, warnings=(*self.warnings, *job.warnings))
 
@@ -169,8 +178,19 @@ def _variant(base: Case, variant: str, changes: Any) -> Case:
         _check_keys(changes, f"{base.path}, variant {variant}", _VARIANT_KEYS, allow_others=False)
     except InputError as error:
         return replace(case, problem=str(error))
-    sections = {section: {**base.config[section], **(changes.get(section) or {})} for section in _SECTIONS}
+    merged = [*_SECTIONS, *(section for section in _CONFIGS if base.config.get(section))]
+    sections = {section: {**base.config[section], **(changes.get(section) or {})} for section in merged}
     return replace(case, config={**base.config, **changes, **sections})
+
+
+def _values(content: Any) -> Iterator[Any]:
+    """Everything in `content`, as often as YAML's aliases repeat it, which may be without end."""
+    waiting = [iter([content])]
+    while waiting:
+        for value in waiting.pop():
+            yield value
+            if isinstance(value, Mapping | list):
+                waiting.append(iter(value.values() if isinstance(value, Mapping) else value))
 
 
 def _check_keys(config: Any, where: str, keys: Sequence[str], *, allow_others: bool) -> None:
@@ -184,6 +204,10 @@ def _check_keys(config: Any, where: str, keys: Sequence[str], *, allow_others: b
             raise InputError(f"{where}: unknown key {key}. Did you mean {nearest[0]}?")
         if not allow_others:
             raise InputError(f"{where}: unknown key {key}. The keys are {', '.join(keys)}.")
-    for section in _SECTIONS:
+    if "SYSTEM" in config and Case("", config).system not in systems.SYSTEMS:
+        raise InputError(f"{where}: SYSTEM must be one of {', '.join(systems.SYSTEMS)}.")
+    if len(list(islice(_values([config.get(section) for section in _CONFIGS]), MAX_VALUES))) == MAX_VALUES:
+        raise InputError(f"{where}: {' and '.join(_CONFIGS)} have values beyond the limit of {MAX_VALUES:,}.")
+    for section in (*_SECTIONS, *_CONFIGS):
         if not isinstance(config.get(section) or {}, Mapping):
             raise InputError(f"{where}: {section} must be a mapping, with one `name: value` on each line.")

@@ -18,7 +18,7 @@ def names(*patterns):
 
 @pytest.fixture(scope="module")
 def jobs():
-    return [case.job() for case in find_cases()]
+    return [case.job() for case in find_cases() if case.system == "megatron"]
 
 
 def test_builtin_cases_are_many_distinct_and_fully_modelled(jobs):

@@ -19,6 +19,8 @@ class Tolerance:
 
     peak: float
     activations: float
+    resident: float | None = None
+    """Where this is set, resident bytes are judged in place of the peak."""
 
 
 TOLERANCES = {
@@ -28,6 +30,8 @@ TOLERANCES = {
     # A whole training job also holds what no probe runs, such as its data loader's batches.
     "recorded": Tolerance(peak=0.025, activations=0.02),
 }
+OTHER_SYSTEMS = Tolerance(peak=0.01, activations=0.02, resident=0.005)
+"""For DeepSpeed and FasterTransformer, whose probes show the peak on a GPU only in part or not at all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +104,7 @@ def compare(estimate: Profile, measured: Profile) -> Comparison:
             f"compare takes the estimate, then a measurement by {' or '.join(TOLERANCES)}; "
             f"its second profile rests on {measured.evidence!r}."
         )
-    tolerance = TOLERANCES[measured.evidence]
+    tolerance = TOLERANCES[measured.evidence] if measured.system == "megatron" else OTHER_SYSTEMS
     ours, theirs = ({rank.rank: rank for rank in profile.ranks} for profile in (estimate, measured))
     checks: list[Check] = []
     for rank in sorted(ours.keys() | theirs.keys()):
@@ -110,17 +114,21 @@ def compare(estimate: Profile, measured: Profile) -> Comparison:
 
 
 def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> Iterator[Check]:
-    problem = None
+    problem, judged = None, "resident_bytes" if tolerance.resident else "peak_bytes"
     if real.out_of_memory_in_step is not None:
         problem = f"the probe ran out of memory in step {real.out_of_memory_in_step}"
-    elif twin.peak_bytes is None or real.peak_bytes is None:
-        problem = f"the {'twin' if twin.peak_bytes is None else 'probe'} has no figures for this rank"
-    yield Check(real.rank, "peak_bytes", twin.peak_bytes, real.peak_bytes, tolerance.peak, problem=problem)
+    elif getattr(twin, judged) is None or getattr(real, judged) is None:
+        problem = f"the {'twin' if getattr(twin, judged) is None else 'probe'} has no figures for this rank"
+    limit = None if tolerance.resident else tolerance.peak
+    yield Check(real.rank, "peak_bytes", twin.peak_bytes, real.peak_bytes, limit, problem=problem)
     if problem:
         return
-    for quantity, limit in (("first_step_peak_bytes", None), ("resident_bytes", None), ("parameters", 0.0)):
+    limits = {"first_step_peak_bytes": None, "resident_bytes": tolerance.resident, "parameters": 0.0}
+    for quantity, limit in limits.items():
         yield Check(real.rank, quantity, getattr(twin, quantity), getattr(real, quantity), limit)
-    yield from _module_checks(real.rank, twin.modules or (), real.modules or (), tolerance)
+    # The twin of another system has no module rows for a family whose activations it reports as unmodelled.
+    if twin.modules is not None or not tolerance.resident:
+        yield from _module_checks(real.rank, twin.modules or (), real.modules or (), tolerance)
 
 
 def _recorded_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> Iterator[Check]:

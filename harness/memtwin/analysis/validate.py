@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from queue import SimpleQueue
 
-from memtwin import probes, twin
+from memtwin import systems
 from memtwin.analysis.compare import Comparison, compare
 from memtwin.analysis.labels import parallel_label
 from memtwin.cases import Case
 from memtwin.errors import MemtwinError, ProbeError
-from memtwin.job import GPUS, Job
+from memtwin.job import GPUS
 from memtwin.profile import Profile
 
 
@@ -22,7 +22,7 @@ class CaseResult:
     """What came of one case, as far as it got."""
 
     case: Case
-    job: Job | None = None
+    job: systems.AnyJob | None = None
     measured: Profile | None = None
     estimate: Profile | None = None
     comparison: Comparison | None = None
@@ -91,9 +91,9 @@ def validate(
     A case whose name is in `finished` takes its measurement from there. `on_result` is called in the caller's thread
     as each case ends. Raises ProbeError if the probe cannot start.
     """
-    evidence = probes.choose(probe)
+    evidence, _ = systems.choose_for_all(probe, (case.system for case in cases))
     run = Run(evidence, [CaseResult(case, measured=(finished or {}).get(case.name)) for case in cases])
-    idle: SimpleQueue[probes.Prober] = SimpleQueue()
+    idle: SimpleQueue[systems.Probers] = SimpleQueue()
 
     def work(result: CaseResult) -> CaseResult:
         prober = idle.get()
@@ -103,10 +103,10 @@ def validate(
             idle.put(prober)
         return result
 
-    slots = max(1, min(probes.slots(evidence), len(cases)))
+    slots = min(systems.slots(evidence, cases[0].system), len(cases)) if cases else 1
     with ExitStack() as stack:
         for slot in range(slots):
-            idle.put(stack.enter_context(probes.Prober(evidence, slot, time_limit)))
+            idle.put(stack.enter_context(systems.Probers(evidence, slot, time_limit)))
         pool = ThreadPoolExecutor(slots)
         # On Ctrl-C no further case starts, and closing the probers ends those that run.
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
@@ -122,7 +122,7 @@ def compare_stored(case: Case, measured: Profile) -> CaseResult:
     return result
 
 
-def _run_case(result: CaseResult, prober: probes.Prober | None) -> None:
+def _run_case(result: CaseResult, prober: systems.Probers | None) -> None:
     case, start = result.case, time.monotonic()
     step = "case"
     try:
@@ -132,11 +132,9 @@ def _run_case(result: CaseResult, prober: probes.Prober | None) -> None:
             step = "probe"
             result.measured = prober.measure(result.job)
         step, measured = "twin", result.measured
-        job = case.job(
-            gpu=measured.gpu if measured.gpu in GPUS else None, megatron_version=measured.versions.get("megatron")
-        )
+        job = case.job(gpu=measured.gpu if measured.gpu in GPUS else None, versions=measured.versions)
         result.job = result.job or job
-        estimate = twin.estimate(job, [rank.rank for rank in measured.ranks])
+        estimate = systems.estimate(job, [rank.rank for rank in measured.ranks])
         result.estimate, result.comparison = estimate, compare(estimate, measured)
     except MemtwinError as error:
         result.error, result.probe_failed = str(error), isinstance(error, ProbeError)

@@ -14,6 +14,7 @@ from memtwin.errors import InputError, ProbeError
 
 if TYPE_CHECKING:
     from memtwin.analysis.validate import Run
+    from memtwin.cases import Case
 
 
 def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -57,6 +58,8 @@ def validate(
     from memtwin.cases import digest, find_cases
 
     suite = find_cases(patterns)
+    if not list_only:
+        chosen, suite = _measurable(probe, suite)
     cases = suite[shard[0] - 1 :: shard[1]] if shard else suite
     if list_only:
         click.echo("".join(f"{case.name}\n" for case in cases), nl=False)
@@ -68,7 +71,6 @@ def validate(
     from memtwin.report import terminal, text
     from memtwin.report.validation import progress_line
 
-    chosen = probes.choose(probe)
     if not probes.is_leader():
         # The leader's status speaks for the run: torchrun would end it mid-report if another process failed first.
         validation.validate(cases, chosen, time_limit=time_limit, finished=resume.agreed(cases, {}))
@@ -122,6 +124,18 @@ def recompare(files: Sequence[Path], reports: Path) -> None:
         raise InputError(f"The run in {', '.join(earlier.files)} has no measurement to compare.")
     run = Run(earlier.evidence, results)
     _conclude(run, history.add(reports, run, measured_at=earlier.measured_at or earlier.started), reports / "latest")
+
+
+def _measurable(probe: str, suite: list["Case"]) -> tuple[str, list["Case"]]:
+    """The probe of this run, and the cases that it can measure."""
+    from memtwin import systems
+    from memtwin.report.text import plural
+
+    chosen, left_out = systems.choose_for_all(probe, (case.system for case in suite))
+    for system, reason in left_out.items():
+        count = sum(case.system == system for case in suite)
+        click.echo(f"Left out {plural(count, f'{system} case')}. {reason}", err=True)
+    return chosen, [case for case in suite if case.system not in left_out]
 
 
 def _conclude(run: "Run", stored: Path, folder: Path) -> None:

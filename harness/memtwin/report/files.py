@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES
+from memtwin.analysis.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
 from memtwin.analysis.records import known
 from memtwin.analysis.storage import write_text
 from memtwin.analysis.summary import Summary
@@ -32,7 +32,7 @@ def _run_record(run: Run) -> dict[str, Any]:
         "started": run.started.isoformat(timespec="seconds"),
         "gpus": run.gpus,
         "versions": dict(run.versions),
-        "tolerances": asdict(TOLERANCES[run.evidence]) | {"slack_bytes": SLACK_BYTES},
+        "tolerances": _tolerances(run) | {"slack_bytes": SLACK_BYTES},
         "passed": run.passed,
         "cases": [_case_record(result) for result in run.results],
     }
@@ -52,6 +52,12 @@ def _case_record(result: CaseResult) -> dict[str, Any]:
         "estimate": result.estimate and result.estimate.to_dict(),
     }
     return known(record)
+
+
+def _tolerances(run: Run) -> dict[str, float]:
+    own = {name: limit for name, limit in asdict(TOLERANCES[run.evidence]).items() if limit is not None}
+    others = any(result.case.system != "megatron" for result in run.results)
+    return asdict(OTHER_SYSTEMS) | own if others else own
 
 
 def _csv(table: pd.DataFrame, evidence: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES
+from memtwin.analysis.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
 from memtwin.analysis.summary import Summary
 from memtwin.analysis.validate import CaseResult, Run
 from memtwin.report import text
@@ -86,9 +86,14 @@ def _preamble(run: Run) -> Iterator[str]:
     yield text.evidence(run.evidence)
     if run.gpus:
         yield text.stack(run.gpus, run.versions)
+    megatron = {result.case.system == "megatron" for result in run.results}
+    bars = [f"its peak within {tolerance.peak * 100:g}%"] * (True in megatron)
+    if False in megatron:
+        where = " for DeepSpeed and FasterTransformer" * len(bars)
+        bars.append(f"its resident bytes within {(OTHER_SYSTEMS.resident or 0) * 100:g}%{where}")
     yield (
         f"Error is twin / {run.evidence} - 1, and 0 means equal to the byte. Each row shows its worst check. "
-        f"To pass, every rank needs its peak within {tolerance.peak * 100:g}%, the activations of each module type "
+        f"To pass, every rank needs {' or '.join(bars)}, the activations of each module type "
         f"within {tolerance.activations * 100:g}% and the parameters of each module exact; a difference of up to "
         f"{SLACK_BYTES // 1024} KiB always passes. Other errors are reported and not judged."
     )

@@ -64,11 +64,12 @@ def load_job(
 
 
 def load_case(
-    config: Mapping[str, Any], *, world_size: int | None, gpu: str, versions: Mapping[str, str] | None = None
+    system: str, config: Mapping[str, Any], *, world_size: int | None, gpu: str, versions: Mapping[str, str]
 ) -> AnyJob:
-    """The job of a case whose SYSTEM is not Megatron. `versions` are those of the stack that measured it."""
-    reader = _part(str(config["SYSTEM"]), "reader")
-    return cast(AnyJob, reader.load_case(config, world_size=world_size, gpu=gpu, versions=versions or {}))
+    """The job of a case, as the stack with these `versions` reads it. A case ignores the shell."""
+    if system == "megatron":
+        return load_job(config, world_size=world_size, gpu=gpu, megatron_version=versions.get("megatron"), environ={})
+    return cast(AnyJob, _part(system, "reader").load_case(config, world_size=world_size, gpu=gpu, versions=versions))
 
 
 def estimate(job: AnyJob, ranks: Sequence[int] | None = None) -> Profile:
@@ -103,9 +104,9 @@ def choose_for_all(probe: str, systems: Iterable[str]) -> tuple[str, dict[str, s
     return chosen, {system: str(problem) for system, problem in problems.items()}
 
 
-def slots(probe: str) -> int:
+def slots(probe: str, system: str) -> int:
     """How many `Probers` may run at once."""
-    return cast(int, _part("megatron" if probe == "trace" else "deepspeed", "probes").slots(probe))
+    return cast(int, _part(system, "probes").slots(probe))
 
 
 class Probers(ExitStack):

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, Self
 
 from memtwin.errors import InputError
 from memtwin.job.argv import FALSE, TRUE, split_argv
-from memtwin.job.limits import MAX_FLAGS, MAX_INTEGER
 from memtwin.job.description import read_json
+from memtwin.job.limits import MAX_FLAGS, MAX_INTEGER
 from memtwin.job.models import MODELS
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None

@@ -30,6 +30,7 @@ _LEFT_OUT = {
     "tensor_parallel": ("dtype", "injection_policy_tuple", "replace_with_kernel_inject", "kernel_inject"),
 }
 _MAX_MICRO_BATCHES = 2
+_UPSTREAM = "Upstream failure, not an error of the twin:"
 
 
 def run(job: DeepSpeedJob, rank: int, probe: str) -> tuple[RankProfile, list[str]]:
@@ -81,9 +82,7 @@ def _upstream() -> Iterator[None]:
         traceback.print_exception(problem)
         place = f"{frames[-1].filename.rpartition('site-packages/')[2]}:{frames[-1].lineno}"
         message = " ".join(str(problem).split())[:400]
-        raise ProbeError(
-            f"Upstream failure, not an error of the twin: {place} raised {type(problem).__name__}: {message}"
-        ) from None
+        raise ProbeError(f"{_UPSTREAM} {place} raised {type(problem).__name__}: {message}") from None
 
 
 def _sharded_layers() -> list[type]:
@@ -134,9 +133,7 @@ def _train(engine: Any, batch: dict[str, Any], recorder: EngineRecorder, expecte
     if expected is not None:
         found = _loss(engine, batch)
         if not abs(found - expected) <= (1e-5 if engine.get_data_types()[0] == torch.float32 else 1e-2):
-            raise ProbeError(
-                f"Upstream failure, not an error of the twin: sharding changes the loss from {expected:.6f} to {found:.6f}."
-            )
+            raise ProbeError(f"{_UPSTREAM} sharding changes the loss from {expected:.6f} to {found:.6f}.")
         engine.train()
     for step in range(2):
         recorder.begin_step()

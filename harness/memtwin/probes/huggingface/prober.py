@@ -26,7 +26,7 @@ class ModelProber:
     def choose(cls, probe: str) -> str:
         """The probe that `probe` comes to here. Only `auto` ever comes to another."""
         if probe not in ("auto", "cuda", "cpu"):
-            raise InputError(f"For {cls.system}, --probe must be auto, cuda or cpu, not {probe!r}.")
+            raise InputError(f"The {probe} probe does not run {cls.system}. Use --probe cpu, or cuda on a GPU.")
         machine.require(cls.system, *cls.packages)
         if probe != "cpu" and machine.gpu_count():
             return "cuda"

@@ -79,7 +79,8 @@ class DeepSpeedJob(SystemJob):
         model, parallel = self.model, self.parallel
         lines = [
             f"Job: {model.family} with {model.layers} layers under DeepSpeed (TP{parallel.tensor} DP{parallel.data}, "
-            f"ZeRO {self.zero.stage}, {self.dtype}); micro-batches of {self.micro_batch_size} x {self.seq_length} tokens."
+            f"ZeRO {self.zero.stage}, {self.dtype}); "
+            f"micro-batches of {self.micro_batch_size} x {self.seq_length} tokens."
         ]
         for phase, text in _PHASES.items():
             if rises := [rank.phase_peak_bytes.get(phase, 0) for rank in profile.ranks if rank.phase_peak_bytes]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.job import Parallel
-from memtwin.job.limits import MAX_WORLD_SIZE
 from memtwin.job.gpus import capacity
+from memtwin.job.limits import MAX_WORLD_SIZE
 from memtwin.systems.deepspeed import specs
 from memtwin.systems.deepspeed.families import read_model
 from memtwin.systems.deepspeed.job import AutoTP, DeepSpeedJob, Zero

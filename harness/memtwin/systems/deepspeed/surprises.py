@@ -61,7 +61,7 @@ def _of_shards(job: DeepSpeedJob, source: str, trees: Mapping[int, Module]) -> I
             f"{kept_on_host(job, tree):,} more bytes on the host until the model moves. The GPU's memory is the same."
         )
     if job.autotp.grain > 1 and job.older:
-        yield f"tensor_parallel.tp.tp_grain_size has no effect on plain layers in DeepSpeed {job.versions['deepspeed']}."
+        yield "tensor_parallel.tp.tp_grain_size has no effect on plain layers in this DeepSpeed."
     queries = {
         rank: min((module.shapes[0][0] for _, module, _ in own.walk() if module.name in _QUERIES), default=1)
         for rank, own in trees.items()
@@ -101,5 +101,5 @@ def _failures(job: DeepSpeedJob, source: str, tree: Module) -> Iterator[str]:
     for path, module, _ in tree.walk():
         kinds = {"Allreduce" in child.type for child in module.children if child.is_split and not child.gathers}
         if "." in path and len(kinds) == 1:
-            yield f"{path} has layers split by {'row and none by column' if True in kinds else 'column and none by row'}"
+            yield f"{path} is split by {'row' if True in kinds else 'column'} only, so its forward fails"
             return

@@ -9,7 +9,7 @@ from memtwin.systems.job import SystemJob
 
 ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 RUNTIME_BYTES = 2_696 * 2**20
-"""The CUDA context and the libraries' code, fitted on the published GPT-350M runs. docs/fastertransformer.md says how."""
+"""The CUDA context and the libraries' code, fitted on the published GPT-350M runs. The docs say how."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +49,11 @@ class FasterTransformerJob(SystemJob):
     shares_contexts: bool
 
     def describe(self, profile: Profile) -> list[str]:
+        beams = f", {self.beam_width} beams" * (self.beam_width > 1)
         lines = [
             f"Job: {self.model.layers} layers under FasterTransformer (TP{self.parallel.tensor} "
-            f"PP{self.parallel.pipeline}, {self.dtype}{' with int8 weights' * self.int8}); a batch of {self.batch_size} x "
-            f"({self.input_len} + {self.output_len}) tokens{f', {self.beam_width} beams' * (self.beam_width > 1)}.",
+            f"PP{self.parallel.pipeline}, {self.dtype}{' with int8 weights' * self.int8}); "
+            f"a batch of {self.batch_size} x ({self.input_len} + {self.output_len}) tokens{beams}.",
             "Resident is the weights and the KV cache.",
         ]
         if profile.largest_batch is not None:

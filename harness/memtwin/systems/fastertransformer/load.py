@@ -139,7 +139,7 @@ def _parallel(settings: _Settings, model: Model, world_size: int | None) -> Para
     tensor = settings.count("tensor_para_size", max((world_size or 1) // pipeline, 1))
     if world_size not in (None, tensor * pipeline):
         raise InputError(
-            f"--world-size is {world_size}, and must be --tensor-para-size {tensor} times --pipeline-para-size {pipeline}."
+            f"--world-size is {world_size}, not --tensor-para-size {tensor} times --pipeline-para-size {pipeline}."
         )
     for key, ranks, what, size in (
         ("tensor_para_size", tensor, "head_num", model.heads),

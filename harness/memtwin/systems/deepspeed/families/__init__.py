@@ -3,9 +3,7 @@
 The families that have a forward function in this twin are listed in full. The others list what holds memory.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 from memtwin.errors import InputError
 from memtwin.job.limits import MAX_LAYERS

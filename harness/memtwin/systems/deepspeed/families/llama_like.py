@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from memtwin.systems.deepspeed.tree import Model, Module, causal, embedding, group, linear, norm, rotary, stack
+from memtwin.systems.deepspeed.tree import Model, Module, causal, embedding, group, linear, norm, rotary
 
 _MAX_EXPERTS = 10_000
 _ACTIVATIONS = {"silu": "SiLUActivation", "swish": "SiLU", "gelu": "GELUActivation"}
