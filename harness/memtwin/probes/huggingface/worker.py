@@ -33,7 +33,7 @@ def serve(probe: str, connection: Connection) -> None:
                 import_module(f"memtwin.probes.{job.system}.step")
             except Exception as problem:
                 connection.send(as_error(problem))
-                return
+                continue
             # The fork reports a model that `transformers` lacks.
             with suppress(Exception):
                 import_module("memtwin.probes.huggingface.model").model_class(job.hf_config)
