@@ -23,11 +23,13 @@ def watch_children(stop, highest):
 
 
 @pytest.mark.benchmark(group="one traced rank")
-@pytest.mark.parametrize("name", ["llama3-70b-tp8-sp-pp4-vp5-dp16"])
-def test_one_rank(benchmark, tracer, name):
-    job, stop = find_cases([name])[0].job(), threading.Event()
+@pytest.mark.parametrize("name", ["llama3-70b-tp8-sp-pp4-vp5-dp16", "deepseek-v3 in 16 stages"])
+def test_one_rank(benchmark, tracer, deepseek_v3, name):
+    job = deepseek_v3 if name.startswith("deepseek") else find_cases([name])[0].job()
+    # The second stage of DeepSeek-V3 is the first with experts in both its chunks.
+    rank, stop = job.parallel.stage_stride * (job is deepseek_v3), threading.Event()
     threading.Thread(target=watch_children, args=(stop, benchmark.extra_info), daemon=True).start()
-    profile = benchmark.pedantic(tracer.measure, (job, [0]), warmup_rounds=1, rounds=3)
+    profile = benchmark.pedantic(tracer.measure, (job, [rank]), warmup_rounds=1, rounds=3)
     stop.set()
     print(f"{name}: {benchmark.extra_info['rss_mb']} MB")
     assert profile.ranks[0].peak_bytes

@@ -22,6 +22,11 @@ def test_llama_70b(benchmark, flags):
     assert len(benchmark(estimate, job).ranks) == 4
 
 
+@pytest.mark.benchmark(group="all 16 stages of DeepSeek-V3 on 2,048 GPUs")
+def test_deepseek_v3(benchmark, deepseek_v3):
+    assert len(benchmark(estimate, deepseek_v3).ranks) == 16
+
+
 @pytest.mark.benchmark(group="a new process")
 def test_cold_estimate(benchmark, tmp_path):
     path = tmp_path / "model_config.yaml"

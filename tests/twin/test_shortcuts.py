@@ -14,7 +14,7 @@ from memtwin.twin.estimator import run_chunk
 from memtwin.twin.folding import FoldingTape
 from memtwin.twin.layout import chunks_of
 from memtwin.twin.model import Model
-from memtwin.twin.schedule import Interleaved, Passes
+from memtwin.twin.schedule import Interleaved, Order, Passes
 from memtwin.twin.structure import Parameter
 from memtwin.twin.tape import Span, Tape
 
@@ -57,8 +57,10 @@ def test_the_interleaved_peak_is_that_of_the_schedule_played_in_full():
             overlap_p2p_comm_warmup_flush=prefetches,
             microbatch_group_size_per_vp_stage=group,
         )
-        model = SimpleNamespace(settings=settings, parallel=SimpleNamespace(pipeline=stages), hidden=HIDDEN)
-        schedule = Interleaved(model, stage, micro_batches, runs, defers=False)
+        model = SimpleNamespace(
+            settings=settings, parallel=SimpleNamespace(pipeline=stages, virtual=count), hidden=HIDDEN
+        )
+        schedule = Interleaved(model, stage, Order(model, micro_batches), runs, defers=False)
         played = simulate(schedule.chunks, HIDDEN, stage, stages, micro_batches, group, overlaps, prefetches)
         # A last group that is smaller than the others can hide one of the tensors that cross between stages.
         assert 0 <= played - schedule.peak().bytes <= HIDDEN * bool(micro_batches % group), seed

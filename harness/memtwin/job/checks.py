@@ -49,6 +49,8 @@ def cautions(args: Args, version: Version) -> Iterator[str]:
         )
     if uses_torch_norm(args) and not args.no_persist_layer_norm:
         yield "Megatron runs --transformer-impl local with --normalization RMSNorm only with --no-persist-layer-norm."
+    if uses_torch_norm(args) and args.num_experts and versions.LOCAL_EXPERTS_NEED_LAYER_NORM.covers(version):
+        yield "Megatron fails on --num-experts with --transformer-impl local and --normalization RMSNorm."
     if not args.group_query_attention and args.num_query_groups not in (1, args.num_attention_heads):
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):

@@ -36,6 +36,8 @@ TE_CROSS_ENTROPY_DISABLED = Span(since=(0, 19), until=(0, 19))
 TE_CROSS_ENTROPY_REFUSES_FP16 = Span(since=(0, 20))
 # Later versions of TE pad the narrower of keys and values for flash-attn 2.
 FLASH_NEEDS_EVEN_HEADS = Span(until=(0, 19))
+# With experts, local layers end in Apex's norm, which has no RMSNorm.
+LOCAL_EXPERTS_NEED_LAYER_NORM = Span(until=(0, 19))
 # Megatron's logging of router losses divides by the number of MoE layers.
 EXPERTS_NEED_A_LAYER = Span(since=(0, 21))
 

@@ -11,7 +11,7 @@ from memtwin.twin.layout import Chunk, chunks_of
 from memtwin.twin.model import Model
 from memtwin.twin.modules.latent_attention import rope_tables
 from memtwin.twin.rows import LazyRows, dotted
-from memtwin.twin.schedule import Interleaved, Passes, Peak, one_forward_one_backward
+from memtwin.twin.schedule import Interleaved, Order, Passes, Peak, one_forward_one_backward
 from memtwin.twin.state import Planner, State
 from memtwin.twin.tape import Tape, rounded
 
@@ -56,13 +56,14 @@ class _Twin:
         self.job, self.model = job, Model.of(job, context_rank)
         self.planner = Planner(self.model, data_rank * job.parallel.context + context_rank, expert_data_rank)
         self.warm_up = _warm_up_bytes(self.model)
+        self._order = Order(self.model, job.micro_batches)
         self._summaries: dict[Hashable, Summary] = {}
         self._passes: dict[tuple[Chunk, bool], tuple[Passes, dict[Hashable, int]]] = {}
 
     def rank(self, rank: int) -> RankProfile:
         model, stage = self.model, self.job.parallel.stage_of(rank)
         chunks = chunks_of(self.job, stage)
-        state = self.planner.state(chunks, stage == 0)
+        state = self.planner.state(tuple(chunks))
         activations, workspace, remembered = self._schedule(stage, chunks)
         # Each chunk keeps its last input, and that keeps its gradient.
         inputs = model.parallel.virtual - (stage == 0) + chunks[-1][0].depths_in - 1
@@ -104,7 +105,7 @@ class _Twin:
             runs.append((passes, number))
             workspaces |= {name: max(size, workspaces.get(name, 0)) for name, size in needed.items()}
         if model.parallel.virtual > 1:
-            peak = Interleaved(model, stage, micro_batches, runs, defers).peak()
+            peak = Interleaved(model, stage, self._order, runs, defers).peak()
         else:
             peak = one_forward_one_backward(model, stage, micro_batches, runs[0][0])
         if defers_some:

@@ -48,6 +48,8 @@ class Rules:
     """Latent attention makes its keys' latent contiguous itself, where TE used to."""
     mtp_releases_logits: bool
     """A prediction depth's logits go as soon as its loss is known."""
+    overlapped_expert_adds_offset: bool
+    """The overlapped shared expert has its own copy of unfused SwiGLU, which lacked the offset."""
     router_gives_indices: bool
     """TE's fused router hands DeepEP each token's experts, and no mask."""
 
@@ -76,6 +78,7 @@ def rules_for(job: Job) -> Rules:
         moe_releases_early=version >= (0, 20),
         latent_copied_before_projection=version >= (0, 21),
         mtp_releases_logits=version >= (0, 21),
+        overlapped_expert_adds_offset=version >= (0, 20),
         router_gives_indices=version >= (0, 20),
     )
 

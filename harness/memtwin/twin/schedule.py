@@ -4,9 +4,10 @@ Besides the micro-batches in flight, Megatron's schedules hold tensors that cros
 ahead of their use, and finished ones that a variable still refers to. Each is as large as the hidden states.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from math import inf
+from operator import itemgetter
 from typing import NamedTuple
 
 from memtwin.twin.model import Model
@@ -41,6 +42,9 @@ class Peak(NamedTuple):
     place: Path
 
 
+_NOTHING: tuple[int, str, Path] = 0, "forward", ()
+
+
 def one_forward_one_backward(model: Model, stage: int, micro_batches: int, passes: Passes) -> Peak:
     """Without interleaving. A single stage is the case with nothing to receive or send."""
     size = rounded(model.hidden)
@@ -55,6 +59,24 @@ def one_forward_one_backward(model: Model, stage: int, micro_batches: int, passe
     return max(Peak(forward, "forward", passes.forward.place), Peak(backward, "backward", passes.backward.place))
 
 
+class Order(dict[int, tuple[int, int, int, int]]):
+    """Where a direction stands after so many passes, which is the same on every stage.
+
+    That is: the micro-batches through every chunk, the group's size, the chunks that it is through, and the rest.
+    """
+
+    def __init__(self, model: Model, micro_batches: int) -> None:
+        self.micro_batches, self.chunks = micro_batches, model.parallel.virtual
+        self.group = model.settings.microbatch_group_size_per_vp_stage or model.parallel.pipeline
+
+    def __missing__(self, passes: int) -> tuple[int, int, int, int]:
+        if passes >= self.micro_batches * self.chunks:
+            return self.setdefault(passes, (self.micro_batches, self.group, 0, 0))
+        groups, rest = divmod(passes, self.group * self.chunks)
+        size = min(self.group, self.micro_batches - groups * self.group)
+        return self.setdefault(passes, (groups * self.group, size, *divmod(rest, size)))
+
+
 class Interleaved:
     """Micro-batches go through the chunks in groups: forward from the first chunk, backward from the last.
 
@@ -62,7 +84,7 @@ class Interleaved:
     """
 
     def __init__(
-        self, model: Model, stage: int, micro_batches: int, runs: Sequence[tuple[Passes, int]], defers: bool
+        self, model: Model, stage: int, order: Order, runs: Sequence[tuple[Passes, int]], defers: bool
     ) -> None:
         settings, self.stages = model.settings, model.parallel.pipeline
         self.size, self.overlaps = rounded(model.hidden), settings.overlap_p2p_comm
@@ -78,35 +100,25 @@ class Interleaved:
         self.strands = any(passes.stranded for passes, _ in runs)
         self.held_before = list(accumulate(held, initial=0))
         self.edges = list(accumulate(number for _, number in runs))[:-1]
-        self.micro_batches, self.group = micro_batches, settings.microbatch_group_size_per_vp_stage or self.stages
-        self.period, self.total = self.group * self.count, micro_batches * self.count
+        self.order, self.micro_batches, self.group = order, order.micro_batches, order.group
+        self.period, self.total = self.group * self.count, self.micro_batches * self.count
         self.warm_up = min(2 * (self.stages - stage - 1) + self.period - self.group, self.total)
         # The inputs of deferred micro-batches, the pinned one among them, are counted with what those leave over.
         self.pinned = None if defers else self._pinned()
 
-    def _position(self, passes: int) -> tuple[int, int, int, int]:
-        """After so many passes: micro-batches through every chunk, the group's size, chunks it is through, the rest."""
-        groups, rest = divmod(passes, self.period)
-        done = groups * self.group
-        size = min(self.group, self.micro_batches - done)
-        if passes >= self.total:
-            return self.micro_batches, self.group, 0, 0
-        return done, size, rest // size, rest % size
-
     def _through(self, passes: int, turn: int) -> int:
         """How many of the first `passes` were in the chunk whose turn is `turn`."""
-        done, size, turns, rest = self._position(max(passes, 0))
+        done, size, turns, rest = self.order[max(passes, 0)]
         return done + (size if turn < turns else rest if turn == turns else 0)
 
     def _waiting(self, received_after: int, started: int, forward: bool) -> int:
         """Tensors received and not yet used, in one direction. The stage that leads it gets them a lap early."""
-
-        def sizes(turn: int) -> int:
-            return self.chunks[turn].receives if forward else self.chunks[-1 - turn].sends
-
         if not (self.is_first if forward else self.is_last):
-            coming = range(started, min(received_after + 1, self.total))
-            return sum(sizes(self._position(each)[2]) for each in coming) if self.carries_depths else len(coming)
+            stop = received_after + 1 if received_after < self.total else self.total
+            if not self.carries_depths:
+                return stop - started
+            turns = [self.order[passes][2] for passes in range(started, stop)]
+            return sum(self.chunks[turn].receives if forward else self.chunks[-1 - turn].sends for turn in turns)
         sent = max(received_after - self.stages + 1, 0)
         return sent - self._through(sent, self.count - 1) - started + self._through(started, 0)
 
@@ -117,7 +129,7 @@ class Interleaved:
         """
         if not self.overlaps or self.prefetches or self.warm_up == self.total:
             return None
-        done, size, chunk, rest = self._position(self.warm_up - self.stages * self.is_first)
+        done, size, chunk, rest = self.order[self.warm_up - self.stages * self.is_first]
         chunk += self.is_first
         if chunk == self.count:
             return None
@@ -125,8 +137,8 @@ class Interleaved:
 
     def _level(self, started: int, finished: int) -> int:
         """The micro-batches in flight, and the finished inputs and input gradients still referred to."""
-        ahead, forward_size, forward_turns, forward_rest = self._position(started)
-        behind, backward_size, backward_turns, backward_rest = self._position(finished)
+        ahead, forward_size, forward_turns, forward_rest = self.order[started]
+        behind, backward_size, backward_turns, backward_rest = self.order[finished]
         before, count, chunks = self.held_before, self.count, self.chunks
         current = count - 1 - backward_turns
         level = (ahead - behind) * before[-1] + forward_size * before[forward_turns]
@@ -145,28 +157,28 @@ class Interleaved:
         pinned_last = False
         if self.pinned and self.pinned[0] < finished:
             passes, chunk, number = self.pinned
-            stale += 2 * (chunk < idle_from or number != behind + backward_size)
+            stale += 2 * chunks[chunk].receives * (chunk < idle_from or number != behind + backward_size)
             pinned_last = passes == finished - 1
         if finished and not pinned_last:
             latest = current if backward_rest else (current + 1) % count
             stale += chunks[latest].receives * (latest < idle_from and not chunks[latest].left_over)
         # The last send of the steady phase is not waited for until the step ends.
         if self.overlaps and not self.prefetches and 0 < (steady := self.total - self.warm_up) < finished:
-            stale += self._is_only_sent(steady - 1, idle_from, behind + backward_size)
+            stale += self._only_sent(steady - 1, idle_from, behind + backward_size)
         return level + stale * self.size
 
-    def _is_only_sent(self, passes: int, idle_from: int, group_end: int) -> bool:
-        """Whether nothing but its send holds the input gradient of backward pass number `passes`."""
-        done, _, turn, rest = self._position(passes)
+    def _only_sent(self, passes: int, idle_from: int, group_end: int) -> int:
+        """The input gradient of backward pass number `passes`, if nothing but its send holds it."""
+        done, _, turn, rest = self.order[passes]
         chunk = self.count - 1 - turn
         is_kept = (chunk >= idle_from and done + rest + 1 == group_end) or (self.pinned or (-1,))[0] == passes
-        return self.chunks[chunk].receives > 0 and not self.chunks[chunk].left_over and not is_kept
+        return 0 if self.chunks[chunk].left_over or is_kept else self.chunks[chunk].receives
 
     def _stranded(self, started: int, finished: int, running: int) -> int:
         """What the chunks other than `running` hold because their latest pass was backward."""
 
         def latest(passes: int, turn: int) -> float:
-            done, size, turns, rest = self._position(passes)
+            done, size, turns, rest = self.order[passes]
             if turn < turns or (turn == turns and rest):
                 return min(done * self.count + (turn + 1) * size, passes) - 1
             return done * self.count - 1 - (self.count - 1 - turn) * self.group if done else -inf
@@ -177,31 +189,33 @@ class Interleaved:
             if chunk != running and latest(finished, self.count - 1 - chunk) >= latest(started, chunk) - self.warm_up
         )
 
-    def at(self, moment: int) -> Iterator[Peak]:
-        forward, sends = moment + self.warm_up, 0
-        steady = moment >= 0 and forward < self.total
+    def at(self, moment: int) -> tuple[int, str, Path]:
+        """The higher of this moment's two passes."""
+        forward, sends, highest = moment + self.warm_up, 0, _NOTHING
+        started, finished = forward + 1 if forward < self.total else self.total, moment if moment > 0 else 0
+        steady, held = moment >= 0 and forward < self.total, self._level(started, finished)
+        gradients = self._waiting(moment, moment, forward=False) if moment >= 0 else 0
         if forward < self.total:
-            passes, finished = self.chunks[self._position(forward)[2]], max(moment, 0)
-            waiting = self._waiting(forward, forward + 1, forward=True)
-            if steady:
-                waiting += self._waiting(finished, finished, forward=False)
-            elif self.prefetches and not self.is_first:
-                waiting += forward + 1 < self.total
-            level = self._level(forward + 1, finished) + (waiting + passes.receives) * self.size - passes.in_flight
-            level += self.strands and self._stranded(forward, finished, self._position(forward)[2])
-            yield Peak(level + passes.forward.peak, "forward", passes.forward.place)
-            sends = passes.sends
+            chunk = self.order[forward][2]
+            passes, waiting = self.chunks[chunk], gradients + self._waiting(forward, started, forward=True)
+            if self.prefetches and not steady and not self.is_first:
+                waiting += started < self.total
+            level = held + (waiting + passes.receives) * self.size - passes.in_flight
+            level += self.strands and self._stranded(forward, finished, chunk)
+            highest, sends = (level + passes.forward.peak, "forward", passes.forward.place), passes.sends
         if moment >= 0:
-            passes, started = self.chunks[-1 - self._position(moment)[2]], min(forward + 1, self.total)
+            chunk = self.count - 1 - self.order[moment][2]
             # The output of this moment's forward pass is released only after its backward pass.
-            waiting = sends + self._waiting(moment, moment, forward=False)
+            passes, waiting = self.chunks[chunk], sends + gradients
             if steady:
                 waiting += self._waiting(forward + self.overlaps, started, forward=True)
             elif self.prefetches and not self.is_last:
                 waiting += moment + 1 < self.total
-            level = self._level(started, moment) + waiting * self.size
-            level += self.strands and self._stranded(started, moment, self.count - 1 - self._position(moment)[2])
-            yield Peak(level + passes.backward.peak, "backward", passes.backward.place)
+            level = held + waiting * self.size + passes.backward.peak
+            level += self.strands and self._stranded(started, moment, chunk)
+            if level > highest[0]:
+                return level, "backward", passes.backward.place
+        return highest
 
     def candidates(self) -> set[int]:
         """The moments that can hold the peak: between them the level changes steadily, or repeats a period later."""
@@ -229,4 +243,4 @@ class Interleaved:
         return {moment for moment in moments if low <= moment < high}
 
     def peak(self) -> Peak:
-        return max(peak for moment in self.candidates() for peak in self.at(moment))
+        return Peak(*max(map(self.at, self.candidates()), key=itemgetter(0)))

@@ -1,7 +1,6 @@
 """A rank's weights, gradient buffers and Adam state, and what building and stepping them takes."""
 
 from collections import Counter
-from collections.abc import Sequence
 from math import lcm
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from memtwin.twin.modules.layer import Kind
 from memtwin.twin.structure import Parameter
 from memtwin.twin.tape import rounded
 
-Chunks = Sequence[tuple[Chunk, int]]
+Chunks = tuple[tuple[Chunk, int], ...]
 
 
 class State(NamedTuple):
@@ -60,12 +59,18 @@ class Planner:
             self._groups.append((parallel.expert_data // instances, expert_replica))
         self._gradient_item = 4 if settings.accumulate_allreduce_grads_in_fp32 else model.item
         self._layers: dict[Kind, tuple[Parameter, ...]] = {}
+        self._states: dict[Chunks, State] = {}
         self._known: dict[tuple[Chunk, int | None], _Buffers] = {}
 
-    def state(self, chunks: Chunks, is_first_stage: bool) -> State:
+    def state(self, chunks: Chunks) -> State:
+        if chunks not in self._states:
+            self._states[chunks] = self._state(chunks)
+        return self._states[chunks]
+
+    def _state(self, chunks: Chunks) -> State:
         buffers = [(self._buffers(chunk, None), number) for chunk, number in chunks]
         elements = sum(each.elements * number for each, number in buffers)
-        if is_first_stage and (size := self._bucket_size(elements)):
+        if chunks[0][0].is_first and (size := self._bucket_size(elements)):
             # Only the first chunk of the first stage has more than one bucket: no other waits on its reduction.
             buffers[0] = self._buffers(chunks[0][0], size), 1
         pieces = Counter[Parameter]()

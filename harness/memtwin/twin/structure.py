@@ -26,7 +26,11 @@ class Module(NamedTuple):
     children: tuple["Module", ...] = ()
 
     def all_parameters(self) -> tuple[Parameter, ...]:
-        return (*self.parameters, *(parameter for child in self.children for parameter in child.all_parameters()))
+        return (
+            sum([child.all_parameters() for child in self.children], self.parameters)
+            if self.children
+            else self.parameters
+        )
 
 
 def _norm_parameters(model: Model, width: int) -> tuple[Parameter, ...]:

@@ -136,7 +136,7 @@ class OverlappedSharedExpert:
         if self._width:
             sizes = model.settings.hidden_size, self._width * model.gating
             x = tape.call("shared_experts.linear_fc1", linear.plain, model, self._held.pop(), *sizes)
-            self._held = [activation(tape, model, x)]
+            self._held = [activation(tape, model, x, model.rules.overlapped_expert_adds_offset)]
 
     def second_half(self) -> None:
         tape, model = self._tape, self._model

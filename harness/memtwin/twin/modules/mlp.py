@@ -13,11 +13,13 @@ def mlp(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
     return tape.call("linear_fc2", linear.row, model, x, model.ffn_width)
 
 
-def activation(tape: Tape, model: Model, x: Tensor) -> Tensor:
+def activation(tape: Tape, model: Model, x: Tensor, adds_offset: bool = True) -> Tensor:
     settings = model.settings
     if model.fuses_activation:
         return tape.op(x.size // model.gating, x, saves=(x,))
-    return (swiglu if settings.swiglu else squared_relu if settings.squared_relu else gelu)(tape, x)
+    if settings.swiglu:
+        return swiglu(tape, x, adds_offset)
+    return (squared_relu if settings.squared_relu else gelu)(tape, x)
 
 
 def gelu(tape: Tape, x: Tensor) -> Tensor:
@@ -29,11 +31,11 @@ def squared_relu(tape: Tape, x: Tensor) -> Tensor:
     return tape.op(x.size, x, saves=(tape.storage(x.size),))
 
 
-def swiglu(tape: Tape, x: Tensor) -> Tensor:
+def swiglu(tape: Tape, x: Tensor, adds_offset: bool) -> Tensor:
     half = x.size // 2
     gate, value = Tensor(x.storage, half), Tensor(x.storage, half)
     tape.record((gate, value), (x,), (), None)
     opened = tape.op(half, gate, saves=(gate,))
     # Megatron adds an offset to the linear half even when it is 0.
-    shifted = tape.copy(value)
+    shifted = tape.copy(value) if adds_offset else value
     return tape.op(half, opened, shifted, saves=(opened, shifted))
