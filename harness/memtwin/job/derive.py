@@ -9,6 +9,7 @@ from memtwin.job.experts import derive_experts
 from memtwin.job.flags import flag_table
 from memtwin.job.job import Parallel
 from memtwin.job.limits import MAX_LAYERS, MAX_WORLD_SIZE
+from memtwin.job.optimizer import derive_optimizer
 from memtwin.job.versions import NULL_TOKENIZER_ADDS_ONE, Version
 
 GPT2_VOCAB_SIZE = 50257
@@ -42,8 +43,7 @@ def derive(args: Args, world_size: int | None, version: Version) -> None:
     if args.moe_layer_recompute and args.recompute_granularity != "full":
         args.recompute_granularity = "selective"
         args.recompute_modules = tuple(dict.fromkeys((*(args.recompute_modules or ["core_attn"]), "moe")))
-    if args.use_megatron_fsdp:
-        args.use_distributed_optimizer = True
+    derive_optimizer(args, version)
 
 
 def parallel_sizes(args: Args, chunks: int) -> Parallel:

@@ -178,6 +178,30 @@ class Settings:
     clip_grad: float
     log_num_zeros_in_grad: bool
 
+    optimizer: str
+    sgd_momentum: float
+    muon_split_qkv: bool
+    muon_nesterov: bool
+    muon_tp_mode: str
+    optimizer_cpu_offload: bool
+    optimizer_offload_fraction: float
+    use_megatron_fsdp: bool
+    init_model_with_meta_device: bool
+    data_parallel_sharding_strategy: str
+    outer_dp_sharding_strategy: str
+    fsdp_double_buffer: bool
+    suggested_communication_unit_size: int | None
+    megatron_fsdp_main_params_dtype: str
+    megatron_fsdp_main_grads_dtype: str
+    megatron_fsdp_grad_comm_dtype: str
+
+    fp8: str | None
+    fp8_recipe: str
+    fp8_param_gather: bool
+    reuse_grad_buf_for_mxfp8_param_ag: bool
+    keep_fp8_transpose_cache: bool
+    fp4: str | None
+
 
 @dataclass(frozen=True, slots=True)
 class Job:

@@ -10,9 +10,10 @@ from memtwin.twin.folding import FoldingTape, Summary
 from memtwin.twin.layout import Chunk, chunks_of
 from memtwin.twin.model import Model
 from memtwin.twin.modules.latent_attention import rope_tables
-from memtwin.twin.rows import LazyRows, dotted
+from memtwin.twin.rows import LazyRows
 from memtwin.twin.schedule import Interleaved, Order, Passes, Peak, one_forward_one_backward
-from memtwin.twin.state import Planner, State
+from memtwin.twin.state import Planner
+from memtwin.twin.step import moments_of, resident_bytes
 from memtwin.twin.tape import Tape, rounded
 
 
@@ -68,13 +69,13 @@ class _Twin:
         # Each chunk keeps its last input, and that keeps its gradient.
         inputs = model.parallel.virtual - (stage == 0) + chunks[-1][0].depths_in - 1
         lingering = 2 * rounded(model.hidden) * inputs + remembered
-        first, second = (_moments(state, activations, workspace, lingering, step) for step in (1, 2))
+        first, second = (moments_of(state, activations, workspace, lingering, step) for step in (1, 2))
         early = model.rules.te_workspace * (model.rules.te_workspace_comes_first and model.uses_te)
         building = state.build_peak - state.build_gradients, state.build_gradients, 0, 0, early
         first += [(sum(each), Place("build"), each) for each in (building, (0, 0, 0, 0, self.warm_up))]
         first_peak, _, _ = max(first, key=lambda moment: moment[0])
         peak, place, parts = max(first + second, key=lambda moment: moment[0])
-        resident = state.weights + state.gradients + state.main_gradients + state.optimizer + workspace + lingering
+        resident = resident_bytes(state) + workspace + lingering
         return RankProfile(
             rank=rank,
             stage=stage,
@@ -135,20 +136,3 @@ def _warm_up_bytes(model: Model) -> int:
     # The logits, their softmax and their gradient.
     loss = model.tokens * model.vocabulary * (4 if model.item == 4 else 2 + 4 + 2)
     return max(activation, loss * (native and rules.warms_up_what_runs))
-
-
-def _moments(
-    state: State, activations: Peak, workspace: int, lingering: int, step: int
-) -> list[tuple[int, Place, tuple[int, ...]]]:
-    """The moments of a step that can hold its peak, each with its bytes, its place and its parts."""
-    before = state.optimizer if step > 1 else state.optimizer_before_first_step
-    gradients = state.gradients + state.main_gradients
-    optimizer = max(before + state.zero_count_scratch, state.optimizer + state.step_scratch)
-    moments = [
-        (
-            Place(activations.phase, dotted(activations.place) or None),
-            (state.weights, state.gradients, before, activations.bytes, workspace),
-        ),
-        (Place("optimizer"), (state.weights, gradients, optimizer, lingering, workspace)),
-    ]
-    return [(sum(parts), place, parts) for place, parts in moments]
