@@ -125,6 +125,7 @@ def test_estimate_applies_the_likest_factors_and_shows_the_raw_figure(run_cli, p
     planted([1.01] * 4, gpu="b200")
     planted([1.02] * 4, versions={"megatron": "0.21.0"})
     planted([1.04] * 4, evidence="trace")
+    planted([1.05], versions={"torch": "2.11.1"})
     run_cli("calibrate")
     outcome = estimate("--json")
     printed = json.loads(outcome.stdout)
@@ -152,6 +153,7 @@ def test_estimate_warns_of_another_gpu_or_stack_and_of_a_defect(run_cli, planted
         ('"factor": 1.25', '"factor": -1', "must be positive"),
         ('"factor": 1.25', '"factor": NaN', "must be positive"),
         ('"factor": 1.25', '"factor": "1,25"', "must be positive"),
+        ('"proposed"', '"Proposed"', "not one of proposed"),
         ('"system": "megatron"', '"system": "another"', "no factors for megatron"),
     ],
 )

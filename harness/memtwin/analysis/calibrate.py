@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, median
 
-from memtwin.analysis.calibration import Calibration, Factor
+from memtwin.analysis.calibration import NO_HELP, PROPOSED, TOO_FEW, UNNEEDED, Calibration, Factor
 from memtwin.analysis.factors import fit_all
 from memtwin.analysis.records import CaseRecord, RunRecord
 
@@ -33,13 +33,13 @@ def _calibration(cases: Sequence[CaseRecord]) -> Calibration:
     for figure, fit in sorted(fit_all(cases).items()):
         before = after = None
         if fit.cases < MIN_CASES:
-            verdict = "too few"
+            verdict = TOO_FEW
         else:
             samples = [(case.model, case.ratios[figure]) for case in cases if figure in case.ratios]
             before = fmean(abs(1 / ratio - 1) for _, ratio in samples)
             after = fmean(_held_out_errors(samples))
             helps = after <= (1 - MIN_GAIN) * before and not fit.low <= 1 <= fit.high
-            verdict = "unneeded" if before < MIN_ERROR else "proposed" if helps else "no help"
+            verdict = UNNEEDED if before < MIN_ERROR else PROPOSED if helps else NO_HELP
         module_type, quantity = figure
         suspect = abs(fit.factor - 1) > DEFECT
         factors.append(Factor(module_type or None, quantity, *fit, before, after, verdict, suspect))

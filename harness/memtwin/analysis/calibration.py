@@ -13,6 +13,7 @@ from memtwin.errors import InputError
 from memtwin.profile import Profile, RankProfile
 
 SCHEMA = 1
+VERDICTS = PROPOSED, NO_HELP, UNNEEDED, TOO_FEW = "proposed", "no help", "unneeded", "too few"
 RANK_QUANTITIES = ("peak_bytes", "first_step_peak_bytes", "resident_bytes", "reserved_peak_bytes")
 MODULE_QUANTITIES = ("activation_bytes", "forward_peak_bytes")
 
@@ -35,7 +36,7 @@ class Factor:
 
     @property
     def proposed(self) -> bool:
-        return self.verdict == "proposed"
+        return self.verdict == PROPOSED
 
     @property
     def name(self) -> str:
@@ -96,6 +97,8 @@ def read_calibrations(path: Path) -> list[Calibration]:
 def _checked(factor: Factor) -> Factor:
     if factor.quantity not in (MODULE_QUANTITIES if factor.module_type else RANK_QUANTITIES):
         raise ValueError(f"there is no figure {factor.name}")
+    if factor.verdict not in VERDICTS:
+        raise ValueError(f"the verdict on {factor.name} is {factor.verdict!r}, not one of {', '.join(VERDICTS)}")
     if not all(
         isinstance(value, int | float) and 0 < value < 1e12 for value in (factor.factor, factor.low, factor.high)
     ):
@@ -117,10 +120,11 @@ def apply_calibration(path: Path, estimate: Profile) -> Calibrated:
     return Calibrated(estimate, replace(estimate, ranks=ranks, warnings=warnings), chosen)
 
 
-def _likeness(calibration: Calibration, estimate: Profile) -> tuple[bool, bool, int, bool]:
+def _likeness(calibration: Calibration, estimate: Profile) -> tuple[int, ...]:
     differences = len(list(_other_versions(calibration, estimate)))
     on_gpus = calibration.evidence in ("cuda", "recorded")
-    return calibration.gpu == estimate.gpu, on_gpus, -differences, calibration.evidence == "cuda"
+    enough = any(factor.verdict != TOO_FEW for factor in calibration.factors)
+    return enough, calibration.gpu == estimate.gpu, on_gpus, -differences, calibration.evidence == "cuda"
 
 
 def _other_versions(calibration: Calibration, estimate: Profile) -> Iterator[str]:

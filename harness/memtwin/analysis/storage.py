@@ -49,5 +49,5 @@ def read_json(path: Path) -> Any:
 
 def check_schema(stored: Mapping[str, Any], known: int, path: Path) -> None:
     """Raises InputError for a newer format, which is not damage and so must not be skipped."""
-    if stored["schema"] > known:
+    if int(stored["schema"]) > known:
         raise InputError(f"{path} has format {stored['schema']}, and this memtwin reads {known}. Upgrade memtwin.")
