@@ -17,6 +17,12 @@ class Parameter(NamedTuple):
     is_tied_across_stages: bool = False
     is_expert: bool = False
     """It is replicated over the experts' data-parallel group, and so has buffers and an optimizer of its own."""
+    rows: int = 0
+    columns: int = 0
+    """The shape of a linear layer's whole weight on this rank, outputs by inputs. 0 for tables and vectors."""
+    is_te_weight: bool = False
+    """The weight of one of TE's linear layers, which FP8 quantizes."""
+    is_qkv: bool = False
 
 
 class Module(NamedTuple):
@@ -42,20 +48,23 @@ def _norm(model: Model, name: str, width: int, from_te: bool) -> Module:
     return Module(name, kind if from_te or kind == "RMSNorm" else "FusedLayerNorm", _norm_parameters(model, width))
 
 
-def _linear_parameters(rows: int, columns: int, bias: bool) -> tuple[Parameter, ...]:
-    return (Parameter(rows * columns, True), Parameter(rows, False))[: 1 + bias]
+def _linear_parameters(
+    rows: int, columns: int, bias: bool, from_te: bool, is_qkv: bool = False
+) -> tuple[Parameter, ...]:
+    weight = Parameter(rows * columns, True, False, False, rows, columns, from_te, is_qkv)
+    return (weight, Parameter(rows, False)) if bias else (weight,)
 
 
 def _column(model: Model, name: str, width: int, bias: bool) -> Module:
     hidden = model.settings.hidden_size
-    parameters = _linear_parameters(width, hidden, bias)
+    parameters = _linear_parameters(width, hidden, bias, model.uses_te, name == "linear_qkv")
     if model.uses_te:
         return Module(name, "TELayerNormColumnParallelLinear", _norm_parameters(model, hidden) + parameters)
     return Module(name, "ColumnParallelLinear", parameters)
 
 
 def _row(model: Model, name: str, width: int) -> Module:
-    parameters = _linear_parameters(model.settings.hidden_size, width, model.settings.add_bias_linear)
+    parameters = _linear_parameters(model.settings.hidden_size, width, model.settings.add_bias_linear, model.uses_te)
     return Module(name, "TERowParallelLinear" if model.uses_te else "RowParallelLinear", parameters)
 
 
@@ -76,7 +85,7 @@ _NO_CROSS_ATTENTION = (
 
 def _bare_column(model: Model, name: str, channels: int, width: int) -> Module:
     kind = "TEColumnParallelLinear" if model.uses_te else "ColumnParallelLinear"
-    return Module(name, kind, _linear_parameters(width, channels, False))
+    return Module(name, kind, _linear_parameters(width, channels, False, model.uses_te))
 
 
 def _attention(model: Model) -> Module:
@@ -102,7 +111,7 @@ def _latent_projections(model: Model) -> Iterator[Module]:
         return with_norm if settings.qk_layernorm else bare
 
     def down_and_up(name: str, rank: int, extra: int, width: int) -> Iterator[Module]:
-        yield Module(f"linear_{name}_down_proj", "TELinear", _linear_parameters(rank + extra, hidden, False))
+        yield Module(f"linear_{name}_down_proj", "TELinear", _linear_parameters(rank + extra, hidden, False, True))
         yield up(f"linear_{name}_up_proj", rank, width)
 
     yield Module("rotary_pos_emb", "RotaryEmbedding" if settings.rope_type == "rope" else "YarnRotaryEmbedding")
@@ -119,11 +128,11 @@ def _latent_projections(model: Model) -> Iterator[Module]:
 
 def _moe(model: Model, experts: Experts) -> Module:
     settings, hidden = model.settings, model.settings.hidden_size
-    router = Module("router", "TopKRouter", _linear_parameters(experts.total, hidden, settings.add_bias_linear))
+    router = Module("router", "TopKRouter", _linear_parameters(experts.total, hidden, settings.add_bias_linear, False))
     children = [router, _routed_experts(model, experts)]
     if width := shared_width(model):
         layers = _bare_column(model, "linear_fc1", hidden, width * model.gating), _row(model, "linear_fc2", width)
-        gate = (Parameter(hidden, True),) * settings.moe_shared_expert_gate
+        gate = _linear_parameters(1, hidden, False, False) * settings.moe_shared_expert_gate
         children.append(Module("shared_experts", "SharedExpertMLP", gate, layers))
     return Module("mlp", "MoELayer", (), tuple(children))
 
@@ -134,7 +143,7 @@ def _routed_experts(model: Model, experts: Experts) -> Module:
     prefix, suffix, copies = ("TE", "Grouped", experts.local) if is_grouped(model) else ("TE" * model.uses_te, "", 1)
 
     def linear(name: str, split: str, rows: int, columns: int) -> Module:
-        each = _linear_parameters(rows, columns, model.settings.add_bias_linear)
+        each = _linear_parameters(rows, columns, model.settings.add_bias_linear, bool(prefix))
         parameters = tuple(parameter._replace(is_expert=apart) for parameter in each) * copies
         return Module(name, f"{prefix}{split}Parallel{suffix}Linear", parameters)
 
