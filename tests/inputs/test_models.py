@@ -35,8 +35,6 @@ PUBLISHED |= {"deepseek-v2-lite": 15.7, "deepseek-v2": 236, "deepseek-v3": 671}
 
 def parameters(source):
     job = load_job(source, flags=["--make-vocab-size-divisible-by", "1"], environ={})
-    if "--num-experts" in job.unmodelled:
-        pytest.skip("the twin has no experts")
     return estimate(job).ranks[0].parameters
 
 
@@ -51,7 +49,9 @@ def test_parameters_are_those_of_transformers(tmp_path, shape):
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    assert parameters(tmp_path) == sum(parameter.numel() for parameter in model.parameters())
+    # Without a query latent, Megatron fuses a norm into the query projection, which the published model lacks.
+    norms = shape["num_hidden_layers"] * shape["hidden_size"] if shape.get("q_lora_rank", 1) is None else 0
+    assert parameters(tmp_path) == sum(parameter.numel() for parameter in model.parameters()) + norms
 
 
 @pytest.mark.parametrize("name", MODELS)

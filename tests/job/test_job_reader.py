@@ -101,13 +101,15 @@ def test_layouts(read, value):
     ("line", "value"),
     [
         ("--moe-layer-freq: ([0]*3 + [1]*9)", "([0]*3+[1]*9)"),
-        ("--moe-layer-freq: [0, 1, 1]", "[0,1,1]"),
+        (f"--moe-layer-freq: {[0, 1, 1] * 4}", "[0,1,1,0,1,1,0,1,1,0,1,1]"),
         ("--window-size: [128, 0]", "128,0"),
         ("--window-size: (128, 0)", "128,0"),
     ],
 )
 def test_expressions_reach_megatron_as_one_word(read, line, value):
-    assert read(f"{CONFIG}  --num-experts: 4\n  {line}\n").flags[line.split(":")[0]] == (value,)
+    assert read(f"{CONFIG}  --num-experts: 4\n  {line}\n", ["--disable-bias-linear"]).flags[line.split(":")[0]] == (
+        value,
+    )
 
 
 def test_exponents_and_none(read):

@@ -6,6 +6,7 @@ import click
 
 from memtwin.cli.fit import fit
 from memtwin.cli.profile import estimate, measure
+from memtwin.cli.recorded import import_run
 from memtwin.cli.reports import calibrate, dashboard, gate
 from memtwin.cli.validate import recompare, validate
 from memtwin.errors import MemtwinError
@@ -14,6 +15,7 @@ _COMMANDS = [
     estimate,
     measure,
     fit,
+    import_run,
     validate,
     recompare,
     gate,

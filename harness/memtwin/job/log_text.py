@@ -14,7 +14,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _DAY = r"[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}|[a-z]{3} [a-z]{3} [ 0-9][0-9]"
 _TIME = rf"\[?(?:(?:{_DAY})[t _])?[0-9]{{2}}:[0-9]{{2}}:[0-9]{{2}}(?:[.,][0-9]+)?(?:z|[+-][0-9:]{{4,5}})?\]?:?"
 _TORCHRUN = r"\[[a-z_]+[0-9]+\]:"
-_REST_OF_NUMBER = re.compile(r"[0-9.]+(?:$|[|),/\[>]|iterations|dummy)")
+_REST_OF_NUMBER = re.compile(r"[0-9.]+(?:$|[|),/\[\]>]|iterations|dummy)")
 
 
 class Prefixes:

@@ -1,0 +1,92 @@
+"""`memtwin import`: a run that already happened in, `recorded` evidence out."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from memtwin.cli import options
+from memtwin.errors import InputError
+
+
+@click.command("import", cls=options.JobCommand)
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@options.world_size_option()
+@options.gpu_option(default=None)
+@options.megatron_options
+@click.option(
+    "--rank", type=click.IntRange(min=0), metavar="R", help="The rank of a snapshot or of TensorBoard events."
+)
+@click.option("--name", help="The case's name in the history.  [default: that of the file or folder]")
+@click.option(
+    "--date",
+    type=click.DateTime(["%Y-%m-%d", "%Y-%m-%dT%H:%M:%S"]),
+    metavar="YYYY-MM-DD",
+    help="When the run was, in UTC.  [default: that of TensorBoard's events, or now]",
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Store the run in the history of this reports folder.",
+)
+@options.json_option
+def import_run(
+    path: Path,
+    flags: Sequence[str],
+    vocab_size: int | None,
+    date: datetime | None,
+    out: Path | None,
+    as_json: bool,
+    **said: Any,
+) -> None:
+    """Set the memory that a run recorded beside the twin's estimate.
+
+    PATH is a training log, a folder of TensorBoard events, a Megatron-LM test case or a tree of them, or a PyTorch
+    memory snapshot. FLAGS are Megatron's, and supply or override the job.
+    """
+    from memtwin.analysis.imported import Given, import_recording, store
+    from memtwin.recorded.find import find_recordings
+
+    warnings: list[str] = []
+    recordings = find_recordings(path, warnings)
+    many = len(recordings) > 1
+    if many and said["name"]:
+        raise InputError(f"{path} holds {len(recordings)} runs, and --name can name only one. Drop it.")
+    given = Given(options.with_vocabulary(flags, vocab_size), date=date and date.replace(tzinfo=UTC), **said)
+    imports, problems = [], []
+    for recording in recordings:
+        try:
+            imports.append(import_recording(recording, given))
+        except InputError as problem:
+            problems.append(problem)
+            warnings.append(f"{recording.name} is left out: {problem}")
+    if not imports:
+        raise problems[-1]
+    if out and not any(imported.job for imported in imports):
+        raise InputError(f"Nothing is stored, since a case needs its job. {imports[0].problem}")
+
+    concerned = defaultdict(list)
+    for imported in imports:
+        own = [*imported.measured.warnings, *(imported.job.warnings if imported.job else ())]
+        own += [f"There is no estimate{', and nothing is stored' * bool(out)}. {imported.problem}"] * (not imported.job)
+        for line in own:
+            concerned[line].append(imported.name)
+    for line, (name, *others) in concerned.items():
+        who = name + f" and {len(others)} more" * bool(others)
+        warnings.append(line if len(others) + 1 == len(recordings) else f"{who}: {line}")
+    stored = store(out, imports) if out else []
+    options.warn(warnings)
+    if as_json:
+        runs = [imported.to_dict() for imported in imports]
+        click.echo(json.dumps(runs[-1] | ({"runs": runs} if many else {})))
+    else:
+        from memtwin.report import terminal
+        from memtwin.report.imported import imported_report, many_report
+
+        terminal.show(many_report(imports) if many else imported_report(imports[0]))
+    for file in stored:
+        click.echo(f"Stored in {file}", err=True)

@@ -1,0 +1,1 @@
+"""Importers: figures from a run that happened elsewhere, as `recorded` evidence."""
