@@ -9,7 +9,6 @@ from memtwin.analysis.layouts import FULL_RECOMPUTE, INTERLEAVING, RECOMPUTE, Ch
 from memtwin.analysis.verdict import judge
 from memtwin.errors import InputError
 from memtwin.job import Job
-from memtwin.job.assumed import number
 from memtwin.profile import Profile
 
 MOST_SHOWN = 5
@@ -50,7 +49,7 @@ def _peak(profile: Profile) -> int:
 def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:
     """Flags to add, and those of the job that they replace. Each keeps the model, the batch and the GPUs."""
     settings, parallel = job.settings, job.parallel
-    experts = number(job.flags, "--num-experts", 0) > 0
+    experts = bool(settings.num_experts)
 
     yield FULL_RECOMPUTE, [name for name in RECOMPUTE if name not in FULL_RECOMPUTE.split()]
     if settings.recompute_granularity != "full":
@@ -67,7 +66,8 @@ def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:
     yield f"--pipeline-model-parallel-size {2 * parallel.pipeline}", ()
     yield f"--context-parallel-size {2 * parallel.context}", ()
     if experts:
-        yield f"--expert-model-parallel-size {2 * number(job.flags, '--expert-model-parallel-size')}", ()
+        yield "--moe-permute-fusion", ()
+        yield f"--expert-model-parallel-size {2 * parallel.expert}", ()
     if parallel.virtual > 1:
         yield "", INTERLEAVING
     switches = ["--sequence-parallel", "--use-distributed-optimizer", "--use-precision-aware-optimizer"]

@@ -12,7 +12,6 @@ from memtwin.analysis.verdict import FITS, TIGHT, Verdict, judge
 from memtwin.errors import InputError
 from memtwin.job import Job, load_job
 from memtwin.job.argv import Flags, mentioned, split_argv
-from memtwin.job.assumed import number
 from memtwin.job.description import Description
 from memtwin.job.load import merge_flags
 
@@ -35,13 +34,6 @@ class Found:
     def bubble(self) -> float:
         parallel = self.job.parallel
         return (parallel.pipeline - 1) / (parallel.virtual * self.job.micro_batches)
-
-    @property
-    def expert_sizes(self) -> tuple[int, int] | None:
-        flags = self.job.flags
-        return (
-            (number(flags, layouts.EXPERT), number(flags, layouts.EXPERT_TENSOR)) if layouts.EXPERT in flags else None
-        )
 
     def to_dict(self) -> dict[str, Any]:
         peak = max(need.allocated for need in self.verdict.needs)

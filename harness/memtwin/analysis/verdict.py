@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from memtwin.job import GPUS, Job
-from memtwin.job.assumed import number
 from memtwin.profile import Profile, RankProfile
 
 MIB = 2**20
@@ -106,7 +105,7 @@ def judge(job: Job, profile: Profile) -> Verdict:
 def reserved_band(job: Job, rank: int, allocated: int) -> Band:
     """Where `torch.cuda.max_memory_reserved()` lies for this allocated peak."""
     settings, parallel = job.settings, job.parallel
-    share = _CACHE_WITH_EXPERTS if _has_experts(job) else _CACHE
+    share = _CACHE_WITH_EXPERTS if settings.num_experts else _CACHE
     high = allocated * (100 + share.high) // 100 + _PARTLY_USED_SEGMENTS
     # Tensors as wide as the vocabulary dwarf all others. Once those have split their cached blocks, they need new ones.
     stage, vocabulary = parallel.stage_of(rank), settings.padded_vocab_size // parallel.tensor
@@ -127,8 +126,8 @@ def outside_allocator(job: Job) -> Band:
     tensor, context, pipeline, data = (
         size > 1 for size in (parallel.tensor, parallel.context, parallel.pipeline, parallel.data)
     )
-    experts = _has_experts(job)
-    busy = tensor + context + pipeline + data + (number(job.flags, "--expert-model-parallel-size") > 1)
+    experts = bool(job.settings.num_experts)
+    busy = tensor + context + pipeline + data + (parallel.expert > 1)
     # These carry only sums and counts, or exist only in some jobs: all model ranks, the embedding's two stages,
     # data with context, and the experts' own data, tensor and joint groups.
     quiet = (tensor and pipeline) + pipeline + (context and data) + 3 * (experts and job.world_size > 1)
@@ -136,7 +135,3 @@ def outside_allocator(job: Job) -> Band:
     return Band(
         driver.low + _CONTEXT + busy * _COMMUNICATOR.low, driver.high + _CONTEXT + (busy + quiet) * _COMMUNICATOR.high
     )
-
-
-def _has_experts(job: Job) -> bool:
-    return number(job.flags, "--num-experts", 0) > 0

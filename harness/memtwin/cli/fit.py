@@ -18,8 +18,16 @@ from memtwin.profile import SCHEMA
 @options.gpu_option()
 @options.gpu_memory_option
 @options.megatron_options
+@options.imbalance_option
 @options.json_option
-def fit(source: Path | None, flags: Sequence[str], vocab_size: int | None, as_json: bool, **cluster: Any) -> None:
+def fit(
+    source: Path | None,
+    flags: Sequence[str],
+    vocab_size: int | None,
+    expert_imbalance: float | None,
+    as_json: bool,
+    **cluster: Any,
+) -> None:
     """List the parallel layouts in which a model fits, as flags to paste.
 
     Searches TP, PP, interleaving, CP, EP, expert TP, micro-batch size and recompute. JOB is as for `estimate`.
@@ -28,7 +36,7 @@ def fit(source: Path | None, flags: Sequence[str], vocab_size: int | None, as_js
     from memtwin.analysis.search import search
 
     options.require_job(source, flags)
-    outcome = search(read_source(source), options.with_vocabulary(flags, vocab_size), **cluster)
+    outcome = search(read_source(source), options.with_options(flags, vocab_size, expert_imbalance), **cluster)
     options.warn(outcome.warnings)
     job = outcome.nearest.job
     if as_json:

@@ -68,8 +68,10 @@ def gpu_option(default: str | None = "h100") -> Decorator:
     return click.option("--gpu", type=choice, default=default, show_default=True, help="The kind of GPU.")
 
 
-def with_vocabulary(flags: Sequence[str], vocab_size: int | None) -> list[str]:
-    return [*flags, "--vocab-size", str(vocab_size)] if vocab_size else list(flags)
+def with_options(flags: Sequence[str], vocab_size: int | None, expert_imbalance: float | None = None) -> list[str]:
+    """These options of memtwin's are flags of the job."""
+    options = {"--vocab-size": vocab_size, "--expert-imbalance": expert_imbalance}
+    return [*flags, *(word for name, value in options.items() if value for word in (name, str(value)))]
 
 
 def require_job(source: Path | None, flags: Sequence[str]) -> None:
@@ -99,6 +101,12 @@ megatron_options = _together(
     click.option("--megatron-version", metavar="X.Y", help="Whose defaults and checks the flags mean."),
     click.option("--vocab-size", type=_POSITIVE, metavar="N", help="Stands in for the tokenizer's files."),
 )
+imbalance_option = click.option(
+    "--expert-imbalance",
+    type=click.FloatRange(1),
+    metavar="X",
+    help="Tokens that the busiest expert rank receives, over the mean.  [default: 1, balanced]",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the tables.")
 
 job_options = _together(
@@ -114,6 +122,7 @@ job_options = _together(
     gpu_option(),
     gpu_memory_option,
     megatron_options,
+    imbalance_option,
     click.option(
         "--rank",
         "ranks",

@@ -9,6 +9,7 @@ from typing import Any, cast
 import click
 
 from memtwin import systems
+from memtwin.analysis.routing import routing
 from memtwin.analysis.savings import savings
 from memtwin.analysis.verdict import FITS, judge
 from memtwin.cli.options import (
@@ -18,7 +19,7 @@ from memtwin.cli.options import (
     require_job,
     time_limit_option,
     warn,
-    with_vocabulary,
+    with_options,
 )
 from memtwin.job import Job
 from memtwin.job.source import read_source
@@ -59,15 +60,20 @@ def estimate(ranks: Sequence[int], modules: bool, as_json: bool, calibration: Pa
         if verdict.as_modelled != FITS:
             reload = cast("Callable[[Sequence[str]], Job]", partial(load, world_size=job.world_size))
             changes = savings(job, systems.estimate(job) if ranks else raw, reload)
+    uneven = routing(job, raw) if isinstance(job, Job) and job.settings.num_experts else None
     if as_json:
         fit = {"fit": verdict.to_dict() | {"savings": [change.to_dict() for change in changes]}} if verdict else {}
-        click.echo(json.dumps((calibrated or profile).to_dict() | fit))
+        click.echo(
+            json.dumps((calibrated or profile).to_dict() | fit | ({"routing": uneven.to_dict()} if uneven else {}))
+        )
         return
     from memtwin.report import terminal
     from memtwin.report.profile import plain_verdict
-    from memtwin.report.verdict import verdict_report
+    from memtwin.report.verdict import routing_report, verdict_report
 
     blocks = _figures(job, profile, modules)
+    if uneven:
+        blocks.append(routing_report(uneven))
     if calibrated:
         from memtwin.report.calibration import calibrated_report
 
@@ -109,13 +115,17 @@ def measure(
     terminal.show([*_figures(job, profile, modules), plain_verdict(job, profile)])
 
 
-def _loader(source: Path | None, flags: Sequence[str], vocab_size: int | None, **options: Any) -> Callable[..., AnyJob]:
+def _loader(
+    source: Path | None, flags: Sequence[str], vocab_size: int | None, expert_imbalance: float | None, **options: Any
+) -> Callable[..., AnyJob]:
     """Gives the job with further flags. A long log is read once, however many changes are tried."""
     require_job(source, flags)
     read: Any = read_source(source) if options["system"] == "megatron" else source
 
     def load(further: Sequence[str], **changes: Any) -> AnyJob:
-        return systems.load_job(read, flags=[*with_vocabulary(flags, vocab_size), *further], **options | changes)
+        return systems.load_job(
+            read, flags=[*with_options(flags, vocab_size, expert_imbalance), *further], **options | changes
+        )
 
     return load
 

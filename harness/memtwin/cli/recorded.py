@@ -48,6 +48,11 @@ def import_run(
     PATH is a training log, a folder of TensorBoard events, a Megatron-LM test case or a tree of them, or a PyTorch
     memory snapshot. FLAGS are Megatron's, and supply or override the job.
     """
+    if path.is_file() and path.suffix.lower() in (".h5", ".hdf5"):
+        if out:
+            raise InputError("A checkpoint holds weights and no run, so there is no case to store. Drop --out.")
+        _import_checkpoint(path, flags, said["world_size"], as_json)
+        return
     from memtwin.analysis.imported import Given, import_recording, store
     from memtwin.recorded.find import find_recordings
 
@@ -56,7 +61,7 @@ def import_run(
     many = len(recordings) > 1
     if many and said["name"]:
         raise InputError(f"{path} holds {len(recordings)} runs, and --name can name only one. Drop it.")
-    given = Given(options.with_vocabulary(flags, vocab_size), date=date and date.replace(tzinfo=UTC), **said)
+    given = Given(options.with_options(flags, vocab_size), date=date and date.replace(tzinfo=UTC), **said)
     imports, problems = [], []
     for recording in recordings:
         try:
@@ -90,3 +95,16 @@ def import_run(
         terminal.show(many_report(imports) if many else imported_report(imports[0]))
     for file in stored:
         click.echo(f"Stored in {file}", err=True)
+
+
+def _import_checkpoint(path: Path, flags: Sequence[str], world_size: int | None, as_json: bool) -> None:
+    from memtwin.report import terminal
+    from memtwin.report.checkpoint import checkpoint_report
+    from memtwin.systems.fastertransformer.checkpoint import import_checkpoint
+
+    profile = import_checkpoint(path, flags=flags, world_size=world_size)
+    options.warn(profile.warnings)
+    if as_json:
+        click.echo(json.dumps(profile.to_dict()))
+    else:
+        terminal.show(checkpoint_report(profile))

@@ -20,7 +20,10 @@ def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
     }
     if "--fp16" not in given:
         usual["--bf16"] = ()
-    if number(given, "--tensor-model-parallel-size") > 1 and "--distribute-saved-activations" not in given:
+    tensor, context, _ = (number(given, name) for name in _MODEL_PARALLEL)
+    can_split = number(usual | given, "--seq-length") % (tensor * context) == 0
+    is_barred = "--distribute-saved-activations" in given or given.get("--transformer-impl") == ("local",)
+    if tensor > 1 and can_split and not is_barred:
         usual["--sequence-parallel"] = ()
     assumed = {name: words for name, words in usual.items() if name not in mentioned}
     given |= assumed
@@ -39,7 +42,10 @@ def filling_batch(given: Flags, world_size: int | None) -> Flags:
     pipeline = number(given, "--pipeline-model-parallel-size")
     if pipeline == 1:
         return {}
-    data = max(1, (world_size or 1) // math.prod(number(given, name) for name in _MODEL_PARALLEL))
+    replica = math.prod(number(given, name) for name in _MODEL_PARALLEL)
+    expert_tensor = number(given, "--expert-tensor-parallel-size", number(given, "--tensor-model-parallel-size"))
+    experts = number(given, "--expert-model-parallel-size") * expert_tensor * pipeline
+    data = max(1, (world_size or math.lcm(replica, experts)) // replica)
     return {"--global-batch-size": (str(2 * pipeline * number(given, "--micro-batch-size") * data),)}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from memtwin.analysis.layouts import Change
+from memtwin.analysis.routing import Routing
 from memtwin.analysis.savings import Saving
 from memtwin.analysis.verdict import DOES_NOT_FIT, FITS, TIGHT, Band, Verdict, uses_expandable_segments
 from memtwin.job import Job
@@ -73,6 +74,20 @@ def _closing(job: Job, verdict: Verdict) -> Iterator[str]:
         yield f"Verdict for {gpu}: {answer}. {detail[0].upper()}{detail[1:]}."
 
 
+def routing_report(routing: Routing) -> str:
+    taken = f"The busiest expert rank is taken to get {routing.imbalance:g} times the mean load"
+    line = taken if routing.imbalance > 1 else "Routing is taken as balanced"
+    if routing.bytes_per_step:
+        added = text.size(routing.bytes_per_step)
+        line += f"; each further 10% of the mean load on the busiest rank adds {added} to the highest peak"
+    else:
+        line += "; a further 10% of load on the busiest rank leaves the highest peak as it is"
+    line += " (--expert-imbalance)."
+    if routing.fails_at:
+        return f"{line} The job stops fitting at an imbalance of {routing.fails_at:g}."
+    return line + f" No imbalance up to {routing.tried:g} rules the job out." * (routing.tried > routing.imbalance)
+
+
 def search_report(outcome: "Outcome") -> Iterator[Block]:
     job = outcome.nearest.job
     settings = job.settings
@@ -84,6 +99,8 @@ def search_report(outcome: "Outcome") -> Iterator[Block]:
     ]
     if outcome.kept:
         head.append(f"Kept as given: {shlex.join(join_argv(outcome.kept))}. Add `-- FLAG null` to search one of them.")
+    if settings.num_experts and settings.expert_imbalance == 1:
+        head.append("Routing is taken as balanced. --expert-imbalance leaves room for a busier rank.")
     if job.unmodelled:
         head.append(f"UNSURE: these flags are not modelled, so the figures may be wrong: {' '.join(job.unmodelled)}")
     yield "\n".join(head)
@@ -109,7 +126,7 @@ def flag_lines(outcome: "Outcome") -> Iterator[str]:
 def _row(found: "Found") -> dict[str, str]:
     parallel, settings = found.job.parallel, found.job.settings
     sizes = {"TP": parallel.tensor, "PP": parallel.pipeline, "VP": parallel.virtual, "CP": parallel.context}
-    sizes |= dict(zip(("EP", "ETP"), found.expert_sizes or (), strict=False))
+    sizes |= {"EP": parallel.expert, "ETP": parallel.expert_tensor} if settings.num_experts else {}
     sizes |= {"DP": parallel.data, "Micro batch": settings.micro_batch_size}
     return {name: str(size) for name, size in sizes.items()} | {
         "Recompute": settings.recompute_granularity or "none",
