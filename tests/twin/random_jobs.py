@@ -16,16 +16,26 @@ def random_sparse_job(seed, megatron_version=None):
     return _accepted(_draw_sparse, seed, megatron_version)
 
 
+def random_quantized_job(seed, megatron_version=None):
+    """A dense or sparse job with FP8 or FP4."""
+    return _accepted(_draw_quantized, seed, megatron_version)
+
+
 def _accepted(draw, seed, megatron_version):
     rng = random.Random(seed)
     while True:
-        flags, world_size = draw(rng)
+        flags, world_size, *gpu = draw(rng)
+        options = {"world_size": world_size, "gpu": gpu[0] if gpu else "h100", "megatron_version": megatron_version}
         try:
-            job = load_job(flags=flags.split(), world_size=world_size, megatron_version=megatron_version, environ={})
+            job = load_job(flags=flags.split(), environ={}, **options)
         except MemtwinError:
             continue
         if not job.unmodelled and "Megatron fails" not in str(job.warnings):
-            return job, f"--world-size {world_size} -- {flags}", rng.randrange(world_size)
+            return (
+                job,
+                f"--world-size {world_size}{f' --gpu {gpu[0]}' if gpu else ''} -- {flags}",
+                rng.randrange(world_size),
+            )
 
 
 def _draw(rng):
@@ -177,3 +187,16 @@ def _latent_attention(rng):
         *_some(rng, 0.6, "--q-lora-rank 768", "--qk-layernorm"),
         *_some(rng, 0.2, "--rope-type rope"),
     ]
+
+
+def _draw_bf16(rng):
+    """A job with TE's layers in bf16, which the newer features want."""
+    flags, world_size = rng.choice([_draw, _draw_sparse])(rng)
+    return re.sub(r"--fp16|--transformer-impl local|--defer-embedding-wgrad-compute", "", f"{flags} --bf16"), world_size
+
+
+def _draw_quantized(rng):
+    flags, world_size = _draw_bf16(rng)
+    recipes = [f"--fp8-format hybrid --fp8-recipe {name}" for name in ("delayed", "tensorwise", "blockwise", "mxfp8")]
+    more = [rng.choice([*recipes, "--fp4-format e2m1"]), *_some(rng, 0.2, "--first-last-layers-bf16")]
+    return " ".join([flags, *more]), world_size, rng.choice(["h100", "h100", "b200"])

@@ -12,6 +12,7 @@ from memtwin.job.arguments import Args
 from memtwin.job.experts import expert_cautions, expert_problems, has_dense_layers
 from memtwin.job.job import Parallel
 from memtwin.job.optimizer import optimizer_problems
+from memtwin.job.precision import precision_problems
 from memtwin.job.versions import Version
 
 # Megatron looks at --recompute-modules only under selective recompute, so these are not the flag's choices.
@@ -33,6 +34,7 @@ def check(args: Args, parallel: Parallel, version: Version) -> None:
         *_pipeline(args, parallel),
         *_recompute(args, parallel),
         *optimizer_problems(args, parallel, version),
+        *precision_problems(args, parallel),
         *_crashes(args, parallel, version),
     ]
     if problems:

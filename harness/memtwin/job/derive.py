@@ -22,7 +22,15 @@ _REQUIRED = (
     "max_position_embeddings",
     "micro_batch_size",
 )
-_MAY_BE_ZERO = ("recompute_num_layers", "wgrad_deferral_limit", "num_experts", "mtp_num_layers")
+_MAY_BE_ZERO = (
+    *("recompute_num_layers", "wgrad_deferral_limit", "num_experts", "mtp_num_layers", "cpu_offloading_num_layers"),
+    *(
+        "num_layers_at_start_in_bf16",
+        "num_layers_at_end_in_bf16",
+        "min_offloaded_tensor_size",
+        "cuda_graph_warmup_steps",
+    ),
+)
 
 
 def derive(args: Args, world_size: int | None, version: Version) -> None:

@@ -201,6 +201,10 @@ class Settings:
     reuse_grad_buf_for_mxfp8_param_ag: bool
     keep_fp8_transpose_cache: bool
     fp4: str | None
+    fp8_amax_history_len: int
+    first_last_layers_bf16: bool
+    num_layers_at_start_in_bf16: int
+    num_layers_at_end_in_bf16: int
 
 
 @dataclass(frozen=True, slots=True)

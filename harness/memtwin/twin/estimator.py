@@ -37,7 +37,7 @@ def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
     forward = tape.span(start)
     edge = output.edge
     del output
-    in_flight, remembered = sum(tape.log), tape.remembered()
+    in_flight, remembered, cached = sum(tape.log), tape.remembered(), tape.cached
     edge.grad = _held_by_schedule = tape.storage(edge.size)
     start = len(tape.log)
     tape.backward()
@@ -47,7 +47,7 @@ def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
         left_over += 2 * rounded(model.hidden)
     stranded = sum(storage.bytes for storage in tape.stranded)
     receives, sends = chunk.depths_in * (not chunk.is_first), chunk.depths_out * (not chunk.is_last)
-    return Passes(forward, tape.span(start), in_flight, left_over, receives, sends, *remembered, stranded)
+    return Passes(forward, tape.span(start), in_flight, left_over, receives, sends, *remembered, stranded, cached)
 
 
 class _Twin:
@@ -116,13 +116,14 @@ class _Twin:
         # What the latest micro-batch has also saved is counted with it.
         peak = peak._replace(bytes=peak.bytes + remembered - sum(passes.also_saved * number for passes, number in runs))
         stranded = sum(passes.stranded * number for passes, number in runs)
+        cached = sum(passes.cached * number for passes, number in runs)
         # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
         angles = model.parallel.virtual * rounded(4 * model.length * model.rotary_width)
         if settings.multi_latent_attention:
             predicting = (settings.mtp_num_layers or 0) * (stage == settings.mtp_stage)
             angles = rope_tables(model) * (sum(self.job.layers[stage]) + predicting)
         gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
-        return peak, sum(workspaces.values()) + angles + gather_buffers, remembered + stranded
+        return peak, sum(workspaces.values()) + cached + angles + gather_buffers, remembered + stranded
 
 
 def _warm_up_bytes(model: Model) -> int:

@@ -21,6 +21,7 @@ class Summary(NamedTuple):
     workspaces: dict[Hashable, int]
     remembered: tuple[int, int]
     remembers_graph: bool
+    cached: int
     stranded: int
     strands_gradient: bool
     """The input's gradient is among the stranded bytes."""
@@ -47,6 +48,7 @@ def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tens
     for name, workspace in summary.workspaces.items():
         tape.keep(name, workspace)
     tape.remembers_graph |= summary.remembers_graph
+    tape.cached += count * summary.cached
     if remembered := summary.remembered[0]:
         saved = summary.remembered[1]
         tape.attributes += (count * saved, lambda: True), (count * (remembered - saved), lambda: False)
@@ -92,7 +94,7 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     start = len(tape.log)
     tape.move_to(outer.path)
     output = block(tape, 0, hidden, mask)
-    forward, remembered = tape.span(start), (tape.remembered(), tape.remembers_graph)
+    forward, remembered = tape.span(start), (tape.remembered(), tape.remembers_graph, tape.cached)
     saves_mask = mask is not None and any(saved is mask for node in tape.nodes for saved in node.saved)
 
     edge, released_at = output.edge, []

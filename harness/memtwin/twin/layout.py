@@ -36,7 +36,8 @@ class Chunk(NamedTuple):
 def chunks_of(job: Job, stage: int) -> list[tuple[Chunk, int]]:
     """A stage's chunks in order, like neighbours given once with their number."""
     settings, counts = job.settings, job.layers[stage]
-    if len(set(settings.cp_comm_type)) > 1 or settings.moe_layer_freq != 1 or settings.mtp_num_layers:
+    layers_differ = len(set(settings.cp_comm_type)) > 1 or settings.moe_layer_freq != 1
+    if layers_differ or settings.first_last_layers_bf16 or settings.mtp_num_layers:
         return [(chunk, len(list(group))) for chunk, group in groupby(_each_chunk(job, stage))]
     kind = _kind(settings, 0)
     chunks = [(Chunk(False, False, ((kind, layers),)), len(list(group))) for layers, group in groupby(counts)]
@@ -52,7 +53,9 @@ def chunks_of(job: Job, stage: int) -> list[tuple[Chunk, int]]:
 def _kind(settings: Settings, number: int) -> Kind:
     pattern, exchanges = settings.moe_layer_freq, settings.cp_comm_type
     is_sparse = pattern[number] if isinstance(pattern, tuple) else number % pattern == 0
-    return Kind(exchanges[number % len(exchanges)], bool(settings.num_experts and is_sparse))
+    inner = range(settings.num_layers_at_start_in_bf16, settings.num_layers - settings.num_layers_at_end_in_bf16)
+    stays_bf16 = settings.first_last_layers_bf16 and number not in inner
+    return Kind(exchanges[number % len(exchanges)], bool(settings.num_experts and is_sparse), stays_bf16)
 
 
 def _each_chunk(job: Job, stage: int) -> Iterator[Chunk]:
@@ -71,6 +74,6 @@ def _each_chunk(job: Job, stage: int) -> Iterator[Chunk]:
         elif stage == mtp_stage:
             # MTP copies the chunk's last layer. Where there is none, it has experts if the model has.
             kind = runs[-1][0] if runs else Kind(settings.cp_comm_type[-1], bool(settings.num_experts))
-            yield chunk._replace(predicts=kind, depths_out=depths)
+            yield chunk._replace(predicts=kind._replace(stays_bf16=False), depths_out=depths)
         else:
             yield chunk._replace(depths_in=depths, depths_out=depths)

@@ -1,10 +1,12 @@
 """The sizes of one rank's share of the model, derived once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from memtwin.job import Job, Parallel, Settings
 from memtwin.twin.load import Experts
+from memtwin.twin.precision import Recipe
 from memtwin.twin.rules import Rules, key_channels, rules_for
 
 ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
@@ -44,6 +46,8 @@ class Model:
     key_channels: int
     value_channels: int
     experts: Experts | None
+    recipe: Recipe | None
+    """How TE's linear layers quantize, if they do."""
 
     @classmethod
     def of(cls, job: Job, context_rank: int) -> Self:
@@ -58,7 +62,7 @@ class Model:
         return cls(
             settings=settings,
             parallel=parallel,
-            rules=rules_for(job),
+            rules=(rules := rules_for(job)),
             context_rank=context_rank,
             uses_te=settings.transformer_impl != "local",
             item=item,
@@ -81,6 +85,7 @@ class Model:
             key_channels=key_channels(settings),
             value_channels=settings.v_head_dim if latent else settings.kv_channels,
             experts=Experts.of(settings, parallel, item) if settings.num_experts else None,
+            recipe=Recipe.of(settings, rules.fp8_in_any_layout),
         )
 
     def wide(self, width: int) -> int:
@@ -91,6 +96,19 @@ class Model:
     def context(self) -> int:
         """Bytes of the attention core's output."""
         return self.wide(self.heads * self.value_channels)
+
+    @property
+    def requantizes(self) -> bool:
+        """Whether quantizing an input again in backward gives the same result, which under delayed scaling it won't."""
+        return self.recipe is not None and self.recipe.name != "delayed"
+
+    @property
+    def padded_loads(self) -> Sequence[int]:
+        """Each local expert's rows, as its matrix products want them."""
+        assert self.experts
+        if not self.recipe:
+            return self.experts.loads
+        return [-(-load // self.recipe.alignment) * self.recipe.alignment for load in self.experts.loads]
 
     def recomputes(self, module: str) -> bool:
         settings = self.settings

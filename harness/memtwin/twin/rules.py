@@ -18,6 +18,8 @@ class Rules:
     te_workspace: int
     """What TE gives cuBLASLt, once."""
     sm_count: int
+    fp8_in_any_layout: bool
+    """Blackwell's FP8 products need no transposed copies."""
     deterministic_kernels: bool
     attention_backend: str
     """What TE picks among those that Megatron allows: `fused`, `flash` or `unfused`."""
@@ -62,6 +64,7 @@ def rules_for(job: Job) -> Rules:
         cublas_workspace=_cublas_workspace(job, large=major == 9 or (major > 9 and version >= (0, 18))),
         te_workspace=32 * MIB + KIB if major >= 9 else 4 * MIB,
         sm_count=gpu.sm_count,
+        fp8_in_any_layout=major > 9,
         deterministic_kernels=deterministic,
         attention_backend=_attention_backend(job, major, deterministic, pads_heads=version >= (0, 20)),
         attention_releases_inputs_early=version >= (0, 20),

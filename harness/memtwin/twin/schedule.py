@@ -34,6 +34,8 @@ class Passes(NamedTuple):
     """The part of those that is in `in_flight` too."""
     stranded: int = 0
     """Bytes that the backward pass leaves until the chunk's next forward pass."""
+    cached: int = 0
+    """Bytes that the chunk's modules keep for good."""
 
 
 class Peak(NamedTuple):

@@ -90,6 +90,8 @@ class Tape:
         self.recording = True
         self.nodes: list[Node] = []
         self.workspaces: dict[Hashable, int] = {}
+        self.cached = 0
+        """Bytes that the modules run so far each cache for good."""
         self.left_over: list[Any] = []
         """What outlives the backward pass, until the end of the step."""
         self.attributes: list[tuple[int, Callable[[], object]]] = []

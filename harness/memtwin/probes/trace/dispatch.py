@@ -95,6 +95,9 @@ class Tracer(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            # A tensor that wraps others, as TE's quantized ones do, turns the op into ops on those.
+            return NotImplemented
         accumulates = op in _IN_PLACE_IN_BACKWARD and sys._getframe(1).f_code.co_name == "run_backward"
         self.inside = True
         try:
@@ -120,9 +123,19 @@ class Tracer(TorchDispatchMode):
         if op is aten._to_copy.default and device == CPU:
             return values.read(args[0], self.ledger).to(kwargs.get("dtype") or args[0].dtype, copy=True)
         if op is aten.copy_.default and not is_meta(args[0]):
-            return args[0].copy_(values.read(args[1], self.ledger))
+            # An offloaded tensor's host copy stays unwritten, and so takes no memory here.
+            is_offloaded = values.known(args[1]) is None and not values.can_be_known(args[1], False)
+            return args[0] if is_offloaded else args[0].copy_(values.read(args[1], self.ledger))
         if op is aten.equal.default:
             return torch.equal(*(values.read(tensor, self.ledger) for tensor in args))
+
+        if device == CPU:
+            return op(*args, **kwargs)
+        if packet is aten.__lshift__ and args[0].dtype == torch.bool:
+            # CUDA promotes this, and the shape function refuses it.
+            return self._run(
+                op, (self._run(aten._to_copy.default, args[:1], {"dtype": torch.int64}), *args[1:]), kwargs
+            )
 
         result = self._shape_only(op, args, kwargs)
         outputs = [tensor for tensor in tensors_in((result,)) if is_meta(tensor)]

@@ -112,6 +112,7 @@ def install(tracer: Tracer) -> None:
         "__format__": lambda tensor, spec: repr(tensor) if tensor.dim() else format(tensor.item(), spec),
     }
     members |= {name: _factory(getattr(_Base, name)) for name in ("new_empty", "new_full", "new_ones", "new_zeros")}
+    members["_make_wrapper_subclass"] = staticmethod(_factory(_Base._make_wrapper_subclass))
     for name, member in members.items():
         setattr(torch.Tensor, name, member)
 

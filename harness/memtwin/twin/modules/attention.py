@@ -19,7 +19,7 @@ def self_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None
     context = attend(tape, model, exchange, query, key, value, mask)
     if model.rules.attention_releases_inputs_early:
         del projected, query, key, value
-    return tape.call("linear_proj", linear.row, model, context, model.heads * model.settings.kv_channels)
+    return tape.call("linear_proj", linear.row, model, context, model.heads * model.value_channels, model.requantizes)
 
 
 def attend(tape: Tape, model: Model, exchange: str, *inputs: Tensor | None) -> Tensor:

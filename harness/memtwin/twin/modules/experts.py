@@ -23,26 +23,42 @@ def routed_experts(tape: Tape, model: Model, experts: Experts, rows: Tensor, pro
     if is_grouped(model):
         return _grouped(tape, model, experts, rows, probs)
     if experts.local == 1:
-        return tape.call("local_experts.0", _expert, model, experts, rows, probs)
-    shares = [[Tensor(x.storage, x.size // experts.rows * load) for load in experts.loads] for x in (rows, probs)]
+        return _padded_expert(tape, model, experts, 0, rows, probs)
+    loads = experts.loads if rows.size == experts.rows * model.settings.hidden_size * model.item else model.padded_loads
+    shares = [[Tensor(x.storage, x.size // sum(loads) * load) for load in loads] for x in (rows, probs)]
     for parts, whole in zip(shares, (rows, probs), strict=True):
         tape.record(parts, (whole,), (), None)
     outputs = [
-        tape.call(f"local_experts.{index}", _expert, model, experts, *share)
-        for index, share in enumerate(zip(*shares, strict=True))
+        _padded_expert(tape, model, experts, index, *share) for index, share in enumerate(zip(*shares, strict=True))
     ]
     return tape.op(rows.size, *outputs, backward=lambda grads, _: grads * experts.local)
 
 
+def _padded(tape: Tape, x: Tensor, rows: int, new_rows: int) -> Tensor:
+    return x if rows == new_rows else tape.op(x.size // rows * new_rows, x)
+
+
 def _grouped(tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Tensor) -> Tensor:
     tape.keep("grouped GEMM", GROUPED_GEMM_STREAMS * rounded(model.rules.te_workspace))
+    given, wanted = rows.size // model.item // model.settings.hidden_size, sum(loads := model.padded_loads)
+    if given == wanted:
+        return _grouped_layers(tape, model, experts, rows, probs, loads)
+    rows, probs = (tape.call("quantization_padding", _padded, x, given, wanted) for x in (rows, probs))
+    return tape.call(
+        "quantization_unpadding", _padded, _grouped_layers(tape, model, experts, rows, probs, loads), wanted, given
+    )
+
+
+def _grouped_layers(
+    tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Tensor, loads: Sequence[int]
+) -> Tensor:
     channels, activate = model.settings.hidden_size, partial(_weighted_activation, tape, model, experts)
-    x = tape.call("linear_fc1", linear.plain, model, rows, channels, experts.width * model.gating, experts.local)
-    if model.recomputes("moe_act"):
+    x = tape.call("linear_fc1", linear.plain, model, rows, channels, experts.width * model.gating, False, loads)
+    if recomputes := model.recomputes("moe_act"):
         activated, discard = checkpoint_without_output(tape, activate, x, probs)
     else:
         activated, discard = activate(x, probs), None
-    output = tape.call("linear_fc2", linear.plain, model, *activated, experts.width, channels, experts.local)
+    output = tape.call("linear_fc2", linear.plain, model, *activated, experts.width, channels, recomputes, loads)
     output = discard(output) if discard else output
     if not model.settings.add_bias_linear:
         return output
@@ -50,6 +66,19 @@ def _grouped(tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Te
     item = _product_item(model, probs, output, channels)
     sums = tape.op(output.size // model.item * item, output)
     return cast(tape, tape.copy(sums), item, model.item)
+
+
+def _padded_expert(tape: Tape, model: Model, experts: Experts, index: int, rows: Tensor, probs: Tensor) -> Tensor:
+    given, wanted = rows.size // model.item // model.settings.hidden_size, model.padded_loads[index]
+    if not given:
+        wanted = 0
+    padded = [_padded(tape, x, given, wanted) for x in (rows, probs)]
+    output = tape.call(f"local_experts.{index}", _expert, model, experts, *padded)
+    if given == wanted:
+        return output
+    trimmed = Tensor(output.storage, rows.size)
+    tape.record((trimmed,), (output,), (), None)
+    return trimmed
 
 
 def _expert(tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Tensor) -> Tensor:
@@ -87,9 +116,15 @@ def shared_width(model: Model) -> int:
     return (model.settings.moe_shared_expert_intermediate_size or 0) // model.parallel.tensor
 
 
+def _shares_input(model: Model) -> bool:
+    """The router saves the shared expert's input, so that needs no quantized copy of it."""
+    return model.requantizes and not model.recomputes("shared_experts")
+
+
 def shared_expert(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
     width = shared_width(model)
-    x = tape.call("linear_fc1", linear.bare_column, model, hidden, model.settings.hidden_size, width * model.gating)
+    sizes = model.settings.hidden_size, width * model.gating
+    x = tape.call("linear_fc1", linear.bare_column, model, hidden, *sizes, _shares_input(model))
     x = activation(tape, model, x)
     output = tape.call("linear_fc2", linear.row, model, x, width)
     return _gated(tape, output, _gate(tape, model, hidden))
@@ -135,7 +170,9 @@ class OverlappedSharedExpert:
         tape, model = self._tape, self._model
         if self._width:
             sizes = model.settings.hidden_size, self._width * model.gating
-            x = tape.call("shared_experts.linear_fc1", linear.plain, model, self._held.pop(), *sizes)
+            x = tape.call(
+                "shared_experts.linear_fc1", linear.plain, model, self._held.pop(), *sizes, _shares_input(model)
+            )
             self._held = [activation(tape, model, x, model.rules.overlapped_expert_adds_offset)]
 
     def second_half(self) -> None:

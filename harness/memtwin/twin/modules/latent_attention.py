@@ -33,16 +33,19 @@ def latent_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | No
     del position
     context = attend(tape, model, exchange, *projected, mask)
     context = discard(context) if discard else context
-    return tape.call("linear_proj", linear.row, model, context, model.heads * model.value_channels)
+    return tape.call("linear_proj", linear.row, model, context, model.heads * model.value_channels, model.requantizes)
 
 
 def _compress(tape: Tape, model: Model, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Every tensor rank has the whole of both down projections, and runs them on its own tokens."""
     settings, query_latent = model.settings, hidden
     channels, rank, turned = settings.hidden_size, settings.kv_lora_rank, settings.qk_pos_emb_head_dim
+    again = model.recomputes("layernorm")
     if settings.q_lora_rank:
-        query_latent = tape.call("linear_q_down_proj", linear.plain, model, hidden, channels, settings.q_lora_rank)
-    both = tape.call("linear_kv_down_proj", linear.plain, model, hidden, channels, rank + turned)
+        query_latent = tape.call(
+            "linear_q_down_proj", linear.plain, model, hidden, channels, settings.q_lora_rank, again
+        )
+    both = tape.call("linear_kv_down_proj", linear.plain, model, hidden, channels, rank + turned, again)
     latent, position = (Tensor(both.storage, hidden.size // channels * width, True) for width in (rank, turned))
     tape.record((latent, position), (both,), (), None)
     return query_latent, latent, tape.op(model.wide(turned), position) if model.parallel.sequence else position

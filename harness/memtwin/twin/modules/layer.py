@@ -1,6 +1,7 @@
 """One transformer layer."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from memtwin.twin.model import Model
@@ -19,6 +20,8 @@ class Kind(NamedTuple):
     exchange: str
     """How its context-parallel ranks share keys and values."""
     is_sparse: bool
+    stays_bf16: bool = False
+    """It is exempt from the model's FP8 or FP4."""
 
 
 def separate_norms(model: Model, kind: Kind) -> tuple[bool, bool]:
@@ -27,6 +30,9 @@ def separate_norms(model: Model, kind: Kind) -> tuple[bool, bool]:
 
 
 def layer(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, kind: Kind) -> Tensor:
+    if kind.stays_bf16:
+        model = replace(model, recipe=None)
+
     def attend(x: Tensor) -> Tensor:
         module = latent_attention if model.settings.multi_latent_attention else self_attention
         return tape.call("self_attention", module, model, x, mask, kind.exchange)

@@ -5,6 +5,7 @@ from typing import Any
 
 from memtwin.twin.model import Model
 from memtwin.twin.modules.basic import norm_statistics
+from memtwin.twin.modules.quantized_linear import Shape, quantized_linear
 from memtwin.twin.tape import Storage, Tape, Tensor
 
 
@@ -30,10 +31,25 @@ def _input_gradient(tape: Tape, model: Model, size: int) -> tuple[Storage | None
     return _gathered(tape, model, size), tape.storage(size)
 
 
+def _quantized(tape: Tape, model: Model, x: Tensor, shape: Shape, **options: bool) -> Tensor:
+    def weight_gradients() -> list[Storage | None]:
+        return [weight_gradient(tape, model, shape.width, shape.channels) for _ in shape.loads]
+
+    assert model.recipe
+    return quantized_linear(tape, model, model.recipe, x, shape, weight_gradients, **options)
+
+
+def _column_shape(model: Model, channels: int, width: int) -> Shape:
+    ranks = model.parallel.tensor if model.parallel.sequence else 1
+    return Shape((model.tokens // ranks,), channels, width, gathers=ranks)
+
+
 def te_norm_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int) -> Tensor:
     """`TELayerNormColumnParallelLinear`. It saves its share of the norm's output and gathers it again in backward."""
     tape.keep("te", model.rules.te_workspace)
     x = tape.contiguous(x)
+    if model.recipe:
+        return _quantized(tape, model, x, _column_shape(model, channels, width), has_norm=True)
     size, statistics = x.size, norm_statistics(tape, model, x.size, channels)
     normed = tape.storage(size)
     _all_tokens = _gathered(tape, model, size)
@@ -48,8 +64,10 @@ def te_norm_column(tape: Tape, model: Model, x: Tensor, channels: int, width: in
     return tape.op(model.wide(width), x, saves=(normed, x, statistics), backward=backward)
 
 
-def te_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int) -> Tensor:
+def te_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int, saves_original: bool = False) -> Tensor:
     x = tape.contiguous(x)
+    if model.recipe:
+        return _quantized(tape, model, x, _column_shape(model, channels, width), saves_original=saves_original)
     size = x.size
     _all_tokens = _gathered(tape, model, size)
 
@@ -60,19 +78,33 @@ def te_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int) ->
     return tape.op(model.wide(width), x, saves=(x,), backward=backward)
 
 
-def te_row(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
+def te_row(tape: Tape, model: Model, x: Tensor, width: int, saves_original: bool) -> Tensor:
     def backward(*_: list[Any]) -> Sequence[Any]:
         _all_tokens = _gathered(tape, model, model.hidden)
         return tape.storage(model.wide(width)), weight_gradient(tape, model, model.settings.hidden_size, width)
 
     tape.keep("te", model.rules.te_workspace)
+    if model.recipe:
+        shape = Shape((model.tokens,), width, model.settings.hidden_size, scatters=model.full_hidden // model.hidden)
+        return _quantized(tape, model, x, shape, saves_original=saves_original)
     _partial_sums = _gathered(tape, model, model.hidden)
     return tape.op(model.hidden, x, saves=(x,), backward=backward)
 
 
-def plain(tape: Tape, model: Model, x: Tensor, channels: int, width: int, matrices: int = 1) -> Tensor:
-    """A layer that talks to no other rank. With several `matrices`, each takes some of the rows."""
-    size = x.size
+def plain(
+    tape: Tape,
+    model: Model,
+    x: Tensor,
+    channels: int,
+    width: int,
+    saves_original: bool = False,
+    loads: Sequence[int] = (),
+) -> Tensor:
+    """A layer that talks to no other rank. With `loads` it has several matrices, each for so many of the rows."""
+    size, matrices = x.size, len(loads) or 1
+    if model.recipe:
+        shape = Shape(loads or (size // model.item // channels,), channels, width)
+        return _quantized(tape, model, x, shape, saves_original=saves_original)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         return tape.storage(size), *(weight_gradient(tape, model, width, channels) for _ in range(matrices))
@@ -112,11 +144,13 @@ def column(tape: Tape, model: Model, x: Tensor, width: int, adds_bias: bool) -> 
     return local_column(tape, model, x, width, adds_bias)
 
 
-def bare_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int) -> Tensor:
+def bare_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int, saves_original: bool = False) -> Tensor:
     """One without norm or bias."""
-    return te_column(tape, model, x, channels, width) if model.uses_te else local_column(tape, model, x, width, False)
+    if model.uses_te:
+        return te_column(tape, model, x, channels, width, saves_original)
+    return local_column(tape, model, x, width, False)
 
 
-def row(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
+def row(tape: Tape, model: Model, x: Tensor, width: int, saves_original: bool = False) -> Tensor:
     """The last linear layer of a block. It leaves its bias to the residual sum."""
-    return (te_row if model.uses_te else local_row)(tape, model, x, width)
+    return te_row(tape, model, x, width, saves_original) if model.uses_te else local_row(tape, model, x, width)

@@ -133,8 +133,10 @@ def _deep_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: 
         spreading = [4 * cells]
     else:
         spreading = [distinct * topk, INDEX_BYTES * experts.rows, INDEX_BYTES * experts.rows]
+    # TE's fused permutation also pads each expert's rows for a quantized GEMM.
+    count = sum(model.padded_loads) if settings.moe_permute_fusion else experts.rows
     own_probs = tape.op(4 * cells, received_probs, saves=[tape.storage(size) for size in spreading])
-    rows, row_probs, mapping = permute(tape, model, received, own_probs, experts.local, experts.rows)
+    rows, row_probs, mapping = permute(tape, model, received, own_probs, experts.local, count)
     assert row_probs
     tape.remember(tape.storage(cells), mapping)
     results = tape.call(
@@ -157,7 +159,8 @@ def _hybrid_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs
     probs = cast(tape, probs, experts.score_item, 4)
     cells = tokens * experts.senders * experts.local
     tables = [tape.storage(size) for size in (4 * tokens * experts.senders, cells, 4 * cells)]
-    rows, row_probs = tape.new(hidden.size // tokens * experts.rows), tape.new(4 * experts.rows)
+    count = sum(model.padded_loads)
+    rows, row_probs = tape.new(hidden.size // tokens * count), tape.new(4 * count)
     tape.record((rows, row_probs), (hidden, probs), tables, None)
     if not model.rules.moe_releases_early:
         tape.remember(choices, probs.storage, row_probs.storage, with_graph=True)

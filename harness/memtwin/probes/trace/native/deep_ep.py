@@ -71,11 +71,19 @@ class HybridEPBuffer:
         self.group, self.local_experts = group, num_local_experts
 
     def dispatch_with_permute(
-        self, hidden: Any, handle: _Handle | None = None, probs: Any = None, num_permuted_tokens: Any = None, **_: Any
+        self,
+        hidden: Any,
+        handle: _Handle | None = None,
+        probs: Any = None,
+        num_permuted_tokens: Any = None,
+        **options: Any,
     ) -> Any:
         if handle:
             return hidden.new_empty((handle.received, hidden.shape[1])), None, None, None, handle
-        counts = None if num_permuted_tokens else _arrivals(self.group).sum(dim=0)
+        multiple = options.get("pad_multiple") or 1
+        counts = (
+            None if num_permuted_tokens else (_arrivals(self.group).sum(dim=0) + multiple - 1) // multiple * multiple
+        )
         rows, everyone = int(num_permuted_tokens or counts.sum()), len(hidden) * self.group.size()  # type: ignore[union-attr]
         tables = (
             hidden.new_empty((len(hidden), self.group.size()), dtype=torch.int32),

@@ -10,7 +10,15 @@ from memtwin.errors import ProbeError
 from memtwin.probes.trace.native.te_rules import RULES
 
 _FIXED_NUMBERS = {"NVTE_No_Backend": -1, "NVTE_F16_max512_seqlen": 0, "NVTE_F16_arbitrary_seqlen": 1, "NVTE_FP8": 2}
-"""TE's Python compares these as plain integers."""
+"""TE's Python compares these as plain integers, or indexes its quantizers with them."""
+_FIXED_NUMBERS |= {
+    f"GEMM{gemm + 1}_{role}": 3 * gemm + place
+    for gemm in range(3)
+    for place, role in enumerate(("INPUT", "WEIGHT", "OUTPUT"))
+}
+_FIXED_NUMBERS |= {
+    f"GRAD_{role}{gemm + 1}": 2 * gemm + place for gemm in range(3) for place, role in enumerate(("OUTPUT", "INPUT"))
+}
 
 
 class _Member(int):

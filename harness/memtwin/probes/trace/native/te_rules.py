@@ -12,21 +12,30 @@ from typing import Any
 import torch
 
 from memtwin.errors import ProbeError
+from memtwin.probes.trace.native import quantized
 from memtwin.probes.trace.native.norms import row_statistics
 from memtwin.probes.trace.runtime import CUDNN_VERSION, always, nothing
+from memtwin.probes.trace.tensors import CUDA
 
 TE_VERSION = tuple(int(part) for part in version("transformer-engine").split(".")[:2])
 
 _DTYPES = {"kFloat32": torch.float32, "kFloat16": torch.float16, "kBFloat16": torch.bfloat16}
 _IN_PLACE = (
     "multi_tensor_adam multi_tensor_adam_param_remainder multi_tensor_adam_fp8 multi_tensor_scale "
-    "multi_tensor_scale_tensor multi_tensor_sgd fused_topk_with_score_function_bwd fused_score_for_moe_aux_loss_bwd"
+    "multi_tensor_scale_tensor multi_tensor_sgd fused_topk_with_score_function_bwd fused_score_for_moe_aux_loss_bwd "
+    "compute_amax fused_amax_and_scale_update_after_reduction multi_tensor_compute_scale_and_scale_inv "
+    "multi_tensor_compute_scale_inv_e8m0 fp8_block_scaling_compute_partial_amax fp8_block_scaling_partial_cast "
+    "mxfp8_scaling_compute_partial_amax mxfp8_scaling_partial_cast swizzle_scales_for_gemm_ "
+    "fused_multi_row_padding fused_multi_row_unpadding"
 )
+_QUANTIZING = "quantize split_quantize bgrad_quantize fp8_transpose swap_first_dims"
 
 RULES: dict[str, Callable[..., Any]] = dict.fromkeys(_IN_PLACE.split(), nothing) | {
     "get_cublasLt_version": always(130100),
     "get_cudnn_version": always(CUDNN_VERSION),
     "get_num_cublas_streams": always(4),
+    "create_empty_quantized_tensor": quantized.create,
+    **{name: getattr(quantized, name) for name in _QUANTIZING.split()},
 }
 
 
@@ -39,21 +48,35 @@ def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def _output(like: Any, shape: Any, dtype: Any, quantizer: Any) -> Any:
+    dtype = like.dtype if dtype is None else _DTYPES[dtype.name]
     if quantizer is not None:
-        raise ProbeError(f"The trace has no shape rule for outputs quantized by {type(quantizer).__name__}.")
-    return like.new_empty(shape, dtype=like.dtype if dtype is None else _DTYPES[dtype.name])
+        return quantized.create(quantizer, shape, dtype)
+    return torch.empty(shape, dtype=dtype, device=CUDA)
+
+
+def _normalized(x: Any, out: Any, quantizer: Any, dtype: Any) -> Any:
+    """Only delayed scaling knows its scale in time for the norm's own kernel. Other recipes quantize its result."""
+    out = _output(x, x.shape, dtype, quantizer) if out is None else out
+    if quantizer is not None and type(quantizer).__name__ != "Float8Quantizer":
+        _unquantized = _output(x, x.shape, dtype, None)
+    return out
+
+
+@rule()
+def dequantize(x: Any, dtype: Any) -> Any:
+    return _output(x, x.size(), dtype, None)
 
 
 @rule()
 def layernorm_fwd(x: Any, weight: Any, bias: Any, eps: float, out: Any, quantizer: Any, dtype: Any, *_: Any) -> Any:
     mean, deviation = row_statistics(x), row_statistics(x)
-    return _output(x, x.shape, dtype, quantizer) if out is None else out, mean, deviation
+    return _normalized(x, out, quantizer, dtype), mean, deviation
 
 
 @rule()
 def rmsnorm_fwd(x: Any, weight: Any, eps: float, out: Any, quantizer: Any, dtype: Any, *_: Any) -> Any:
     deviation = row_statistics(x)
-    return _output(x, x.shape, dtype, quantizer) if out is None else out, None, deviation
+    return _normalized(x, out, quantizer, dtype), None, deviation
 
 
 @rule()
@@ -89,10 +112,10 @@ def generic_gemm(
     if gelu:
         raise ProbeError("The trace has no shape rule for transformer_engine_torch.generic_gemm with a fused GELU.")
     if out is None:
-        rows = b.shape[-1:] if transpose_b else b.shape[:-1]
-        columns = math.prod(a.shape[:-1]) if transpose_a else a.shape[-1]
+        rows = b.size()[-1:] if transpose_b else b.size()[:-1]
+        columns = math.prod(a.size()[:-1]) if transpose_a else a.size()[-1]
         out = _output(a, (*rows, columns), dtype, quantizer)
-    bias_grad = out.new_empty(b.shape[-1]) if is_gradient and bias is not None else None
+    bias_grad = out.new_empty(b.size()[-1]) if is_gradient and bias is not None else None
     return out, bias_grad, None, extra_output
 
 

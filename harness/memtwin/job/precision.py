@@ -1,0 +1,34 @@
+"""What stops a job with FP8 or FP4."""
+
+from collections.abc import Iterator
+
+from memtwin.job.arguments import Args
+from memtwin.job.gpus import GPUS
+from memtwin.job.job import Parallel
+
+_FIRST_GENERATION = {"mxfp8": 10, "nvfp4": 10}
+"""The compute capability that a recipe needs, where that is above Hopper's 9."""
+
+
+def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
+    if args.fp8 and args.fp4:
+        yield "--fp8-format and --fp4-format are both set. Keep one."
+    if not (args.fp8 or args.fp4) or args.transformer_impl == "local":
+        return
+    recipe = "nvfp4" if args.fp4 else args.fp8_recipe
+    flags = "--fp4-format" if args.fp4 else f"--fp8-format with --fp8-recipe {recipe}"
+    able = [name for name, gpu in GPUS.items() if gpu.capability[0] >= _FIRST_GENERATION.get(recipe, 9)]
+    if getattr(args, "gpu", able[0]) not in able:
+        yield f"--gpu {args.gpu} cannot run {flags}. That takes one of {', '.join(able)}."
+    if args.fp8_param_gather and not (args.fp8 and (args.use_distributed_optimizer or args.use_torch_fsdp2)):
+        yield "--fp8-param-gather needs --fp8-format and --use-distributed-optimizer."
+    if recipe == "delayed":
+        if args.first_last_layers_bf16:
+            yield "--first-last-layers-bf16 needs another --fp8-recipe than delayed."
+        modules = (args.recompute_modules or ()) if args.recompute_granularity == "selective" else ()
+        for module in {"layernorm", "moe_act"}.intersection(modules):
+            yield f"--recompute-modules {module} needs another --fp8-recipe than delayed."
+    if args.first_last_layers_bf16 and args.fp8:
+        for end in ("start", "end"):
+            if getattr(args, f"num_layers_at_{end}_in_bf16") > args.num_layers // parallel.pipeline:
+                yield f"--num-layers-at-{end}-in-bf16 must be at most the layers of a pipeline stage."

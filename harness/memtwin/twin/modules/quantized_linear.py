@@ -1,0 +1,85 @@
+"""TE's linear layers under FP8 and FP4: they save a quantized copy of their input, and cache one of their weight."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from memtwin.twin.model import Model
+from memtwin.twin.modules.basic import norm_statistics
+from memtwin.twin.precision import Recipe
+from memtwin.twin.tape import Storage, Tape, Tensor
+
+
+class Shape(NamedTuple):
+    loads: Sequence[int]
+    """The input's rows on this rank, for each of the layer's matrices."""
+    channels: int
+    width: int
+    gathers: int = 1
+    """Ranks whose rows are gathered before the product."""
+    scatters: int = 1
+    """Ranks that the product's rows are then dealt to."""
+
+
+def quantized_linear(
+    tape: Tape,
+    model: Model,
+    recipe: Recipe,
+    x: Tensor,
+    shape: Shape,
+    weight_gradients: Callable[[], Sequence[Any]],
+    has_norm: bool = False,
+    saves_original: bool = False,
+) -> Tensor:
+    """With `saves_original` it saves `x`, which something else keeps anyway, and quantizes it again in backward."""
+    loads, channels, width, gathers, scatters = shape
+    size, product = x.size, x.size // channels * width * gathers
+    if not model.settings.fp8_param_gather:
+        tape.cached += len(loads) * recipe.both(width, channels, is_weight=True)
+
+    def by_rows(times: int = 1) -> Storage:
+        return tape.storage(sum(recipe.copy(rows * times, channels) for rows in loads))
+
+    def by_columns(times: int = 1) -> Storage:
+        return tape.storage(sum(recipe.copy(channels, rows * times) for rows in loads))
+
+    def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
+        grad = _quantized_gradient(tape, recipe, shape)
+        again = [by_columns(), by_rows() if transposes else None] if saves_original else []
+        gathered = [by_rows(gathers) if recipe.is_per_tensor else by_columns(gathers)] if gathers > 1 else []
+        if recipe.name == "blockwise" and gathered:
+            # The ranks' transposed parts are put in order in a second copy.
+            gathered.append(tape.storage(size // model.item * gathers))
+        input_grads = [tape.storage(size * gathers)] + ([tape.storage(size)] if gathers > 1 else [])
+        if transposes and gathered:
+            gathered.append(by_columns(gathers))
+        weight_grads = weight_gradients()
+        del saved[0], grad, again, gathered
+        return tape.storage(size) if has_norm else input_grads[-1], *weight_grads
+
+    transposes = recipe.is_per_tensor and not recipe.one_copy
+    statistics = norm_statistics(tape, model, size, channels) if has_norm else None
+    rows = by_rows()
+    # Where one scale covers the tensor, ranks can gather only its rows, so those are saved.
+    keeps_rows = recipe.one_copy or (recipe.is_per_tensor and gathers > 1)
+    columns = None if keeps_rows or saves_original or not tape.recording else by_columns()
+    if has_norm and recipe.name != "delayed":
+        tape.scratch(size)
+    gathered = by_rows(gathers) if gathers > 1 else None
+    output = tape.storage(product)
+    del gathered
+    result = Tensor(output if scatters == 1 else tape.storage(product // scatters), product // scatters)
+    saves = x if saves_original else columns or rows, has_norm and x, statistics
+    tape.record((result,), (x,), saves, backward)
+    return result
+
+
+def _quantized_gradient(tape: Tape, recipe: Recipe, shape: Shape) -> Storage:
+    """Both copies of the product's gradient. Where the product was dealt out, each rank quantizes its own part."""
+    loads, _, width, gathers, scatters = shape
+    if scatters == 1:
+        return tape.storage(sum(recipe.both(rows * gathers, width) for rows in loads))
+    own = loads[0] // scatters
+    _part = tape.storage(recipe.copy(own, width) if recipe.is_per_tensor else recipe.both(own, width))
+    whole = tape.storage(recipe.both(loads[0], width))
+    tape.scratch(loads[0] * width * (recipe.name == "blockwise"))
+    return whole
