@@ -53,6 +53,7 @@ def load_job(
     warnings += _version_warnings(parsed, version)
 
     args = parsed.args
+    args.gpu = gpu
     derive(args, world_size, version)
     layers = split_layers(args)
     parallel = parallel_sizes(args, chunks=len(layers[0]))

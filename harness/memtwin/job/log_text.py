@@ -112,6 +112,8 @@ class Scanner:
         self._remembered = self.remembered()
         block = self._file.read(_BLOCK)
         dropped = max(0, self._at - _REACH)
-        self._text = self._text[dropped:] + block.lower()
+        # Plain ASCII is several times quicker to lower and to search, and nothing else is read.
+        plain = block.replace("\N{NO-BREAK SPACE}", " ").encode("ascii", "replace").lower().decode()
+        self._text = self._text[dropped:] + plain
         self._at, self._floor = self._at - dropped, max(0, self._floor - dropped)
         self._ended, self._next = not block, {}
