@@ -30,6 +30,7 @@ def browser():
 def show(browser, run_cli, tmp_path):
     """Opens the history's dashboard. Any console message, dialog or further request fails the test."""
     page, trouble = browser.new_page(offline=True), []
+    page.set_default_timeout(120_000)  # CI shares its cores with the trace.
     address = (tmp_path / "reports/dashboard.html").as_uri()
     page.on("console", lambda message: trouble.append(message.text))
     page.on("pageerror", lambda error: trouble.append(error.stack))
@@ -131,11 +132,11 @@ def test_filters_reach_every_panel(show, night, result):
         )
 
     everything = ["llama-1", "log", "on-b200", "qwen-1"]
-    assert shown() == (everything, "trace cuda recorded", 3, "trace on h100 cuda on b200 recorded on a100")
-    assert shown(gpu="b200") == (["on-b200"], "cuda", 1, "cuda on b200")
+    assert shown() == (everything, "trace cuda recorded", 3, "trace, h100 cuda, b200 recorded, a100")
+    assert shown(gpu="b200") == (["on-b200"], "cuda", 1, "cuda, b200")
     assert traces(page, "#trend-chart")["factor"]["y"] == [pytest.approx(1.005)]
-    assert shown(model="qwen") == (["qwen-1"], "trace", 1, "trace on h100")
-    assert shown(evidence="recorded") == (["log"], "recorded", 0, "recorded on a100")
+    assert shown(model="qwen") == (["qwen-1"], "trace", 1, "trace, h100")
+    assert shown(evidence="recorded") == (["log"], "recorded", 0, "recorded, a100")
     assert "step-1 peak 8.00 GiB 8.00 GiB" in words(page, ".stages")
     assert shown(evidence="cuda", model="qwen") == ([], "", 0, "")
     assert "No case matches" in words(page, "#case")

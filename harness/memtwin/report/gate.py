@@ -110,7 +110,8 @@ def evidence_kinds(run: RunRecord) -> list[str]:
 
 
 def describe_run(run: RunRecord) -> str:
-    parts = [f"{run.started:%Y-%m-%d %H:%M} UTC", run.evidence + (f" on {', '.join(run.gpus)}" if run.gpus else "")]
+    gpus = f"{'on' if run.evidence in ('cuda', 'recorded') else 'for'} {', '.join(run.gpus)}" if run.gpus else ""
+    parts = [f"{run.started:%Y-%m-%d %H:%M} UTC", f"{run.evidence} {gpus}".strip()]
     parts += [f"commit {run.commit}"] if run.commit else []
     parts += [f"measurements of {run.measured_at:%Y-%m-%d %H:%M}"] if run.measured_at else []
     return ", ".join(parts)

@@ -38,7 +38,7 @@ function drawTrends() {
   const scope = scopes.find((each) => setupName(each.setup) === trend.setup) ?? scopes[0];
   const choose = (name) => (value) => { trend[name] = value; drawTrends(); };
   const severalSystems = unique(scopes.map((each) => each.setup.system)).length > 1;
-  const label = ({ system, evidence, gpu }) => `${severalSystems ? `${system}, ` : ""}${evidence} on ${gpu}`;
+  const label = ({ system, evidence, gpu }) => `${severalSystems ? `${system}, ` : ""}${evidence}, ${gpu}`;
   const options = scopes.map(({ setup }) => [setupName(setup), label(setup)]);
   fill(byId("trend-setups"), scope && buttons(options, setupName(scope.setup), choose("setup")));
 
@@ -52,7 +52,7 @@ function drawTrends() {
   fill(byId("trend-list"), table("table", ["Figure", "Trend", "Latest>"], rows));
   fill(byId("trend-title"), figure && [
     badge(scope.setup.evidence), ` ${figure.type || "Whole rank"}: ${quantityName(figure.quantity)} `,
-    h("span.dim", {}, `${scope.setup.system} on ${scope.setup.gpu}`,
+    h("span.dim", {}, `${scope.setup.system}, ${scope.setup.gpu}`,
       scope.model && `, ${scope.model}, up to the last ${data.modelRuns} runs`)]);
   if (figure) drawTrend(figure.points);
   else emptyPlot("trend-chart", "No factors match the filters.");
