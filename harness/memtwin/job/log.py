@@ -29,6 +29,7 @@ _LEADS = {
     _ITERATION: 200,
     _OUT_OF_MEMORY: 200,
 }
+_FEW_REPORTS = 1000
 # Without these a job is another job. The other settings of a dump that was cut off only draw a warning.
 _ESSENTIAL = (
     *("bf16", "context_parallel_size", "ffn_hidden_size", "global_batch_size", "hidden_size", "micro_batch_size"),
@@ -65,8 +66,8 @@ class Run:
     vocabulary: tuple[str, str] | None = None
     reports: dict[int, dict[int, Report]] = field(default_factory=dict)
     """By rank, then by iteration."""
-    damaged: bool = False
-    """Some report was cut off or garbled."""
+    begun: set[tuple[int, int]] = field(default_factory=set)
+    """The rank and iteration of each report, whole or not."""
     parameters: dict[tuple[int, int], int] = field(default_factory=dict)
     """By tensor rank and pipeline stage."""
     skipped: dict[int, int] = field(default_factory=dict)
@@ -75,6 +76,11 @@ class Run:
     out_of_memory_after: int | None = None
     """The last iteration that was logged before memory ran out."""
     out_of_memory_ranks: set[int] = field(default_factory=set)
+
+    @property
+    def damaged(self) -> bool:
+        """Some report was cut off or garbled. Those far into a long log are not followed, and do not count."""
+        return any(iteration not in self.reports.get(rank, ()) for rank, iteration in self.begun)
 
 
 def read_runs(path: Path) -> list[Run]:
@@ -162,10 +168,10 @@ def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) ->
         run.out_of_memory_ranks.update(map(int, re.findall(r"\[rank([0-9]{1,9})\]", scanner.line_so_far())))
         return
     lines = scanner.nearby(STARTS)
-    texts, found = prefixes.squeezed(lines), False
-    for text in texts:
+    for text in prefixes.squeezed(lines):
+        if sum(map(len, run.reports.values())) < _FEW_REPORTS:
+            run.begun.update((int(rank), int(iteration)) for rank, iteration in re.findall(_HEAD, text))
         for rank, iteration, report in _reports(text, closed=not lines[-1].strip()):
-            found = True
             known = run.reports.setdefault(rank, {})
             if iteration not in known or report.count(None) < known[iteration].count(None):
                 known[iteration] = report
@@ -176,7 +182,6 @@ def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) ->
             run.vocabulary = sizes[1], sizes[2]
         run.loaded_iteration = max([run.loaded_iteration, *map(int, _LOADED.findall(text))])
         run.skipped.update((int(iteration), int(count)) for iteration, count in _STEP.findall(text))
-    run.damaged |= phrase == "iterations)" and not found and any("iterations)memory" in text for text in texts)
 
 
 def _reports(text: str, *, closed: bool) -> Iterator[tuple[int, int, Report]]:

@@ -49,7 +49,7 @@ class Scanner:
     def __init__(self, file: TextIO, remember: str) -> None:
         self._file, self._remember = file, remember
         self._text, self._at, self._ended = "", 0, False
-        self._floor = 0
+        self._floor = self._seen = 0
         self._next: dict[str, int] = {}
         self._remembered = ""
 
@@ -75,11 +75,17 @@ class Scanner:
         return self._text[max(0, self._at - _REACH) : self._at - 1].rpartition("\n")[2]
 
     def nearby(self, stops: Iterable[str]) -> list[str]:
-        """The lines around the find, after those that `lines` gave and before any of `stops`. The last is a stump."""
+        """The lines around the find, after those that `lines` gave and before any of `stops`. The last is a stump.
+
+        None at all if the find lies well inside the lines given last time.
+        """
+        if self._at < self._seen:
+            return []
         start = max(self._floor, self._at - _REACH)
         after = self._text[self._at : self._at + _REACH]
         for stop in stops:
             after = after.partition(stop)[0]
+        self._seen = self._at + len(after) // 2
         lines = (self._text[start : self._at] + after).split("\n")
         # A line whose start is out of reach has lost its label, but may be the find's own.
         return lines[1:] if start > self._floor and "\n" in self._text[start : self._at] else lines
@@ -116,4 +122,5 @@ class Scanner:
         plain = block.replace("\N{NO-BREAK SPACE}", " ").encode("ascii", "replace").lower().decode()
         self._text = self._text[dropped:] + plain
         self._at, self._floor = self._at - dropped, max(0, self._floor - dropped)
+        self._seen -= dropped
         self._ended, self._next = not block, {}
