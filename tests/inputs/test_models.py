@@ -78,6 +78,16 @@ def test_what_is_assumed_is_said_and_gives_way_to_flags():
     assert (job.settings.params_dtype, job.settings.use_distributed_optimizer, job.warnings) == ("fp16", False, ())
 
 
+def test_a_model_cut_in_depth_keeps_its_dense_layers():
+    assert load_job("deepseek-v3", flags=["--num-layers", "5"]).settings.moe_layer_freq == (0, 0, 0, 1, 1)
+
+
+def test_the_assumed_batch_suits_the_gpus_that_experts_need():
+    flags = ["--pipeline-model-parallel-size", "4", "--expert-model-parallel-size", "8"]
+    job = load_job("mixtral-8x7b", flags=flags)
+    assert (job.world_size, job.micro_batches) == (32, 8)
+
+
 def test_a_sliding_window_counts_only_where_the_sequence_is_longer(read):
     config = json.dumps(SHAPES[3] | {"sliding_window": 4096})
     assert "--window-size" not in read(config).flags

@@ -55,7 +55,7 @@ def test_what_is_too_large_is_named(answer):
 
 @pytest.mark.parametrize("capacity", [20, 200])
 def test_a_job_with_unmodelled_flags_is_unsure(run_cli, answer, capacity):
-    arguments = [*LLAMA, "--gpu-memory", capacity, "--", "--use-torch-fsdp2"]
+    arguments = [*LLAMA, "--gpu-memory", capacity, "--", "--use-kitchen-attention"]
     assert answer(*arguments)["fit"]["verdict"] == "unsure"
     assert "unsure" in run_cli("estimate", *arguments).stdout.partition("Verdict for")[2]
 

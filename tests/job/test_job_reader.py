@@ -147,13 +147,14 @@ def test_retired_flags(read):
     job = read(flags=f"{flags} --no-position-embedding --rampup-batch-size 8 8 100".split())
     assert (job.settings.recompute_granularity, job.settings.position_embedding_type) == ("selective", "rope")
     assert job.warnings == job.unmodelled == ()
-    assert read(flags=["--use-custom-fsdp"]).unmodelled == ("--use-megatron-fsdp",)
+    assert "--use-megatron-fsdp" in read(flags=["--use-custom-fsdp"]).flags
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "has no MODEL_ARGS"),
+        ("", "is empty"),
+        ("num_layers: 2", "has no MODEL_ARGS"),
         ("#!/bin/bash\ntorchrun pretrain_gpt.py --num-layers 2\n", "is a shell script"),
         ("MODEL_ARGS:\n  - --bf16\n", "line 2: expected one `name: value`"),
         (CONFIG + "\t--swiglu: true\n", "line 11 is not valid YAML"),

@@ -31,6 +31,12 @@ def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
     length = number(given, "--seq-length")
     if given.get("--position-embedding-type") == ("rope",) and "--max-position-embeddings" not in mentioned:
         given["--max-position-embeddings"] = (str(max(positions, length)),)
+    leading = re.fullmatch(r"\[0\]\*([0-9]{1,9})\+\[1\]\*[1-9][0-9]*", "".join(given.get("--moe-layer-freq", ())))
+    if leading and "--moe-layer-freq" not in mentioned:
+        # A model that is cut in depth keeps its leading dense layers.
+        layers = number(given, "--num-layers")
+        dense = min(int(leading[1]), layers)
+        given["--moe-layer-freq"] = (f"[0]*{dense}+[1]*{layers - dense}",)
     window = re.fullmatch(r"([0-9]{1,9}),0", "".join(given.get("--window-size", ())))
     if window and int(window[1]) + 1 >= length:
         del given["--window-size"]

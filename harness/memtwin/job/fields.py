@@ -29,6 +29,7 @@ _COPIES = {
     "tensor_parallel_num_sequence_shards": "tensor_model_parallel_size",
     "expert_tensor_parallel_num_weight_shards": "expert_tensor_parallel_size",
     "expert_tensor_parallel_size": "tensor_model_parallel_size",
+    "moe_router_aux_loss_fusion": "moe_router_fusion",
     "microbatch_group_size_per_vp_stage": "pipeline_model_parallel_size",
 }
 _UNDATED_VERSION = (0, 17)

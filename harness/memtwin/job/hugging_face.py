@@ -115,7 +115,7 @@ def _experts(config: _Config) -> Iterator[Setting]:
 def _layer_pattern(config: _Config, first: int, step: int, phase: int, dense: object = ()) -> Iterator[Setting]:
     if not isinstance(dense, list | tuple):
         raise InputError(f"mlp_only_layers in {config.origin} must be a list of layers.")
-    layers = range(min(config.count("num_hidden_layers", 0), MAX_LAYERS))
+    layers = range(min(config.count("num_hidden_layers", first + 1), MAX_LAYERS))
     listed = {layer for layer in dense if type(layer) is int}
     sparse = [int(layer >= first and (layer + phase) % step == 0 and layer not in listed) for layer in layers]
     if not all(sparse):

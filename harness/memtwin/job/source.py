@@ -47,6 +47,8 @@ def read_source(source: Source | None) -> Description:
 def _from_file(path: Path) -> Description:
     with open_text(path) as file:
         text = file.read(MAX_FILE_BYTES + 1)
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
     lower, large = text.lower(), len(text) > MAX_FILE_BYTES
     is_script = lower.startswith("#!") and not large and not _LOG_SETTINGS.search(lower)
     if not is_script and not _LOG_SETTINGS.search(lower) and _MODEL_ARGS.search(lower):
