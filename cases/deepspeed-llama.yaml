@@ -4,11 +4,11 @@ WORLD_SIZE: 2
 HF_CONFIG:
   model_type: llama
   num_hidden_layers: 4
-  hidden_size: 512
-  intermediate_size: 1408
+  hidden_size: 256
+  intermediate_size: 704
   num_attention_heads: 8
   num_key_value_heads: 4
-  vocab_size: 4096
+  vocab_size: 1024
 DS_CONFIG:
   bf16: {enabled: true}
   train_micro_batch_size_per_gpu: 2
@@ -29,7 +29,7 @@ VARIANTS:
     MODEL_ARGS:
       --attn-implementation: eager
   uneven:
-    HF_CONFIG: {hidden_size: 384, num_attention_heads: 6, num_key_value_heads: 3}
+    HF_CONFIG: {hidden_size: 192, num_attention_heads: 6, num_key_value_heads: 3}
     DS_CONFIG:
       tensor_parallel: {autotp_size: 2, tp: {tp_grain_size: 128}}
   custom:

@@ -13,6 +13,7 @@ import networkx  # noqa: F401  (DeepSpeed imports it late, which would cost ever
 import torch
 from deepspeed.module_inject import layers
 from deepspeed.module_inject.containers.gptneox import DS_GPTNEOXContainer
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 
 from memtwin.errors import MemtwinError, ProbeError
 from memtwin.probes.deepspeed import group
@@ -109,6 +110,9 @@ def _engine(job: DeepSpeedJob, model: Any, real: bool) -> Any:
     config["fp16"]["loss_scale"] = 1
     # DeepSpeed refuses fp16 on a CPU that would be slow at it.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    if job.zero.stage == 3 and config["zero_optimization"].get("memory_efficient_linear", True):
+        # The Trainer builds the model under `zero.Init`, which leaves this in place.
+        torch.nn.functional.linear = zero3_linear_wrap
     engine = deepspeed.initialize(model=model.train(), model_parameters=model.parameters(), config=config)[0]
     if not real:
         # These two ask the peers what they hold, and an absent peer can only repeat this rank's answer.

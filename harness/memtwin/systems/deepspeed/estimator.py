@@ -18,6 +18,8 @@ from memtwin.twin.rows import LazyRows, _OwnerTape, dotted
 from memtwin.twin.tape import Tape, rounded
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "workspace")
+_ALL_REDUCE_ELEMENTS = 500_000_000
+"""Outside ZeRO's buckets, gradients are flattened for their all-reduce in pieces of this size."""
 Moment = tuple[Place, tuple[int, int, int, int]]
 """A place, and what is held there above the lasting state: weights, gradients, activations and workspace."""
 
@@ -127,7 +129,7 @@ def _micro_batch(
         else:
             held = earlier if stage == 0 and earlier else earlier + done * parameters * item // total
         rest = fetched - fetched * done // total, bucket * (as_made and done > 0)
-        highest = max(range(start, position + 1), key=levels.__getitem__)
+        highest = levels.index(max(levels[start : position + 1]), start)
         for at, fresh in ((highest, 0), (position, rounded(largest * item))):
             parts = rest[0], held + fresh, levels[at], rest[1]
             if best is None or sum(parts) > sum(best[1]):
@@ -136,7 +138,10 @@ def _micro_batch(
     assert best
     del tape.log[best[0] :]
     yield Place("backward", dotted(tape.span(best[0]).place) or None), best[1]
-    if stage in (1, 2):
+    if stage == 0 or zero.accumulates_whole(job):
+        flattened = rounded(min(parameters, _ALL_REDUCE_ELEMENTS) * (4 if stage else item))
+        yield Place("backward"), (0, state.reduced, 0, flattened)
+    elif stage < 3:
         yield Place("backward"), (0, earlier + state.reduced + parameters * item * (stage == 1), 0, bucket)
 
 

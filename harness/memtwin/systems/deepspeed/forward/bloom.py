@@ -20,7 +20,9 @@ def _body(run: Pass, module: Module) -> Tensor:
     heads = blocks.children[0].child("self_attention").child("dense").shapes[0][1] // run.model.head_size
     alibi, mask = (run.tape.new(run.tokens * width * run.item) for width in (heads, run.length))
     if run.job.checkpointing:
-        run.tape.record((), (), (alibi, mask), None)
+        # Each block's replay holds on to its other arguments.
+        positions = run.tape.new(8 * run.length * (not run.model.transformers_5))
+        run.tape.record((), (), (alibi, mask, positions), None)
     run.stack(blocks, _block, carried)
     output: Tensor = run.call(last_norm, _layer_norm, carried[0])
     return output

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 from memtwin.systems.deepspeed.job import DeepSpeedJob
@@ -32,7 +33,7 @@ class Pass:
 
         def backward(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
             made = [self.tape.storage(size) for size in sizes]
-            own = module._replace(tied=False).own
+            own = [prod(shape) for shape in module.shapes]
             # The gradient of packed experts comes out transposed, and is copied.
             copies = 2 if len(module.shapes[0]) == 3 else 1
             self.gradients.append((len(self.tape.log), sum(own), own[0] * copies))
@@ -74,31 +75,28 @@ class Pass:
         tape.move_to((*parent, layers.name))
         for module in layers.children:
             names = module.names()
-            if self.folds and len(names) > 3:
-                names = [*names[:2], names[-1]]
-            for name in names:
-                left_out = (module.repeats - len(names)) * (name == names[min(1, len(names) - 1)])
-                self._repeat(module._replace(name=name), layer, carried, shared, left_out)
+            # Memory changes evenly from layer to layer, so the peak falls at one end of the run.
+            left_out = max(len(names) - 3, 0) * self.folds
+            for index, name in enumerate([names[0], *names[1 + left_out :]]):
+                self._repeat(module._replace(name=name), layer, carried, shared, left_out * (index == 1))
         tape.move_to(parent)
 
     def _repeat(self, module: Module, layer: Layer, carried: list[Tensor], shared: Sequence[Any], more: int) -> None:
-        """Run one layer, and charge what it keeps `more` times again, for layers that are not run."""
+        """Run one layer, and charge what it keeps for `more` like layers before it, which are not run."""
         tape, start = self.tape, len(self.tape.log)
         kept = 0
 
         def release(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
-            sizes = [(sum(part.own) * times) for _, part, times in module.walk()]
+            sizes = [(sum(part.own) * times) for _, part, times in module.walk()] if more else []
             tape.log.append(-kept)
             self.gradients.append((len(tape.log), more * sum(sizes), 0))
             return ()
 
-        if more:
-            tape.record((), (), (), release)
+        tape.log.append(0)
+        tape.record((), (), (), release)
         run = partial(self._checkpointed, layer) if self.job.checkpointing else layer
         carried[0] = self.call(module, run, carried[0], *shared)
-        if more:
-            kept = more * sum(tape.log[start:])
-            tape.log.append(kept)
+        tape.log[start] = kept = more * sum(tape.log[start:])
 
     def _checkpointed(self, layer: Layer, _: "Pass", module: Module, hidden: Tensor, *shared: Any) -> Tensor:
         return checkpoint(self.tape, lambda again: layer(self, module, again, *shared), hidden)
