@@ -38,6 +38,8 @@ def estimate(ranks: Sequence[int], modules: bool, as_json: bool, calibration: Pa
 
     JOB is a model_config.yaml, a training log, a pasted command, a Megatron-Bridge run config, a Hugging Face
     config.json or a model's name, such as llama3-70b. FLAGS are Megatron's, and override it.
+
+    With --system deepspeed or fastertransformer, JOB is the model's config and FLAGS are that system's.
     """
     load = _loader(**description)
     job = load(())
@@ -95,6 +97,8 @@ def measure(
 
     JOB is a model_config.yaml, a training log, a pasted command, a Megatron-Bridge run config, a Hugging Face
     config.json or a model's name, such as llama3-70b. FLAGS are Megatron's, and override it.
+
+    With --system deepspeed or fastertransformer, JOB is the model's config and FLAGS are that system's.
     """
     from memtwin import probes
 

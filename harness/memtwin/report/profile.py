@@ -9,6 +9,8 @@ from memtwin.report import text
 from memtwin.report.text import GIB, MIB, UNKNOWN, Block, Table
 from memtwin.systems import AnyJob
 
+_PARTS = {"kv_cache": "KV cache"}
+
 
 def profile_report(job: AnyJob, profile: Profile) -> Iterator[Block]:
     capacity, fullest = _capacity(job, profile), _fullest(profile)
@@ -33,7 +35,8 @@ def profile_report(job: AnyJob, profile: Profile) -> Iterator[Block]:
 
     parts = dict.fromkeys(part for rank in profile.ranks for part in rank.at_peak or ())
     splits = [
-        _place(rank) | {part.capitalize(): text.in_unit(rank.at_peak.get(part), unit) for part in parts}
+        _place(rank)
+        | {_PARTS.get(part, part.capitalize()): text.in_unit(rank.at_peak.get(part), unit) for part in parts}
         for rank in profile.ranks
         if rank.at_peak
     ]
