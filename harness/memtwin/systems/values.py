@@ -15,6 +15,10 @@ from memtwin.job.description import read_json
 from memtwin.job.limits import MAX_FLAGS, MAX_INTEGER
 from memtwin.job.models import MODELS
 
+MAX_LAYERS = 2_000
+"""Lower than for Megatron, since a pattern or a list of expert layers can make every layer differ."""
+_DASHES = "-\N{EN DASH}\N{EM DASH}"
+
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
@@ -91,12 +95,15 @@ def _hint(word: str, known: Collection[str]) -> str:
 
 def read_flags(words: Sequence[str], known: Collection[str], warnings: list[str]) -> Values:
     """Flags with hyphens or underscores. One that stands alone is true."""
+    first = next((word for word in (str(word).strip() for word in words) if word not in ("", "\\")), "--")
+    if not isinstance(words, str) and not first.startswith(tuple(_DASHES)):
+        raise InputError(f"{first!r:.80} is not a flag. Give flags such as {next(iter(known))} after the lone '--'.")
     written = split_argv(words)
     if len(written) > MAX_FLAGS:
         raise InputError(f"The job has {len(written):,} flags, beyond the limit of {MAX_FLAGS:,}.")
     flags = {}
     for name, values in written:
-        flag = "--" + name.lstrip("-\N{EN DASH}\N{EM DASH}").replace("_", "-").lower()
+        flag = "--" + name.lstrip(_DASHES).replace("_", "-").lower()
         if flag in known:
             flags[flag] = " ".join(values) or True
         else:

@@ -16,6 +16,8 @@ def unmodelled(job: DeepSpeedJob) -> Iterator[str]:
     model, config = job.model, job.model.config
     if model.family not in FORWARDS:
         yield f"activations({model.family})"
+    elif config.content.get("hidden_act", "silu") not in ("silu", "swish", "gelu"):
+        yield "hidden_act"
     windowed = model.family in ("mistral", "mixtral") or config.switch("use_sliding_window")
     default = 4096 if model.family != "mixtral" and "sliding_window" not in config.content else job.seq_length + 1
     if windowed and config.count("sliding_window", default, least=0) <= job.seq_length:

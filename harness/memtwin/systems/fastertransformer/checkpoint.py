@@ -10,10 +10,9 @@ import h5py
 
 from memtwin import __version__
 from memtwin.errors import InputError
-from memtwin.job.limits import MAX_LAYERS
 from memtwin.profile import Profile, RankProfile
 from memtwin.systems.fastertransformer.job import ITEM_BYTES
-from memtwin.systems.values import read_flags
+from memtwin.systems.values import MAX_LAYERS, read_flags
 
 _MAX_TENSORS = 200_000
 _LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.(.+\.(?:weight|bias))(?:\.([0-9]{1,9}))?")

@@ -7,10 +7,9 @@ from typing import Any
 from memtwin.errors import InputError
 from memtwin.job import Parallel
 from memtwin.job.gpus import capacity
-from memtwin.job.limits import MAX_LAYERS
 from memtwin.systems.fastertransformer.job import ITEM_BYTES, FasterTransformerJob, Model
 from memtwin.systems.fastertransformer.model_files import from_hugging_face, layer_numbers, read_ini
-from memtwin.systems.values import Source, Values, case_flags, model_source, read_file, read_flags, typed
+from memtwin.systems.values import MAX_LAYERS, Source, Values, case_flags, model_source, read_file, read_flags, typed
 
 _FLAGS = {
     # Each with the key of a config.ini that it overrides.

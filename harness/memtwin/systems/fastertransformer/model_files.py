@@ -6,8 +6,8 @@ from pathlib import Path
 
 from memtwin.errors import InputError
 from memtwin.job.description import open_text
-from memtwin.job.limits import MAX_FILE_BYTES, MAX_LAYERS
-from memtwin.systems.values import Values
+from memtwin.job.limits import MAX_FILE_BYTES
+from memtwin.systems.values import MAX_LAYERS, Values
 
 _SHARED_SECTIONS = ("structure", "request", "ft_instance_hyperparameter")
 

@@ -6,10 +6,9 @@ The families that have a forward function in this twin are listed in full. The o
 from dataclasses import replace
 
 from memtwin.errors import InputError
-from memtwin.job.limits import MAX_LAYERS
 from memtwin.systems.deepspeed.families import gpt_like, llama_like
 from memtwin.systems.deepspeed.tree import Model
-from memtwin.systems.values import Values
+from memtwin.systems.values import MAX_LAYERS, Values
 
 FAMILIES = {**llama_like.FAMILIES, **gpt_like.FAMILIES}
 _KV_HEADS = {"mistral": 8, "mixtral": 8, "qwen2": 32, "qwen3": 32, "glm": 2}

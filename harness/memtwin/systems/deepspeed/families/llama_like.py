@@ -5,7 +5,7 @@ from functools import partial
 
 from memtwin.systems.deepspeed.tree import Model, Module, causal, embedding, group, linear, norm, rotary
 
-_MAX_EXPERTS = 10_000
+_MAX_EXPERTS = 1_024
 _ACTIVATIONS = {"silu": "SiLUActivation", "swish": "SiLU", "gelu": "GELUActivation"}
 
 Part = Callable[[str, Model], Module]
