@@ -100,8 +100,23 @@ def test_cases_that_go_come_change_or_break(night, result, mlp, found):
         CaseResult(result("breaks").case, error="It ran past the time limit."),
         result("elsewhere", both=mlp(600), system="another"),
     )
-    kinds = {"gone": "missing!", "new": "new", "redefined": "unlike", "breaks": "error!", "elsewhere": "unlike"}
+    kinds = {"gone": "missing!", "new": "new", "redefined": "redefined", "breaks": "error!", "elsewhere": "unlike"}
     assert found() == {(kind, case, "", None) for case, kind in kinds.items()}
+
+
+@pytest.mark.parametrize("accepted", [False, True])
+def test_a_changed_job_is_told_with_its_flags_and_its_peak(run_cli, night, result, accepted):
+    night(result(job="a"))
+    if accepted:
+        run_cli("gate", "--accept")
+    now = result(job="b", both={"peak_bytes": 12 * GIB})
+    del now.case.config["MODEL_ARGS"]["--bf16"]
+    now.case.config["ENV_VARS"] = {"NVTE_FLASH_ATTN": "0"}
+    night(now)
+    outcome = run_cli("gate")
+    assert outcome.exit_code == 0
+    assert "from 10.00 to 12.00 GiB (+2.00 GiB)" in outcome.stdout
+    assert "changed: --bf16 removed, --seed 97 → 98, NVTE_FLASH_ATTN 0 added" in outcome.stdout
 
 
 def test_the_run_before_is_the_last_of_its_evidence_and_gpu(night, result, mlp, found):

@@ -13,11 +13,12 @@ from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES, Check
 from memtwin.analysis.figures import WHOLE_RANK, Figure
 from memtwin.analysis.history import History
 from memtwin.analysis.records import CaseRecord, RunRecord, Setup
+from memtwin.analysis.redefinition import redefinition
 from memtwin.errors import InputError
 
 REAL, TWIN, BOTH = "real model", "twin", "both"
-KINDS = ("tolerance", "error", "missing", "growth", "drift", "moved", "new", "unlike")
-"""The kinds of finding, gravest first. The last three never fail the gate."""
+KINDS = ("tolerance", "error", "missing", "growth", "drift", "redefined", "moved", "new", "unlike")
+"""The kinds of finding, gravest first. The last four never fail the gate."""
 
 
 class Move(NamedTuple):
@@ -78,7 +79,7 @@ def threshold(evidence: str) -> float:
 
 def accepted_runs(history: History, path: Path | None) -> list[RunRecord]:
     default = history.reports / "baseline.json"
-    return read_baseline(path or default) if path or default.exists() else []
+    return [history.located(run) for run in read_baseline(path or default)] if path or default.exists() else []
 
 
 def gate(history: History, baseline_path: Path | None = None, patterns: Sequence[str] = ()) -> Verdict:
@@ -91,7 +92,7 @@ def gate(history: History, baseline_path: Path | None = None, patterns: Sequence
     for pattern in patterns:
         if not any(_only(each, [pattern]).cases for each in (run, baseline) if each):
             raise InputError(f"Neither the newest run nor its baseline has a case {pattern!r}.")
-    verdict = judge(_only(run, patterns), baseline and _only(baseline, patterns), accepted=accepted)
+    verdict = judge(_only(run, patterns), baseline and _only(baseline, patterns), history, accepted=accepted)
     if baseline_path and verdict.passed and not verdict.compared:
         raise InputError(
             f"{baseline_path} has no case like those of the newest run ({', '.join(run.series)}), so nothing was "
@@ -124,7 +125,7 @@ def alike(old: CaseRecord, new: CaseRecord) -> bool:
     return bool(old.figures and new.figures) and (old.hash, old.setup) == (new.hash, new.setup)
 
 
-def judge(run: RunRecord, baseline: RunRecord | None, *, accepted: bool) -> Verdict:
+def judge(run: RunRecord, baseline: RunRecord | None, history: History, *, accepted: bool) -> Verdict:
     """Failures that an `accepted` baseline already has do not fail again, unless they grew."""
     findings = [Finding("missing", True, f"shard {shard}", remark="it left no file") for shard in run.absent_shards]
     earlier = counterparts(run, baseline)
@@ -135,6 +136,8 @@ def judge(run: RunRecord, baseline: RunRecord | None, *, accepted: bool) -> Verd
         if old and alike(old, case):
             moves = _moves(old, case)
             pairs[case.setup].append(_Pair(old, case, moves))
+        elif old and old.hash != case.hash and not case.error:
+            findings.append(Finding("redefined", False, case.name, remark=redefinition(old, case, history)))
         elif baseline and not case.error:
             findings.append(Finding("unlike" if old else "new", False, case.name, remark=_unlikeness(old, case)))
         findings += _case_findings(case, moves, old if accepted and old and old.hash == case.hash else None)
@@ -218,8 +221,6 @@ def _place(check: Check) -> tuple[int, str, str]:
 def _unlikeness(old: CaseRecord | None, new: CaseRecord) -> str:
     if not old:
         return "it is not in the baseline"
-    if old.hash != new.hash:
-        return "its definition changed"
     return f"it ran as {new.setup}, and before as {old.setup}" if old.figures else "the baseline has no figures for it"
 
 

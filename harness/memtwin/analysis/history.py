@@ -9,7 +9,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -153,9 +153,10 @@ class History:
         raise InputError(" ".join([*self.damaged, missing]))
 
     def located(self, run: RunRecord) -> RunRecord:
-        """An accepted baseline as the history has it, with its profiles, or as it is where its files are gone."""
-        parts = [part for parts in self._runs for part in parts if part.path.name in run.files]
-        return (len(parts) == len(run.files) and self._merged(parts)) or run
+        """An accepted baseline, its cases pointing to their profiles where the history still has those."""
+        stored = self._merged([part for parts in self._runs for part in parts if part.path.name in run.files])
+        places = {case.name: case.place for case in stored.cases} if stored else {}
+        return replace(run, cases=[replace(case, place=places.get(case.name)) for case in run.cases])
 
     def details(self, record: CaseRecord) -> CaseResult | None:
         """A case's job and both its profiles in full, or None where they are damaged."""

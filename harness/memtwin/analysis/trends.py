@@ -40,8 +40,8 @@ def steps(history: History, accepted: Sequence[RunRecord]) -> Iterator[Step]:
 
     def step(run: RunRecord, newest: bool, earlier: RunRecord | None) -> Step:
         baseline = baselines.get(run.series)
-        standing = judge(run, baseline or earlier, accepted=bool(baseline)) if newest else None
-        return Step(judge(run, earlier, accepted=True), standing, _fits(run, seen))
+        standing = judge(run, baseline or earlier, history, accepted=bool(baseline)) if newest else None
+        return Step(judge(run, earlier, history, accepted=True), standing, _fits(run, seen))
 
     for run in reversed(history):
         newest = run.series not in waiting

@@ -16,6 +16,7 @@ LABELS = {
     "missing": "missing",
     "growth": "memory grew",
     "drift": "factor drifted",
+    "redefined": "job changed",
     "moved": "moved",
     "new": "new case",
     "unlike": "unlike the baseline",
@@ -98,6 +99,10 @@ def headline(verdict: Verdict) -> str:
     cases = text.plural(len(verdict.run.cases), "case")
     known = len({finding.case for finding in verdict.findings if finding.kind in ("tolerance", "error")})
     state = f"{known} of {cases} failing as accepted" if known else f"{cases} within tolerance"
+    if redefined := sum(finding.kind == "redefined" for finding in verdict.findings):
+        state += f"; the job of {text.plural(redefined, 'case')} changed"
+        if not verdict.compared:
+            return f"{state}, so nothing is like the baseline."
     if not verdict.compared:
         return f"{state}; there is no like baseline, so no change could be seen."
     moved = len({finding.case for finding in verdict.findings if finding.kind == "moved"})

@@ -18,6 +18,7 @@ from memtwin.report import gate, text
 from memtwin.report.dashboard.trees import module_tree
 
 Data = dict[str, Any]
+_CHANGES = ("moved", "redefined")
 _FINDINGS_PER_RUN = 5
 _FINDINGS_PER_VERDICT = 100
 _FINDINGS_PER_CASE = 30
@@ -62,7 +63,7 @@ def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Dat
 def _run(step: Step) -> Data:
     change, run = step.change, step.change.run
     cases = {case.name: case for case in run.cases}
-    groups = gate.grouped([finding for finding in change.findings if finding.fails or finding.kind == "moved"])
+    groups = gate.grouped([finding for finding in change.findings if finding.fails or finding.kind in _CHANGES])
     marks: defaultdict[tuple[Setup | None, str, str], set[str]] = defaultdict(set)
     for finding in change.failures:
         if finding.quantity:
@@ -129,7 +130,7 @@ def _verdict(verdict: Verdict) -> Data:
 
 
 def _cases(verdict: Verdict, history: History) -> Iterator[Data]:
-    earlier = counterparts(verdict.run, verdict.baseline and history.located(verdict.baseline))
+    earlier = counterparts(verdict.run, verdict.baseline)
     findings = defaultdict(list)
     for finding in verdict.findings:
         findings[finding.case].append(finding)
