@@ -21,6 +21,11 @@ def random_quantized_job(seed, megatron_version=None):
     return _accepted(_draw_quantized, seed, megatron_version)
 
 
+def random_offloading_job(seed, megatron_version=None):
+    """A dense or sparse job that offloads activations, overlaps tensor-parallel exchanges or has a sliding window."""
+    return _accepted(_draw_offloading, seed, megatron_version)
+
+
 def _accepted(draw, seed, megatron_version):
     rng = random.Random(seed)
     while True:
@@ -200,3 +205,15 @@ def _draw_quantized(rng):
     recipes = [f"--fp8-format hybrid --fp8-recipe {name}" for name in ("delayed", "tensorwise", "blockwise", "mxfp8")]
     more = [rng.choice([*recipes, "--fp4-format e2m1"]), *_some(rng, 0.2, "--first-last-layers-bf16")]
     return " ".join([flags, *more]), world_size, rng.choice(["h100", "h100", "b200"])
+
+
+def _draw_offloading(rng):
+    flags, world_size = _draw_bf16(rng)
+    names = _some(rng, 0.5, "attn_norm", "qkv_linear", "core_attn", "attn_proj", "mlp_norm", "expert_fc1", "moe_act")
+    features = [
+        f"--cpu-offloading-num-layers {rng.randint(1, 2)}",
+        f"--fine-grained-activation-offloading --offload-modules {' '.join(names)}",
+        "--tp-comm-overlap",
+        "--window-size 128,0",
+    ]
+    return " ".join([flags, *(_some(rng, 0.35, *features) or features[:1])]), world_size

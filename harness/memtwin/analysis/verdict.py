@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from memtwin.job import GPUS, Job
 from memtwin.profile import Profile, RankProfile
+from memtwin.twin.outside import outside_bytes
 
 MIB = 2**20
 FITS, TIGHT, DOES_NOT_FIT, UNSURE = "fits", "tight", "does not fit", "unsure"
@@ -121,7 +122,7 @@ def uses_expandable_segments(job: Job) -> bool:
 
 
 def outside_allocator(job: Job) -> Band:
-    """The driver, the CUDA context with its kernels, and NCCL's buffers for each group of ranks that talk."""
+    """The driver, the CUDA context, NCCL's buffers for each group of ranks that talk, and the job's own features."""
     parallel = job.parallel
     tensor, context, pipeline, data = (
         size > 1 for size in (parallel.tensor, parallel.context, parallel.pipeline, parallel.data)
@@ -132,6 +133,7 @@ def outside_allocator(job: Job) -> Band:
     # data with context, and the experts' own data, tensor and joint groups.
     quiet = (tensor and pipeline) + pipeline + (context and data) + 3 * (experts and job.world_size > 1)
     driver = _DRIVER if job.gpu != "gh200" and job.gpu_memory_bytes == GPUS[job.gpu].memory_bytes else Band(0, 0)
+    fixed = _CONTEXT + outside_bytes(job)
     return Band(
-        driver.low + _CONTEXT + busy * _COMMUNICATOR.low, driver.high + _CONTEXT + (busy + quiet) * _COMMUNICATOR.high
+        driver.low + fixed + busy * _COMMUNICATOR.low, driver.high + fixed + (busy + quiet) * _COMMUNICATOR.high
     )

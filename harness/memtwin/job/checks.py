@@ -12,6 +12,7 @@ from memtwin.job.arguments import Args
 from memtwin.job.experts import expert_cautions, expert_problems, has_dense_layers
 from memtwin.job.job import Parallel
 from memtwin.job.optimizer import optimizer_problems
+from memtwin.job.overlap import overlap_cautions, overlap_problems
 from memtwin.job.precision import precision_problems
 from memtwin.job.versions import Version
 
@@ -35,6 +36,7 @@ def check(args: Args, parallel: Parallel, version: Version) -> None:
         *_recompute(args, parallel),
         *optimizer_problems(args, parallel, version),
         *precision_problems(args, parallel),
+        *overlap_problems(args, parallel),
         *_crashes(args, parallel, version),
     ]
     if problems:
@@ -44,6 +46,7 @@ def check(args: Args, parallel: Parallel, version: Version) -> None:
 def cautions(args: Args, version: Version) -> Iterator[str]:
     """What stops a real run for reasons other than memory, or does not do what it seems to."""
     yield from expert_cautions(args)
+    yield from overlap_cautions(args)
     te_loss = args.cross_entropy_loss_fusion and args.cross_entropy_fusion_impl == "te"
     if te_loss and versions.TE_CROSS_ENTROPY_DISABLED.covers(version):
         yield (

@@ -10,6 +10,7 @@ from memtwin.job.flags import flag_table
 from memtwin.job.job import Parallel
 from memtwin.job.limits import MAX_LAYERS, MAX_WORLD_SIZE
 from memtwin.job.optimizer import derive_optimizer
+from memtwin.job.overlap import derive_graphs
 from memtwin.job.versions import NULL_TOKENIZER_ADDS_ONE, Version
 
 GPT2_VOCAB_SIZE = 50257
@@ -28,6 +29,7 @@ _MAY_BE_ZERO = (
         "num_layers_at_start_in_bf16",
         "num_layers_at_end_in_bf16",
         "min_offloaded_tensor_size",
+        "fine_grained_offloading_max_inflight_offloads",
         "cuda_graph_warmup_steps",
     ),
 )
@@ -40,6 +42,7 @@ def derive(args: Args, world_size: int | None, version: Version) -> None:
     _derive_model(args)
     _derive_precision(args)
     derive_experts(args)
+    derive_graphs(args)
 
     if args.padded_vocab_size is None:
         multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size

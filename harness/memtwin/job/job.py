@@ -160,6 +160,19 @@ class Settings:
     defer_embedding_wgrad_compute: bool
     wgrad_deferral_limit: int
 
+    tp_comm_overlap: bool
+    overlap_moe_expert_parallel_comm: bool
+    delay_wgrad_compute: bool
+    use_transformer_engine_op_fuser: bool
+    cpu_offloading_num_layers: int
+    fine_grained_activation_offloading: bool
+    offload_modules: tuple[str, ...] | None
+    min_offloaded_tensor_size: int
+    cuda_graph_impl: str
+    cuda_graph_modules: tuple[str, ...]
+    """Empty for whole layers."""
+    cuda_graph_warmup_steps: int
+
     params_dtype: DType
     accumulate_allreduce_grads_in_fp32: bool
     use_distributed_optimizer: bool

@@ -18,10 +18,12 @@ def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
     recipe = "nvfp4" if args.fp4 else args.fp8_recipe
     flags = "--fp4-format" if args.fp4 else f"--fp8-format with --fp8-recipe {recipe}"
     able = [name for name, gpu in GPUS.items() if gpu.capability[0] >= _FIRST_GENERATION.get(recipe, 9)]
-    if getattr(args, "gpu", able[0]) not in able:
+    if args.gpu not in able:
         yield f"--gpu {args.gpu} cannot run {flags}. That takes one of {', '.join(able)}."
     if args.fp8_param_gather and not (args.fp8 and (args.use_distributed_optimizer or args.use_torch_fsdp2)):
         yield "--fp8-param-gather needs --fp8-format and --use-distributed-optimizer."
+    if args.tp_comm_overlap and recipe in ("blockwise", "nvfp4"):
+        yield f"Transformer Engine cannot use --tp-comm-overlap with {flags}. Keep one."
     if recipe == "delayed":
         if args.first_last_layers_bf16:
             yield "--first-last-layers-bf16 needs another --fp8-recipe than delayed."

@@ -30,7 +30,12 @@ def parse(job: Job, warnings: list[str], capped: bool) -> Any:
                 "the probe lifted the refusal."
             )
             args.cross_entropy_fusion_impl = "native"
+        overlaps = args.tp_comm_overlap
+        if overlaps and args.deterministic_mode:
+            warnings.append("The probe lifted Megatron's refusal of --tp-comm-overlap with --deterministic-mode.")
+            args.tp_comm_overlap = False
         validate(args, *defaults)
+        args.tp_comm_overlap = overlaps
         args.cross_entropy_fusion_impl = implementation
         # TE reads this setting from the environment, and Megatron refuses to start unless the two agree.
         os.environ["NVTE_APPLY_QK_LAYER_SCALING"] = str(int(args.apply_query_key_layer_scaling))

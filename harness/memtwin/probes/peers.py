@@ -139,7 +139,7 @@ def install() -> None:
     }
     stand_ins: dict[str, Any] = {name: _collective(fill) for fill, names in fills.items() for name in names}  # type: ignore[arg-type]
     stand_ins |= {function.__name__: function for function in (isend, irecv, batch_isend_irecv, _coalescing_manager)}
-    stand_ins["new_group"] = own_group
+    stand_ins |= {"new_group": own_group, "is_backend_available": lambda backend: True}
     for name, function in stand_ins.items():
         for module in (dist, distributed_c10d):
             if hasattr(module, name):

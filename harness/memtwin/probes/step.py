@@ -101,9 +101,11 @@ def _datasets(sizes: Any, vp_stage: int | None = None) -> Any:
 _datasets.is_distributed = True  # type: ignore[attr-defined]
 
 
-def _forward(args: Any, _batches: Any, model: Any) -> tuple[Any, Callable[[Any], Any]]:
+def _forward(args: Any, _batches: Any, model: Any, return_schedule_plan: bool = False) -> tuple[Any, Any]:
+    """Where experts' communication is overlapped, the schedule asks for a plan, and runs the layers' parts itself."""
     batch = _batch(args, unwrap_model(model))
-    output = model(
+    run = unwrap_model(model).build_schedule_plan if return_schedule_plan else model
+    output = run(
         batch.get("tokens"),
         batch.get("position_ids"),
         batch.get("attention_mask"),

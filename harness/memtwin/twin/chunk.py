@@ -12,6 +12,7 @@ from memtwin.twin.modules.embedding import INDEX_BYTES, embedding, fuses_gradien
 from memtwin.twin.modules.layer import Kind, layer
 from memtwin.twin.modules.loss import token_losses
 from memtwin.twin.modules.prediction import attach_losses, predict_ahead
+from memtwin.twin.offload import layers_with_offload
 from memtwin.twin.recompute import checkpoint
 from memtwin.twin.tape import Tape, Tensor, pass_on
 
@@ -91,7 +92,11 @@ def _keep_for_weight_gradient(tape: Tape, hidden: Tensor, logits: Tensor) -> Ten
 
 
 def _decoder(tape: Tape, model: Model, chunk: Chunk, hidden: Tensor, mask: Tensor | None) -> Tensor:
-    for recomputed, runs, starts in _blocks(model, chunk):
+    if model.settings.cpu_offloading_num_layers:
+        kinds = [kind for kind, count in chunk.runs for _ in range(count)]
+        layers = [partial(_layer, model, kind, tape, number, mask=mask) for number, kind in enumerate(kinds)]
+        hidden = layers_with_offload(tape, model, layers, hidden)
+    for recomputed, runs, starts in () if model.settings.cpu_offloading_num_layers else _blocks(model, chunk):
         if recomputed:
             hidden = repeat(tape, ("recomputed", runs), partial(_recomputed, model, runs), starts, hidden, mask)
         else:

@@ -10,6 +10,7 @@ from memtwin.twin.precision import Recipe
 from memtwin.twin.rules import Rules, key_channels, rules_for
 
 ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+FUSED_EXPERT_ALIGNMENT = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,11 @@ class Model:
         return self.wide(self.heads * self.value_channels)
 
     @property
+    def overlaps_exchanges(self) -> bool:
+        """TE has no overlap buffers for latent attention's layers, and on meeting one Megatron turns overlap off."""
+        return self.settings.tp_comm_overlap and self.uses_te and not self.settings.multi_latent_attention
+
+    @property
     def requantizes(self) -> bool:
         """Whether quantizing an input again in backward gives the same result, which under delayed scaling it won't."""
         return self.recipe is not None and self.recipe.name != "delayed"
@@ -108,7 +114,8 @@ class Model:
         assert self.experts
         if not self.recipe:
             return self.experts.loads
-        return [-(-load // self.recipe.alignment) * self.recipe.alignment for load in self.experts.loads]
+        multiple = FUSED_EXPERT_ALIGNMENT if self.settings.use_transformer_engine_op_fuser else self.recipe.alignment
+        return [-(-load // multiple) * multiple for load in self.experts.loads]
 
     def recomputes(self, module: str) -> bool:
         settings = self.settings

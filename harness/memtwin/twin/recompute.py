@@ -62,7 +62,7 @@ def checkpoint_without_output(
         tape.nodes = outer
         return [tensor.edge.grad for tensor in detached]
 
-    def refill(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
+    def refill(grads: list[Any], _: list[Any]) -> Sequence[Any]:
         outer, tape.nodes = tape.nodes, []
         detached = [Tensor(tensor.storage, tensor.size, tensor.strided) for tensor in saved]
         tape.move_to(path)
@@ -74,8 +74,9 @@ def checkpoint_without_output(
         for storage in storages:
             storage.resize(0)
         hooked = Tensor(last_result.storage, last_result.size)
-        tape.record((hooked,), (last_result,), inputs, refill)
+        tape.record((hooked,), (last_result,), (), refill)
         return hooked
 
     tape.record(outputs, inputs, inputs, backward)
+    saved = tape.nodes[-1].saved if recording else []
     return outputs, discard

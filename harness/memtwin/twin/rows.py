@@ -1,7 +1,7 @@
 """Module rows, from a run of every layer. They are made only when someone reads them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -46,9 +46,16 @@ class _OwnerTape(Tape):
         return output
 
 
-def _chunk_rows(model: Model, chunk: Chunk) -> list[tuple[str, str, int, int, int]]:
-    tape = _OwnerTape()
-    micro_batch(tape, model, chunk, None if chunk.is_first else tape.new(model.hidden * chunk.depths_in))
+def _chunk_rows(model: Model, chunk: Chunk, ends_stage: bool) -> list[tuple[str, str, int, int, int]]:
+    def run(kept_groups: Mapping[str, int]) -> _OwnerTape:
+        tape = _OwnerTape()
+        tape.kept_groups = kept_groups
+        micro_batch(tape, model, chunk, None if chunk.is_first else tape.new(model.hidden * chunk.depths_in))
+        return tape
+
+    tape = run({})
+    if ends_stage and tape.offload_groups:
+        tape = run(tape.offload_groups)
 
     def walk(module: structure.Module, parent: str) -> Iterator[tuple[str, str, int, int, int]]:
         path = f"{parent}.{module.name}".lstrip(".")
@@ -66,7 +73,9 @@ class LazyRows(Sequence[ModuleRow]):
 
     @cached_property
     def _rows(self) -> tuple[ModuleRow, ...]:
-        each = [rows for chunk, number in self._chunks for rows in [_chunk_rows(self._model, chunk)] * number]
+        each = [rows for chunk, number in self._chunks for rows in [_chunk_rows(self._model, chunk, False)] * number]
+        if self._model.settings.fine_grained_activation_offloading:
+            each[-1] = _chunk_rows(self._model, self._chunks[-1][0], True)
         return tuple(ModuleRow(index, *row) for index, rows in enumerate(each) for row in rows)
 
     def __getitem__(self, index: Any) -> Any:

@@ -6,7 +6,8 @@ forward function gets sharing and lifetimes right by holding its tensors in the 
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -90,6 +91,11 @@ class Tape:
         self.recording = True
         self.nodes: list[Node] = []
         self.workspaces: dict[Hashable, int] = {}
+        self.offloaded: list[Any] = []
+        """Groups of saved tensors that are on the host, oldest first."""
+        self.offload_groups: Counter[str] = Counter()
+        self.kept_groups: Mapping[str, int] = {}
+        """For each name, the number of the group that stays on the GPU."""
         self.cached = 0
         """Bytes that the modules run so far each cache for good."""
         self.left_over: list[Any] = []
@@ -187,6 +193,16 @@ class Tape:
                 results[index] = None
             del results
         self.move_to(path)
+
+    def rehearse(self, function: Callable[[Tensor], Tensor], size: int) -> None:
+        """Run `function` forward and backward, for what it keeps for good. Its other allocations are forgotten."""
+        lengths, outer, self.nodes = (len(self.log), len(self._positions)), self.nodes, []
+        output = function(self.new(size))
+        output.edge.grad = self.storage(output.size)
+        del output
+        self.backward()
+        self.nodes = outer
+        del self.log[lengths[0] :], self._positions[lengths[1] :], self._places[lengths[1] :]
 
     def span(self, start: int, without: int | None = None) -> Span:
         """The log from `start` on, as if its entry number `without` had not happened."""

@@ -11,7 +11,7 @@ from memtwin.job import GPUS, Job
 from memtwin.job.versions import parse_version
 from memtwin.probes import peers
 from memtwin.probes.meter import Meter
-from memtwin.probes.trace import kernels, native, runtime, tensors
+from memtwin.probes.trace import graphs, kernels, native, runtime, tensors
 from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.ledger import Ledger
 
@@ -28,11 +28,13 @@ def start(job: Job) -> Meter:
     tensors.install(tracer)
     runtime.install(tracer)
     kernels.install(tracer)
+    graphs.install(tracer)
     peers.install()
     tracer.__enter__()
     native.install(tracer)
     importlib.import_module("memtwin.probes.step")
     tensors.install_type_names()
     kernels.install_in_megatron()
+    graphs.install_in_libraries()
     gc.freeze()
     return tracer.ledger

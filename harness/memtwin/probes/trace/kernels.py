@@ -51,10 +51,13 @@ def _share_storage(target: Any, source: Any) -> None:
 
 def install_in_megatron() -> None:
     from megatron.core.fusions import fused_cross_entropy
+    from megatron.core.pipeline_parallel import utils
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import router
     from megatron.training import initialize
 
+    # This asks the driver which CPUs are near the GPU.
+    utils.set_ideal_affinity_for_current_gpu = nothing
     # Its error cannot be known and reads as 1. Every round allocates alike, so one is enough.
     router.sinkhorn = partial(router.sinkhorn, tol=1)
     vars(sys.modules[random._get_share_storage.__module__])["_get_share_storage"] = always(_share_storage)

@@ -44,6 +44,15 @@ class Stream:
         return event or Event()
 
 
+class _Generator(torch.Generator):
+    """The host's generator, with what CUDA graphs ask of a GPU's."""
+
+    def clone_state(self) -> "_Generator":
+        return self
+
+    graphsafe_get_state, graphsafe_set_state = clone_state, nothing
+
+
 class _Engine:
     """Autograd's engine, telling the tracer when backward runs."""
 
@@ -65,7 +74,7 @@ def install(tracer: Tracer) -> None:
     gpu, ledger = tracer.gpu, tracer.ledger
     ledger.capacity = gpu.memory_bytes
     streams = [Stream()]
-    generator = torch.Generator()
+    generator = _Generator()
 
     class StreamContext:
         def __init__(self, stream: Stream | None) -> None:

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from memtwin.probes.trace.dispatch import META, Tracer
 from memtwin.probes.trace.values import allocation_of, is_meta
@@ -17,6 +18,12 @@ _FACTORIES = (
     "rand_like randint randn randn_like randperm zeros zeros_like"
 )
 _LEGACY_TYPES = {"BFloat16": torch.bfloat16, "Float": torch.float32, "Half": torch.float16}
+
+
+def uncharged(shape: Any, dtype: Any) -> Any:
+    """A tensor over memory that the allocator does not count."""
+    with _disable_current_modes():
+        return torch.empty(shape, dtype=dtype, device=META)
 
 
 def _redirect(device: Any) -> Any:

@@ -7,19 +7,29 @@ from memtwin.twin.model import Model
 from memtwin.twin.modules import linear
 from memtwin.twin.modules.basic import norm
 from memtwin.twin.modules.core_attention import core_attention
+from memtwin.twin.offload import Group
 from memtwin.twin.recompute import checkpoint
 from memtwin.twin.tape import Tape, Tensor
 
 
 def self_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, exchange: str) -> Tensor:
+    group = Group(tape, model, "qkv_linear")
     projected = _query_key_value(tape, model, hidden)
+    group.commit()
     query, key, value = projected
     if model.rotary_width:
         query, key = rope(tape, model, query), rope(tape, model, key)
     context = attend(tape, model, exchange, query, key, value, mask)
     if model.rules.attention_releases_inputs_early:
         del projected, query, key, value
-    return tape.call("linear_proj", linear.row, model, context, model.heads * model.value_channels, model.requantizes)
+    return project(tape, model, context)
+
+
+def project(tape: Tape, model: Model, context: Tensor) -> Tensor:
+    group, width = Group(tape, model, "attn_proj"), model.heads * model.value_channels
+    output = tape.call("linear_proj", linear.row, model, context, width, model.requantizes)
+    group.commit(context)
+    return output
 
 
 def attend(tape: Tape, model: Model, exchange: str, *inputs: Tensor | None) -> Tensor:
@@ -28,7 +38,12 @@ def attend(tape: Tape, model: Model, exchange: str, *inputs: Tensor | None) -> T
     def core(*inputs: Tensor | None) -> Tensor:
         return tape.call("core_attention", core_attention, model, *inputs, exchange)
 
-    return checkpoint(tape, core, *inputs) if model.recomputes("core_attn") else core(*inputs)
+    if model.recomputes("core_attn"):
+        return checkpoint(tape, core, *inputs)
+    group = Group(tape, model, "core_attn")
+    context = core(*inputs)
+    group.commit(*filter(None, inputs[:3]))
+    return context
 
 
 def _query_key_value(tape: Tape, model: Model, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,6 +9,7 @@ from memtwin.twin.model import Model
 from memtwin.twin.modules import linear
 from memtwin.twin.modules.basic import cast
 from memtwin.twin.modules.mlp import activation
+from memtwin.twin.offload import Group
 from memtwin.twin.recompute import checkpoint_without_output
 from memtwin.twin.tape import Tape, Tensor, pass_on, rounded
 
@@ -53,13 +54,22 @@ def _grouped_layers(
     tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Tensor, loads: Sequence[int]
 ) -> Tensor:
     channels, activate = model.settings.hidden_size, partial(_weighted_activation, tape, model, experts)
+    if model.settings.use_transformer_engine_op_fuser:
+        x = linear.plain(tape, model, rows, channels, experts.width * model.gating, loads=loads)
+        x = tape.op(x.size // model.gating, x, probs, saves=(x, probs))
+        return linear.plain(tape, model, x, experts.width, channels, loads=loads)
+    group = Group(tape, model, "expert_fc1")
     x = tape.call("linear_fc1", linear.plain, model, rows, channels, experts.width * model.gating, False, loads)
+    group.commit(rows)
+    group = Group(tape, model, "moe_act")
     if recomputes := model.recomputes("moe_act"):
         activated, discard = checkpoint_without_output(tape, activate, x, probs)
     else:
         activated, discard = activate(x, probs), None
+    group.end()
     output = tape.call("linear_fc2", linear.plain, model, *activated, experts.width, channels, recomputes, loads)
     output = discard(output) if discard else output
+    group.commit(x)
     if not model.settings.add_bias_linear:
         return output
     # Each expert's bias is weighted by the probabilities, in their dtype.

@@ -6,7 +6,8 @@ from typing import Any
 
 from memtwin.twin.model import Model
 from memtwin.twin.modules import linear
-from memtwin.twin.modules.attention import attend
+from memtwin.twin.modules.attention import attend, project
+from memtwin.twin.offload import Group
 from memtwin.twin.recompute import checkpoint_without_output
 from memtwin.twin.tape import Tape, Tensor, pass_on, rounded
 
@@ -24,6 +25,7 @@ def rope_tables(model: Model) -> int:
 
 
 def latent_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, exchange: str) -> Tensor:
+    group = Group(tape, model, "qkv_linear")
     query_latent, latent, position = _compress(tape, model, hidden)
     expand, discard = partial(_expand, tape, model), None
     if model.recomputes("mla_up_proj"):
@@ -31,9 +33,10 @@ def latent_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | No
     else:
         projected = expand(query_latent, latent, position)
     del position
+    group.commit(hidden)
     context = attend(tape, model, exchange, *projected, mask)
     context = discard(context) if discard else context
-    return tape.call("linear_proj", linear.row, model, context, model.heads * model.value_channels, model.requantizes)
+    return project(tape, model, context)
 
 
 def _compress(tape: Tape, model: Model, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+from memtwin.twin.graphs import is_graphed, replayed
 from memtwin.twin.model import Model
 from memtwin.twin.modules.attention import self_attention
 from memtwin.twin.modules.basic import bias_dropout_add, norm
 from memtwin.twin.modules.latent_attention import latent_attention
 from memtwin.twin.modules.mlp import mlp
 from memtwin.twin.modules.moe import moe
+from memtwin.twin.offload import Group
 from memtwin.twin.recompute import checkpoint, checkpoint_without_output
 from memtwin.twin.tape import Tape, Tensor
 
@@ -44,23 +47,29 @@ def layer(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, kind: K
         return checkpoint(tape, feed_forward, x)
 
     biased, (first_norm, second_norm) = model.settings.add_bias_linear, separate_norms(model, kind)
-    hidden = _residual_block(tape, model, "input_layernorm" * first_norm, attend, hidden, biased)
     second = recomputed_feed_forward if model.recomputes("mlp") and not kind.is_sparse else feed_forward
-    return _residual_block(
-        tape, model, "pre_mlp_layernorm" * second_norm, second, hidden, biased and not kind.is_sparse
-    )
+    for scope, name, block, has_bias in (
+        ("attn", "input_layernorm" * first_norm, attend, biased),
+        ("moe" if kind.is_sparse else "mlp", "pre_mlp_layernorm" * second_norm, second, biased and not kind.is_sparse),
+    ):
+        run = partial(_residual_block, tape, model, name, block, has_bias)
+        hidden = replayed(tape, run, hidden) if is_graphed(model, scope) else run(hidden)
+    return hidden
 
 
 def _residual_block(
-    tape: Tape, model: Model, norm_name: str, block: Callable[[Tensor], Tensor], x: Tensor, has_bias: bool
+    tape: Tape, model: Model, norm_name: str, block: Callable[[Tensor], Tensor], has_bias: bool, x: Tensor
 ) -> Tensor:
     def normalize(x: Tensor) -> tuple[Tensor]:
         return (tape.call(norm_name, norm, model, x, model.settings.hidden_size),)
 
     if not norm_name:
         return bias_dropout_add(tape, model, block(x), x, has_bias)
-    if not model.recomputes("layernorm"):
-        (normed,) = normalize(x)
-        return bias_dropout_add(tape, model, block(normed), x, has_bias)
-    outputs, discard = checkpoint_without_output(tape, normalize, x)
-    return bias_dropout_add(tape, model, discard(block(outputs[0])), x, has_bias)
+    group = Group(tape, model, "attn_norm" if norm_name == "input_layernorm" else "mlp_norm")
+    (normed,), discard = (
+        checkpoint_without_output(tape, normalize, x) if model.recomputes("layernorm") else (normalize(x), None)
+    )
+    group.end()
+    output = bias_dropout_add(tape, model, discard(block(normed)) if discard else block(normed), x, has_bias)
+    group.commit(x)
+    return output

@@ -8,6 +8,8 @@ from memtwin.twin.modules.basic import norm_statistics
 from memtwin.twin.modules.quantized_linear import Shape, quantized_linear
 from memtwin.twin.tape import Storage, Tape, Tensor
 
+OVERLAPPING_STREAMS = 3
+
 
 def use_cublas(tape: Tape, model: Model) -> None:
     tape.keep("cublas", 2 * model.rules.cublas_workspace)
@@ -26,9 +28,12 @@ def _gathered(tape: Tape, model: Model, size: int) -> Storage | None:
     return tape.storage(size * model.parallel.tensor) if model.parallel.sequence else None
 
 
-def _input_gradient(tape: Tape, model: Model, size: int) -> tuple[Storage | None, Storage]:
-    """The gradient for all tokens, and then this rank's sum of it."""
-    return _gathered(tape, model, size), tape.storage(size)
+def _exchanged(tape: Tape, model: Model, size: int) -> Storage | None:
+    """The same for TE's layers, which under overlap gather into buffers outside the allocator."""
+    if not model.overlaps_exchanges:
+        return _gathered(tape, model, size)
+    tape.keep("te, on overlapping streams", OVERLAPPING_STREAMS * model.rules.te_workspace)
+    return None
 
 
 def _quantized(tape: Tape, model: Model, x: Tensor, shape: Shape, **options: bool) -> Tensor:
@@ -36,6 +41,8 @@ def _quantized(tape: Tape, model: Model, x: Tensor, shape: Shape, **options: boo
         return [weight_gradient(tape, model, shape.width, shape.channels) for _ in shape.loads]
 
     assert model.recipe
+    if model.overlaps_exchanges:
+        _exchanged(tape, model, 0)
     return quantized_linear(tape, model, model.recipe, x, shape, weight_gradients, **options)
 
 
@@ -52,11 +59,11 @@ def te_norm_column(tape: Tape, model: Model, x: Tensor, channels: int, width: in
         return _quantized(tape, model, x, _column_shape(model, channels, width), has_norm=True)
     size, statistics = x.size, norm_statistics(tape, model, x.size, channels)
     normed = tape.storage(size)
-    _all_tokens = _gathered(tape, model, size)
+    _all_tokens = _exchanged(tape, model, size)
 
     def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
-        all_tokens = _gathered(tape, model, size)
-        _normed_grad = _input_gradient(tape, model, size)
+        all_tokens = _exchanged(tape, model, size)
+        _normed_grad = _exchanged(tape, model, size), tape.storage(size)
         weight_grad = weight_gradient(tape, model, width, channels)
         del saved[0], all_tokens
         return tape.storage(size), weight_grad
@@ -69,18 +76,18 @@ def te_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int, sa
     if model.recipe:
         return _quantized(tape, model, x, _column_shape(model, channels, width), saves_original=saves_original)
     size = x.size
-    _all_tokens = _gathered(tape, model, size)
+    _all_tokens = _exchanged(tape, model, size)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        _all_tokens, grads = _gathered(tape, model, size), _input_gradient(tape, model, size)
-        return grads[1], weight_gradient(tape, model, width, channels)
+        _all_tokens, _all_grads = (_exchanged(tape, model, size) for _ in range(2))
+        return tape.storage(size), weight_gradient(tape, model, width, channels)
 
     return tape.op(model.wide(width), x, saves=(x,), backward=backward)
 
 
 def te_row(tape: Tape, model: Model, x: Tensor, width: int, saves_original: bool) -> Tensor:
     def backward(*_: list[Any]) -> Sequence[Any]:
-        _all_tokens = _gathered(tape, model, model.hidden)
+        _all_tokens = _exchanged(tape, model, model.hidden)
         return tape.storage(model.wide(width)), weight_gradient(tape, model, model.settings.hidden_size, width)
 
     tape.keep("te", model.rules.te_workspace)
@@ -120,7 +127,7 @@ def local_column(tape: Tape, model: Model, x: Tensor, width: int, adds_bias: boo
         tape.keep("global buffer", size * model.parallel.tensor)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        _all_tokens, grad = _input_gradient(tape, model, size)
+        _all_tokens, grad = _gathered(tape, model, size), tape.storage(size)
         # Nothing can be added in place to the shared placeholder; an empty storage has the same effect.
         return grad, weight_gradient(tape, model, width, channels) or placeholder
 

@@ -6,6 +6,10 @@ from memtwin.twin.tape import Tape, Tensor
 
 
 def mlp(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
+    if model.settings.use_transformer_engine_op_fuser:
+        # TE runs its own ops on the layers' weights, without calling the layers.
+        x = linear.column(tape, model, hidden, model.fc1_width, False)
+        return linear.row(tape, model, tape.op(x.size // model.gating, x, saves=(x,)), model.ffn_width)
     x = tape.call("linear_fc1", linear.column, model, hidden, model.fc1_width, False)
     if model.settings.add_bias_linear and not model.fuses_activation:
         x = tape.copy(x)

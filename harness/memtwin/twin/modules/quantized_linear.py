@@ -43,20 +43,22 @@ def quantized_linear(
         return tape.storage(sum(recipe.copy(channels, rows * times) for rows in loads))
 
     def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
-        grad = _quantized_gradient(tape, recipe, shape)
+        grad = _quantized_gradient(tape, recipe, shape, overlaps)
         again = [by_columns(), by_rows() if transposes else None] if saves_original else []
-        gathered = [by_rows(gathers) if recipe.is_per_tensor else by_columns(gathers)] if gathers > 1 else []
+        gathered = (
+            [by_rows(gathers) if recipe.is_per_tensor else by_columns(gathers)] if gathers > 1 and not overlaps else []
+        )
         if recipe.name == "blockwise" and gathered:
             # The ranks' transposed parts are put in order in a second copy.
             gathered.append(tape.storage(size // model.item * gathers))
-        input_grads = [tape.storage(size * gathers)] + ([tape.storage(size)] if gathers > 1 else [])
-        if transposes and gathered:
+        input_grads = [tape.storage(size * gathers * (gathers > 1 and not overlaps)), tape.storage(size)]
+        if transposes and gathers > 1:
             gathered.append(by_columns(gathers))
         weight_grads = weight_gradients()
         del saved[0], grad, again, gathered
         return tape.storage(size) if has_norm else input_grads[-1], *weight_grads
 
-    transposes = recipe.is_per_tensor and not recipe.one_copy
+    transposes, overlaps = recipe.is_per_tensor and not recipe.one_copy, model.overlaps_exchanges
     statistics = norm_statistics(tape, model, size, channels) if has_norm else None
     rows = by_rows()
     # Where one scale covers the tensor, ranks can gather only its rows, so those are saved.
@@ -64,7 +66,7 @@ def quantized_linear(
     columns = None if keeps_rows or saves_original or not tape.recording else by_columns()
     if has_norm and recipe.name != "delayed":
         tape.scratch(size)
-    gathered = by_rows(gathers) if gathers > 1 else None
+    gathered = by_rows(gathers) if gathers > 1 and not overlaps else None
     output = tape.storage(product)
     del gathered
     result = Tensor(output if scatters == 1 else tape.storage(product // scatters), product // scatters)
@@ -73,13 +75,16 @@ def quantized_linear(
     return result
 
 
-def _quantized_gradient(tape: Tape, recipe: Recipe, shape: Shape) -> Storage:
+def _quantized_gradient(tape: Tape, recipe: Recipe, shape: Shape, overlaps: bool) -> Storage:
     """Both copies of the product's gradient. Where the product was dealt out, each rank quantizes its own part."""
     loads, _, width, gathers, scatters = shape
     if scatters == 1:
         return tape.storage(sum(recipe.both(rows * gathers, width) for rows in loads))
     own = loads[0] // scatters
-    _part = tape.storage(recipe.copy(own, width) if recipe.is_per_tensor else recipe.both(own, width))
+    part = tape.storage(recipe.copy(own, width) if recipe.is_per_tensor else recipe.both(own, width))
+    if overlaps:
+        # Of the gathered gradient only a transpose is allocated, where one is needed.
+        return tape.storage(loads[0] * width) if recipe.is_per_tensor and not recipe.one_copy else part
     whole = tape.storage(recipe.both(loads[0], width))
     tape.scratch(loads[0] * width * (recipe.name == "blockwise"))
     return whole

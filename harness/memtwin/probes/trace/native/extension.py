@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from memtwin.errors import ProbeError
+from memtwin.probes.trace.native import userbuffers
 from memtwin.probes.trace.native.te_rules import RULES
 
 _FIXED_NUMBERS = {"NVTE_No_Backend": -1, "NVTE_F16_max512_seqlen": 0, "NVTE_F16_arbitrary_seqlen": 1, "NVTE_FP8": 2}
@@ -47,6 +48,7 @@ class Extension(ModuleType):
     def __init__(self) -> None:
         super().__init__("transformer_engine_torch")
         self.__all__ = list(RULES)
+        vars(self).update(userbuffers.MEMBERS)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

@@ -119,6 +119,21 @@ def generic_gemm(
     return out, bias_grad, None, extra_output
 
 
+@rule("gelu", "relu", "srelu", "silu")
+def _activation(x: Any, quantizer: Any, *_: Any) -> Any:
+    return _output(x, x.shape, None, quantizer)
+
+
+@rule("swiglu", "geglu")
+def _gated_activation(x: Any, quantizer: Any, *_: Any) -> Any:
+    return _output(x, (*x.shape[:-1], x.shape[-1] // 2), None, quantizer)
+
+
+@rule("dgelu", "drelu", "dsrelu", "dsilu", "dswiglu", "dgeglu")
+def _activation_gradient(grad: Any, x: Any, quantizer: Any, *_: Any) -> Any:
+    return _activation(x, quantizer)
+
+
 @rule()
 def te_general_grouped_gemm(*arguments: Any) -> Any:
     """Its caller has allocated the outputs and the biases' gradients."""
