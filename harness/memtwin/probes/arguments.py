@@ -9,6 +9,7 @@ from megatron.training import arguments
 
 from memtwin.errors import InputError
 from memtwin.job import Job, flags_for_probe
+from memtwin.probes import optimizers
 
 _RUN_FLAGS = (
     "--train-iters 3 --lr 1e-6 --eval-iters 0 --eval-interval 1000 --log-interval 1000 --initial-loss-scale 1 "
@@ -23,6 +24,7 @@ def parse(job: Job, warnings: list[str], capped: bool) -> Any:
     def validate_adjusted(args: Any, *defaults: Any) -> Any:
         if capped:
             _cap_micro_batches(args)
+        optimizers.allow_fsdp(args)
         implementation = args.cross_entropy_fusion_impl
         if _refuses_te_cross_entropy(args):
             warnings.append(

@@ -1,6 +1,6 @@
 """Watches a training run from the inside and turns what the meter saw into a rank's figures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -31,7 +31,7 @@ class Recorder:
             for path, module in chunk.named_modules():
                 # Hooks would change how torch and TE call the module, so wrap its forward instead.
                 module.forward = partial(self._call, index, path, module.forward)
-        parameters = sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters())
+        parameters = sum(_elements(chunk.parameters()) for chunk in chunks)
         self.figures = replace(self.figures, parameters=parameters)
 
     def _call(self, chunk: int, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +84,7 @@ class Recorder:
                     chunk=index,
                     path=path,
                     type=type(module).__name__,
-                    parameters=sum(parameter.numel() for parameter in module.parameters(recurse=False)),
+                    parameters=_elements(module.parameters(recurse=False)),
                     activation_bytes=forward.activation_bytes[index, path],
                     forward_peak_bytes=forward.forward_peak_bytes[index, path],
                 )
@@ -100,9 +100,20 @@ class Recorder:
         for chunk in self._chunks:
             for parameter in chunk.parameters():
                 yield _address(parameter), "weights"
-                if hasattr(parameter, "main_grad"):
+                if getattr(parameter, "main_grad", None) is not None:
                     yield _address(parameter.main_grad), "gradients"
 
 
+def unwrapped(chunk: Any) -> Any:
+    """The model inside its wrappers. Megatron's own function stops short at FSDP's."""
+    return unwrapped(chunk.module) if hasattr(chunk, "module") else chunk
+
+
+def _elements(parameters: Iterable[Any]) -> int:
+    """Between passes, FSDP puts a tensor that spans all ranks in each parameter's place."""
+    return sum(getattr(parameter, "orig_param", parameter).numel() for parameter in parameters)
+
+
 def _address(tensor: Any) -> int:
+    tensor = getattr(tensor, "_local_tensor", tensor)
     return tensor.untyped_storage().data_ptr()

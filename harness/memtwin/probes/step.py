@@ -12,14 +12,14 @@ from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.pipeline_parallel import schedules
-from megatron.core.utils import get_batch_on_this_cp_rank, unwrap_model
+from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import argument_utils, global_vars, training
 
 from memtwin.errors import ProbeError
 from memtwin.job import Job
 from memtwin.probes import arguments, routing, stage_shapes
 from memtwin.probes.meter import Meter
-from memtwin.probes.recorder import Recorder
+from memtwin.probes.recorder import Recorder, unwrapped
 from memtwin.profile import RankProfile
 
 STEPS = 2
@@ -73,8 +73,9 @@ def _instrument(recorder: Recorder, prepare: Callable[[Sequence[Any]], None]) ->
 
     def watched_setup(*args: Any, **kwargs: Any) -> Any:
         model, optimizer, scheduler = setup(*args, **kwargs)
-        prepare(unwrap_model(model))
-        recorder.watch(unwrap_model(model), optimizer)
+        chunks = [unwrapped(chunk) for chunk in model]
+        prepare(chunks)
+        recorder.watch(chunks, optimizer)
         optimizer.step = in_phase("optimizer", optimizer.step)
         return model, optimizer, scheduler
 
@@ -103,8 +104,8 @@ _datasets.is_distributed = True  # type: ignore[attr-defined]
 
 def _forward(args: Any, _batches: Any, model: Any, return_schedule_plan: bool = False) -> tuple[Any, Any]:
     """Where experts' communication is overlapped, the schedule asks for a plan, and runs the layers' parts itself."""
-    batch = _batch(args, unwrap_model(model))
-    run = unwrap_model(model).build_schedule_plan if return_schedule_plan else model
+    batch = _batch(args, unwrapped(model))
+    run = unwrapped(model).build_schedule_plan if return_schedule_plan else model
     output = run(
         batch.get("tokens"),
         batch.get("position_ids"),

@@ -18,7 +18,7 @@ from memtwin.profile import Profile
 def _measure(request: Request, trace_meter: Meter | None) -> Profile:
     import torch
 
-    from memtwin.probes import cuda, launch, peers
+    from memtwin.probes import cuda, launch, optimizers, peers
 
     job = request.job
     os.environ.update(RANK=str(request.rank), WORLD_SIZE=str(job.world_size))
@@ -30,6 +30,7 @@ def _measure(request: Request, trace_meter: Meter | None) -> Profile:
     else:
         launch.join_real_ranks(request.rendezvous, "nccl")
 
+    optimizers.find_muon()
     import megatron.core
 
     from memtwin.probes import step

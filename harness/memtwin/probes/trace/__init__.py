@@ -9,7 +9,7 @@ import torch
 
 from memtwin.job import GPUS, Job
 from memtwin.job.versions import parse_version
-from memtwin.probes import peers
+from memtwin.probes import optimizers, peers
 from memtwin.probes.meter import Meter
 from memtwin.probes.trace import graphs, kernels, native, runtime, tensors
 from memtwin.probes.trace.dispatch import Tracer
@@ -32,6 +32,7 @@ def start(job: Job) -> Meter:
     peers.install()
     tracer.__enter__()
     native.install(tracer)
+    optimizers.find_muon()
     importlib.import_module("memtwin.probes.step")
     tensors.install_type_names()
     kernels.install_in_megatron()
