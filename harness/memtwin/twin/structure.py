@@ -76,6 +76,7 @@ _TE_BACKENDS = (
     Module("unfused_attention", "UnfusedDotProductAttention", (), _SOFTMAX),
 )
 _TE_CORE = Module("core_attention", "TEDotProductAttention", (), _TE_BACKENDS)
+_PADDING = (Module("quantization_padding", "Fp8Padding"), Module("quantization_unpadding", "Fp8Unpadding"))
 _NO_CROSS_ATTENTION = (
     Module("pre_cross_attn_layernorm", "IdentityOp"),
     Module("cross_attention", "IdentityOp"),
@@ -152,7 +153,8 @@ def _routed_experts(model: Model, experts: Experts) -> Module:
         linear("linear_fc2", "Row", hidden, experts.width),
     )
     if is_grouped(model):
-        return Module("experts", "TEGroupedMLP", (), layers)
+        padding = _PADDING if model.settings.fp8 or model.settings.fp4 else ()
+        return Module("experts", "TEGroupedMLP", (), layers + padding)
     each = tuple(Module(str(index), "MLP", (), layers) for index in range(experts.local))
     return Module("experts", "SequentialMLP", (), (Module("local_experts", "ModuleList", (), each),))
 
@@ -167,7 +169,8 @@ def layer(model: Model, kind: Kind) -> Module:
         mlp = _moe(model, model.experts)
     else:
         first = _column(model, "linear_fc1", model.fc1_width, settings.add_bias_linear)
-        mlp = Module("mlp", "MLP", (), (first, _row(model, "linear_fc2", model.ffn_width)))
+        fused = settings.use_transformer_engine_op_fuser and model.uses_te
+        mlp = Module("mlp", "TEFusedMLP" if fused else "MLP", (), (first, _row(model, "linear_fc2", model.ffn_width)))
     return Module("", "TransformerLayer", (), (first_norm, _attention(model), *_NO_CROSS_ATTENTION, second_norm, mlp))
 
 
