@@ -10,10 +10,10 @@ from random_jobs import random_job, random_sparse_job
 from schedule_simulation import simulate
 
 from memtwin.twin.buckets import START_ALIGNMENT, ParameterList, round_up, shard
-from memtwin.twin.estimator import run_chunk
 from memtwin.twin.folding import FoldingTape
 from memtwin.twin.layout import chunks_of
 from memtwin.twin.model import Model
+from memtwin.twin.pipeline import run_chunk
 from memtwin.twin.schedule import Interleaved, Order, Passes
 from memtwin.twin.structure import Parameter
 from memtwin.twin.tape import Span, Tape

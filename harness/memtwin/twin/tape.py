@@ -106,6 +106,8 @@ class Tape:
         """One of those has a gradient function, and so keeps the inputs of its graph, with their gradients."""
         self.stranded: list[Storage] = []
         """Such inputs and gradients, left by recompute until the next forward pass."""
+        self.rehearsals: list[Span] = []
+        """For each, what it holds between its two passes, and its peak."""
         self._positions = [0]
         self._places: list[Path] = [()]
 
@@ -195,12 +197,14 @@ class Tape:
         self.move_to(path)
 
     def rehearse(self, function: Callable[[Tensor], Tensor], size: int) -> None:
-        """Run `function` forward and backward, for what it keeps for good. Its other allocations are forgotten."""
+        """Run `function` forward and backward, for what it keeps for good. Its other allocations leave the log."""
         lengths, outer, self.nodes = (len(self.log), len(self._positions)), self.nodes, []
-        output = function(self.new(size))
-        output.edge.grad = self.storage(output.size)
-        del output
+        output = function(Tensor(self.storage(0), size))
+        held = sum(self.log[lengths[0] :])
+        output.edge.grad = self.storage(0)
         self.backward()
+        del output
+        self.rehearsals.append(self.span(lengths[0])._replace(net=held))
         self.nodes = outer
         del self.log[lengths[0] :], self._positions[lengths[1] :], self._places[lengths[1] :]
 
