@@ -91,17 +91,19 @@ class Recorder:
 
     def _roles(self) -> Iterator[tuple[int, str]]:
         """Storage addresses with their roles. Later entries win: an fp32 weight is its own main copy."""
-        for part in getattr(self._optimizer, "chained_optimizers", [self._optimizer]):
+        for part in _leaves(self._optimizer):
             if part.optimizer is None:
                 continue
             tensors = [tensor for group in part.optimizer.param_groups for tensor in group["params"]]
             tensors += [value for state in part.optimizer.state.values() for value in state.values()]
-            yield from ((_address(tensor), "optimizer") for tensor in tensors if torch.is_tensor(tensor))
+            yield from _with_role("optimizer", tensors)
         for chunk in self._chunks:
             for parameter in chunk.parameters():
-                yield _address(parameter), "weights"
-                if getattr(parameter, "main_grad", None) is not None:
-                    yield _address(parameter.main_grad), "gradients"
+                yield from _with_role("weights", [getattr(parameter, "orig_param", parameter)])
+                yield from _with_role("gradients", [getattr(parameter, "main_grad", None)])
+            for buffers in _fsdp_groups(chunk):
+                yield from _with_role("weights", _data(buffers.model_weight_buffer, buffers.transpose_weight_buffer))
+                yield from _with_role("gradients", _data(buffers.main_grad_buffer))
 
 
 def unwrapped(chunk: Any) -> Any:
@@ -114,6 +116,26 @@ def _elements(parameters: Iterable[Any]) -> int:
     return sum(getattr(parameter, "orig_param", parameter).numel() for parameter in parameters)
 
 
-def _address(tensor: Any) -> int:
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    return tensor.untyped_storage().data_ptr()
+def _leaves(optimizer: Any) -> list[Any]:
+    parts = getattr(optimizer, "chained_optimizers", None)
+    return [optimizer] if parts is None else [leaf for part in parts for leaf in _leaves(part)]
+
+
+def _fsdp_groups(chunk: Any) -> Sequence[Any]:
+    wrapper = getattr(next(chunk.parameters(), None), "_megatron_fsdp_model", None)
+    return wrapper.param_and_grad_buffer.parameter_groups if wrapper else ()
+
+
+def _data(*buffers: Any) -> list[Any]:
+    return [buffer.data for buffer in buffers if buffer]
+
+
+def _with_role(role: str, tensors: Iterable[Any]) -> Iterator[tuple[int, str]]:
+    """The addresses of their storages. A sharded or quantized tensor keeps its bytes in attributes."""
+    for tensor in filter(torch.is_tensor, tensors):
+        if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+            yield tensor.untyped_storage().data_ptr(), role
+        elif hasattr(tensor, "_local_tensor"):
+            yield from _with_role(role, [tensor._local_tensor])
+        else:
+            yield from _with_role(role, vars(tensor).values())

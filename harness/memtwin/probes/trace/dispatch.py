@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from memtwin.errors import ProbeError
 from memtwin.job import Gpu
@@ -89,10 +90,25 @@ class Tracer(TorchDispatchMode):
         self.backward_depth = 0
         self.stream = 0
         self._layouts: dict[Any, Any] = {}
+        # DTensor works out the shape of a result on fake tensors, which take no memory.
+        ShardingPropagator._propagate_tensor_meta_non_cached = self._unseen(
+            ShardingPropagator._propagate_tensor_meta_non_cached
+        )
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    def _unseen(self, function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            was_inside, self.inside = self.inside, True
+            try:
+                with _disable_current_modes():
+                    return function(*args, **kwargs)
+            finally:
+                self.inside = was_inside
+
+        return call
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
