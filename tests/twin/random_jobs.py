@@ -22,8 +22,18 @@ def random_quantized_job(seed, megatron_version=None):
 
 
 def random_offloading_job(seed, megatron_version=None):
-    """A dense or sparse job that offloads activations, overlaps tensor-parallel exchanges or has a sliding window."""
+    """A dense or sparse job that offloads activations."""
     return _accepted(_draw_offloading, seed, megatron_version)
+
+
+def random_packed_job(seed, megatron_version=None):
+    """A dense or sparse job with packed sequences or a sliding window."""
+    return _accepted(_draw_packed, seed, megatron_version)
+
+
+def random_overlapped_job(seed, megatron_version=None):
+    """A job with tensor- or expert-parallel overlap, the op fuser or CUDA graphs, and at times FP8."""
+    return _accepted(_draw_overlapped, seed, megatron_version)
 
 
 def _accepted(draw, seed, megatron_version):
@@ -217,3 +227,23 @@ def _draw_offloading(rng):
         "--window-size 128,0",
     ]
     return " ".join([flags, *(_some(rng, 0.35, *features) or features[:1])]), world_size
+
+
+def _draw_packed(rng):
+    flags, world_size = _draw_bf16(rng)
+    packing, window = rng.choice(["--sft", "--dataloader-inter-document-masking"]), "--window-size 128,0"
+    return " ".join([flags, rng.choice([packing, packing, window, f"{packing} {window}"])]), world_size
+
+
+def _draw_overlapped(rng):
+    flags, world_size = _draw_bf16(rng)
+    graphs = "--cuda-graph-impl transformer_engine --cuda-graph-warmup-steps 0 --te-rng-tracker --cuda-graph-scope"
+    features = [
+        "--tp-comm-overlap",
+        "--use-transformer-engine-op-fuser",
+        "--overlap-moe-expert-parallel-comm",
+        "--overlap-moe-expert-parallel-comm --delay-wgrad-compute",
+        f"{graphs} attn",
+    ]
+    more = [rng.choice(features), *_some(rng, 0.3, "--fp8-format hybrid --fp8-recipe tensorwise")]
+    return " ".join([flags, *more]), world_size

@@ -58,6 +58,11 @@ def _is_unmodelled(flag: Flag, values: Mapping[str, Any], version: Version) -> b
         if flag.dest == "hierarchical_context_parallel_sizes":
             return "a2a+p2p" in values["cp_comm_type"]
         return is_set(values, flag.dest, version)
+    if flag.dest in ("sft", "dataloader_inter_document_masking"):
+        # Unfused attention pads every document to the longest, so its size depends on the data.
+        return values["attention_backend"] == "unfused" or not (values["bf16"] or values["fp16"])
+    if flag.dest in ("fine_grained_activation_offloading", "overlap_moe_expert_parallel_comm"):
+        return bool(values["recompute_granularity"] == "full")
     is_read = {
         "cp_comm_type": values["context_parallel_size"] > 1,
         "cross_entropy_fusion_impl": values["cross_entropy_loss_fusion"],

@@ -36,7 +36,7 @@ def check(args: Args, parallel: Parallel, version: Version) -> None:
         *_recompute(args, parallel),
         *optimizer_problems(args, parallel, version),
         *precision_problems(args, parallel),
-        *overlap_problems(args, parallel),
+        *overlap_problems(args, parallel, version),
         *_crashes(args, parallel, version),
     ]
     if problems:
@@ -143,6 +143,10 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "--attention-backend local needs --spec local. For Megatron's own layers use --transformer-impl local."
     if backend in ("flash", "fused") and args.params_dtype == "fp32" and not local:
         yield f"--attention-backend {backend} has no fp32 kernel. Add --bf16 or --fp16, or use the unfused backend."
+    if backend == "fused" and args.window_size and args.attention_dropout and not local:
+        yield "--attention-backend fused has no kernel for --window-size with dropout. Add --attention-dropout 0."
+    if args.packs_sequences and local:
+        yield "--sft and --dataloader-inter-document-masking need --transformer-impl transformer_engine."
     if parallel.context == 1:
         return
 
@@ -162,6 +166,8 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
         )
     if "allgather" in args.cp_comm_type and not args.experimental_attention_variant:
         yield "Transformer Engine does not know --cp-comm-type allgather. Write all_gather."
+    if args.window_size and not args.window_attn_skip_freq and "p2p" in args.cp_comm_type:
+        yield f"{context} with --window-size needs --cp-comm-type a2a or all_gather."
     if "a2a+p2p" in args.cp_comm_type and not args.hierarchical_context_parallel_sizes:
         yield "--cp-comm-type a2a+p2p needs --hierarchical-context-parallel-sizes."
     heads = max(_query_groups(args) // parallel.tensor, 1)

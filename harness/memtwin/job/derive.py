@@ -157,7 +157,8 @@ def _derive_model(args: Args) -> None:
         args.apply_rope_fusion = False
     if args.apply_query_key_layer_scaling:
         args.attention_softmax_in_fp32 = True
-    if args.dataloader_inter_document_masking:
+    args.packs_sequences = args.dataloader_inter_document_masking or args.sft
+    if args.packs_sequences:
         args.create_attention_mask_in_dataloader = False
 
 

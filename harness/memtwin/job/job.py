@@ -101,6 +101,9 @@ class Settings:
     create_attention_mask_in_dataloader: bool
     cp_comm_type: tuple[str, ...]
     deterministic_mode: bool
+    window_size: str | None
+    packs_sequences: bool
+    """A micro-batch is one row of documents end to end. Not one of Megatron's arguments."""
 
     multi_latent_attention: bool
     rope_type: str | None

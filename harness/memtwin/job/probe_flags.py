@@ -36,6 +36,9 @@ def flags_for_probe(job: Job, installed: str) -> list[str]:
     argv += ["--vocab-size", str(vocabulary(args, version))]
     argv += _changed_defaults(args, {flag.dest for flag in active}, version, target)
     argv += _checkpoint_format(args)
+    if args.sft:
+        # The same packing, without the conversations and their tokenizer.
+        argv.append("--dataloader-inter-document-masking")
     if uses_torch_norm(args) and not args.no_persist_layer_norm:
         argv.append("--no-persist-layer-norm")
     return argv

@@ -40,6 +40,8 @@ FLASH_NEEDS_EVEN_HEADS = Span(until=(0, 19))
 LOCAL_EXPERTS_NEED_LAYER_NORM = Span(until=(0, 19))
 # Megatron's logging of router losses divides by the number of MoE layers.
 EXPERTS_NEED_A_LAYER = Span(since=(0, 21))
+# Offload would make views of one QKV tensor contiguous, which fused attention's backward does not expect.
+OFFLOAD_REFUSES_VIEWS = Span(since=(0, 21))
 
 # (argument, its earlier default, the versions that had it). flags.txt has the newest defaults.
 EARLIER_DEFAULTS: tuple[tuple[str, object, Span], ...] = (

@@ -68,7 +68,7 @@ class Prober:
     def _ask(self, request: Request) -> Profile:
         # A worker's machine and environment are fixed as it imports TE.
         job = request.job
-        serves = (job.gpu, job.megatron_version, dict(job.env))
+        serves = (job.gpu, job.megatron_version, _variables(job))
         if self._worker is None or self._worker_serves != serves or not self._worker.alive:
             self.close()
             self._worker = Worker("memtwin.probes.worker", self.probe, self._environment(job))
@@ -77,7 +77,7 @@ class Prober:
 
     def _environment(self, job: Job) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)}
-        environment = inherited | dict(job.env)
+        environment = inherited | _variables(job)
         # Megatron insists on this for speed's sake; it moves no memory.
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         if self.probe == "trace":
@@ -85,6 +85,12 @@ class Prober:
         elif launch.size() == 1:
             environment["LOCAL_RANK"] = str(self.slot)
         return environment
+
+
+def _variables(job: Job) -> dict[str, str]:
+    """Megatron refuses fine-grained offload unless TE is told to mark its weights in the earlier way."""
+    needed = {"NVTE_CPU_OFFLOAD_V1": "1"} if job.settings.fine_grained_activation_offloading else {}
+    return needed | dict(job.env)
 
 
 def measure(

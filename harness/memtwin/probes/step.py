@@ -11,6 +11,7 @@ from megatron.core import parallel_state
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
 from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import argument_utils, global_vars, training
@@ -48,6 +49,8 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
             stage_shapes.announce(args, chunks, job.settings.mtp_stage)
 
     _instrument(recorder, prepare)
+    if args.dataloader_inter_document_masking:
+        _send_single_rows(args)
     try:
         training.pretrain(config, _datasets, ModelType.encoder_or_decoder, partial(_forward, args))
     except _Finished:
@@ -56,6 +59,9 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
         figures = recorder.out_of_memory()
     else:
         raise ProbeError(f"Megatron stopped after {recorder.steps_done} of {STEPS} optimizer steps.")
+    if job.settings.overlap_moe_expert_parallel_comm:
+        figures = replace(figures, modules=None)
+        warnings.append("Expert-parallel overlap runs the layers' parts itself, so there are no figures per module.")
     stage = parallel_state.get_pipeline_model_parallel_rank()
     return replace(figures, stage=stage, micro_batches=get_num_microbatches()), [*warnings, *meter.warnings()]
 
@@ -95,6 +101,18 @@ def _instrument(recorder: Recorder, prepare: Callable[[Sequence[Any]], None]) ->
     schedules.backward_step = in_phase("backward", schedules.backward_step)
 
 
+def _send_single_rows(args: Any) -> None:
+    """Tell the pipeline schedule the shape that a packed micro-batch has."""
+    choose, shape = training.get_forward_backward_func, {"micro_batch_size": 1}
+    shape["seq_length"] = args.micro_batch_size * args.seq_length
+
+    def choose_packed(**groups: Any) -> Any:
+        schedule = choose(**groups)
+        return lambda **options: schedule(**options | shape)
+
+    training.get_forward_backward_func = choose_packed
+
+
 def _datasets(sizes: Any, vp_stage: int | None = None) -> Any:
     return itertools.repeat({}), None, None
 
@@ -112,6 +130,7 @@ def _forward(args: Any, _batches: Any, model: Any, return_schedule_plan: bool = 
         batch.get("attention_mask"),
         labels=batch.get("labels"),
         loss_mask=batch.get("loss_mask"),
+        packed_seq_params=_documents(args) if args.dataloader_inter_document_masking else None,
     )
     return output, partial(_loss, batch.get("loss_mask"))
 
@@ -130,7 +149,15 @@ def _batch(args: Any, chunk: Any) -> dict[str, Any]:
     if batch and args.create_attention_mask_in_dataloader:
         square = (args.micro_batch_size, 1, args.seq_length, args.seq_length)
         batch["attention_mask"] = torch.ones(square, dtype=torch.bool, device="cuda").triu_(1)
-    return get_batch_on_this_cp_rank(batch, False, cp_group=parallel_state.get_context_parallel_group())
+    batch = get_batch_on_this_cp_rank(batch, False, cp_group=parallel_state.get_context_parallel_group())
+    return {name: rows.view(1, -1) for name, rows in batch.items()} if args.dataloader_inter_document_masking else batch
+
+
+def _documents(args: Any) -> Any:
+    """Each sequence is one document, the longest that there can be."""
+    length = args.seq_length
+    starts = torch.tensor([length * row for row in range(args.micro_batch_size + 1)], dtype=torch.int32, device="cuda")
+    return PackedSeqParams("thd", starts, starts, max_seqlen_q=length, max_seqlen_kv=length)
 
 
 def _loss(mask: Any, token_losses: Any) -> tuple[Any, Any, dict[str, Any]]:

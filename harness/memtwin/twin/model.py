@@ -1,7 +1,7 @@
 """The sizes of one rank's share of the model, derived once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from memtwin.job import Job, Parallel, Settings
@@ -26,6 +26,8 @@ class Model:
     length: int
     """Positions of each sequence that this context rank holds."""
     tokens: int
+    positions: int
+    """Rows of RoPE's tables. Packed sequences need those of the longest document, taken as a whole sequence."""
     full_hidden: int
     """Bytes of all those tokens' hidden states."""
     hidden: int
@@ -49,6 +51,8 @@ class Model:
     experts: Experts | None
     recipe: Recipe | None
     """How TE's linear layers quantize, if they do."""
+    pairs_passes: bool
+    """A forward pass runs layer by layer beside each backward pass."""
 
     @classmethod
     def of(cls, job: Job, context_rank: int) -> Self:
@@ -57,7 +61,7 @@ class Model:
         tokens = length * settings.micro_batch_size
         all_groups = (settings.group_query_attention and settings.num_query_groups) or settings.num_attention_heads
         ffn_width, gating = settings.ffn_hidden_size // parallel.tensor, 2 if settings.swiglu else 1
-        latent = settings.multi_latent_attention
+        latent, packed = settings.multi_latent_attention, settings.packs_sequences
         rotates = settings.position_embedding_type in ("rope", "yarn", "mrope") and not latent
         turned = int(settings.kv_channels * min(settings.rotary_percent, 1))
         return cls(
@@ -67,8 +71,9 @@ class Model:
             context_rank=context_rank,
             uses_te=settings.transformer_impl != "local",
             item=item,
-            batch=settings.micro_batch_size,
-            length=length,
+            batch=1 if packed else settings.micro_batch_size,
+            length=tokens if packed else length,
+            positions=settings.seq_length if packed else length,
             tokens=tokens,
             full_hidden=tokens * settings.hidden_size * item,
             hidden=tokens // (parallel.tensor if parallel.sequence else 1) * settings.hidden_size * item,
@@ -87,6 +92,7 @@ class Model:
             value_channels=settings.v_head_dim if latent else settings.kv_channels,
             experts=Experts.of(settings, parallel, item) if settings.num_experts else None,
             recipe=Recipe.of(settings, rules.fp8_in_any_layout),
+            pairs_passes=settings.overlap_moe_expert_parallel_comm and job.micro_batches > 1,
         )
 
     def wide(self, width: int) -> int:
@@ -116,6 +122,10 @@ class Model:
             return self.experts.loads
         multiple = FUSED_EXPERT_ALIGNMENT if self.settings.use_transformer_engine_op_fuser else self.recipe.alignment
         return [-(-load // multiple) * multiple for load in self.experts.loads]
+
+    @property
+    def in_op_fuser(self) -> Self:
+        return replace(self, recipe=self.recipe and self.recipe._replace(caches_weights=False))
 
     def recomputes(self, module: str) -> bool:
         settings = self.settings

@@ -17,43 +17,33 @@ class Offloaded:
     A tensor that something else holds too stays on the GPU, and then comes back as a second copy.
     """
 
-    def __init__(self, tape: Tape, nodes: Sequence[Node], least_bytes: int, shares_copies: bool) -> None:
+    def __init__(self, tape: Tape, model: Model, nodes: Sequence[Node], least: int, shares_copies: bool) -> None:
+        self._tape, self._item, self._least, self._shares_copies = tape, model.item, least, shares_copies
         self._sizes: list[tuple[Storage, int]] = []
         copies: dict[int, Storage] = {}
-
-        def stand_in(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [stand_in(item) for item in value]
-            storage = value.storage if isinstance(value, Tensor) else value
-            if not isinstance(storage, Storage):
-                return value
-            size = value.size if isinstance(value, Tensor) and not shares_copies else storage.bytes
-            if size < least_bytes:
-                return value
-            if id(storage) not in copies or not shares_copies:
-                copies[id(storage)] = tape.storage(0)
-                self._sizes.append((copies[id(storage)], size))
-            return Tensor(copies[id(storage)], value.size) if isinstance(value, Tensor) else copies[id(storage)]
-
         # All are replaced before any is released, so that no address comes twice.
-        for node, saved in [(node, stand_in(node.saved)) for node in nodes]:
+        for node, saved in [(node, self._stand_in(node.saved, copies)) for node in nodes]:
             node.saved[:] = saved
+
+    def _stand_in(self, value: Any, copies: dict[int, Storage]) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._stand_in(item, copies) for item in value]
+        storage = value.storage if isinstance(value, Tensor) else value
+        if not isinstance(storage, Storage):
+            return value
+        size = value.size if isinstance(value, Tensor) and not self._shares_copies else storage.bytes
+        if size < self._least * getattr(storage, "item", self._item):
+            return value
+        if id(storage) not in copies or not self._shares_copies:
+            copies[id(storage)] = self._tape.storage(0)
+            self._sizes.append((copies[id(storage)], size))
+        return Tensor(copies[id(storage)], value.size) if isinstance(value, Tensor) else copies[id(storage)]
 
     def reload(self) -> list[Storage]:
         sizes, self._sizes = self._sizes, []
         for storage, size in sizes:
             storage.resize(size)
         return [storage for storage, _ in sizes]
-
-
-def _before_backward(tape: Tape, action: Callable[[], object]) -> None:
-    """Run `action` when the backward pass comes to this point."""
-
-    def backward(*_: list[Any]) -> Sequence[Any]:
-        action()
-        return ()
-
-    tape.record((), (), (), backward)
 
 
 def layers_with_offload(
@@ -69,14 +59,14 @@ def layers_with_offload(
         if (early := number - on_gpu + 1) in away:
             held[early] = away[early].reload()
 
-    _before_backward(tape, held.clear)
+    tape.before_backward(held.clear)
     for number, layer in enumerate(layers):
         starts.append(len(tape.nodes))
         if (leaving := number - on_gpu) >= 0:
             nodes = tape.nodes[starts[leaving] : starts[leaving + 1]]
-            away[leaving] = Offloaded(tape, nodes, LAYER_OFFLOAD_MINIMUM * model.item, shares_copies=True)
+            away[leaving] = Offloaded(tape, model, nodes, LAYER_OFFLOAD_MINIMUM, shares_copies=True)
         hidden = layer(hidden)
-        _before_backward(tape, partial(turn_to, number))
+        tape.before_backward(partial(turn_to, number))
     return hidden
 
 
@@ -88,13 +78,13 @@ class Group:
 
     def __init__(self, tape: Tape, model: Model, name: str) -> None:
         settings = model.settings
-        self._tape, self._name, self._least_bytes = tape, name, settings.min_offloaded_tensor_size * model.item
+        self._tape, self._name, self._model = tape, name, model
         self._is_on = settings.fine_grained_activation_offloading and name in (settings.offload_modules or ())
         self._is_on &= tape.recording
         self._nodes: Sequence[Node] | None = None
         if self._is_on:
             waiting = tape.offloaded
-            _before_backward(tape, lambda: waiting and waiting.pop().reload())
+            tape.before_backward(lambda: waiting and waiting.pop().reload())
             self._start = len(tape.nodes)
 
     def end(self) -> None:
@@ -104,16 +94,16 @@ class Group:
 
     def commit(self, *emptied: Tensor) -> None:
         """`emptied` are released at once, whoever holds them."""
-        tape = self._tape
+        tape, least = self._tape, self._model.settings.min_offloaded_tensor_size
         if not self._is_on:
             return
         tape.offload_groups[self._name] += 1
         nodes, self._nodes = tape.nodes[self._start :] if self._nodes is None else self._nodes, None
         if tape.offload_groups[self._name] == tape.kept_groups.get(self._name):
             return
-        offloaded = Offloaded(tape, nodes, self._least_bytes, shares_copies=False)
+        offloaded = Offloaded(tape, self._model, nodes, least, shares_copies=False)
         tape.offloaded.append(offloaded)
-        _before_backward(tape, offloaded.reload)
+        tape.before_backward(offloaded.reload)
         for tensor in emptied:
-            if tensor.size >= self._least_bytes:
+            if tensor.size >= least * self._model.item:
                 tensor.storage.resize(0)

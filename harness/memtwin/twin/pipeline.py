@@ -74,7 +74,8 @@ class Pipeline:
         if key not in self._passes:
             settings = self.model.settings
             offloads = settings.cpu_offloading_num_layers or settings.fine_grained_activation_offloading
-            tape = Tape() if offloads else FoldingTape(self._summaries)
+            # Folding takes it that a layer holds its input, and nothing of another layer's.
+            tape = Tape() if offloads or settings.cuda_graph_impl != "none" else FoldingTape(self._summaries)
             passes = run_chunk(tape, self.model, chunk, defers)
             if ends_stage and tape.offload_groups:
                 passes = _keeping_last_groups(self.model, chunk, defers, passes, tape.offload_groups)
@@ -106,7 +107,7 @@ class Pipeline:
         stranded = sum(passes.stranded * number for passes, number in runs)
         cached = sum(passes.cached * number for passes, number in runs)
         # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
-        angles = model.parallel.virtual * rounded(4 * model.length * model.rotary_width)
+        angles = model.parallel.virtual * rounded(4 * model.positions * model.rotary_width)
         if settings.multi_latent_attention:
             predicting = (settings.mtp_num_layers or 0) * (stage == settings.mtp_stage)
             angles = rope_tables(model) * (sum(self.job.layers[stage]) + predicting)

@@ -16,6 +16,8 @@ class Recipe(NamedTuple):
     name: str
     one_copy: bool
     """Blackwell multiplies FP8 with a single scale in any layout, so one copy serves both ways."""
+    caches_weights: bool = True
+    """TE's layers keep their quantized weights between micro-batches. The op fuser's ops do not."""
 
     @classmethod
     def of(cls, settings: Settings, any_layout: bool) -> Self | None:

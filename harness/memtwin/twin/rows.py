@@ -57,6 +57,12 @@ def _chunk_rows(model: Model, chunk: Chunk, ends_stage: bool) -> list[tuple[str,
     if ends_stage and tape.offload_groups:
         tape = run(tape.offload_groups)
 
+    if model.settings.cuda_graph_impl != "none":
+        # A graphed layer's own `forward` is not called, so what it allocates falls to the block.
+        for path in (f"decoder.layers.{number}" for number in range(chunk.layers)):
+            tape.held["decoder"] += tape.held.pop(path, 0)
+            del tape.peaks[path]
+
     def walk(module: structure.Module, parent: str) -> Iterator[tuple[str, str, int, int, int]]:
         path = f"{parent}.{module.name}".lstrip(".")
         parameters = sum(parameter.elements for parameter in module.parameters)

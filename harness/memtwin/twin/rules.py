@@ -106,8 +106,9 @@ def _attention_backend(job: Job, major: int, deterministic: bool, pads_heads: bo
     if settings.multi_latent_attention and key_channels(settings) != settings.v_head_dim and not pads_heads:
         # flash-attn 2 needs keys and values of one width, and cuDNN on Ampere heads of up to 128.
         return "unfused" if repeatable_dropout or (major < 9 and key_channels(settings) > 128) else "fused"
-    # TE prefers cuDNN from Hopper on, but on Blackwell cuDNN has no repeatable backward with dropout.
-    return "flash" if major < 9 or repeatable_dropout else "fused"
+    # TE prefers cuDNN from Hopper on. With dropout that has no window, and on Blackwell no repeatable backward.
+    windowed_dropout = settings.window_size and settings.attention_dropout
+    return "flash" if major < 9 or repeatable_dropout or windowed_dropout else "fused"
 
 
 def key_channels(settings: Settings) -> int:

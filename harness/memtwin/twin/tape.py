@@ -29,7 +29,9 @@ class Span(NamedTuple):
 
 
 class Storage:
-    __slots__ = ("__weakref__", "bytes", "log")
+    __slots__ = ("__weakref__", "bytes", "item", "log")
+    item: int
+    """Set only where its elements are not of the model's dtype, and that matters."""
 
     def __init__(self, log: list[int], size: int) -> None:
         self.log = log
@@ -114,6 +116,11 @@ class Tape:
     def storage(self, size: int) -> Storage:
         return Storage(self.log, size)
 
+    def floats(self, count: int) -> Storage:
+        storage = self.storage(4 * count)
+        storage.item = 4
+        return storage
+
     def new(self, size: int) -> Tensor:
         return Tensor(self.storage(size), size)
 
@@ -143,6 +150,15 @@ class Tape:
         if self.recording:
             edges = [tensor.edge for tensor in outputs], [tensor.edge for tensor in inputs]
             self.nodes.append(Node(self.path, *edges, list(saves), backward))
+
+    def before_backward(self, action: Callable[[], object]) -> None:
+        """Run `action` when the backward pass comes to this point."""
+
+        def backward(*_: list[Any]) -> Sequence[Any]:
+            action()
+            return ()
+
+        self.record((), (), (), backward)
 
     def op(self, size: int, *inputs: Tensor, saves: Sequence[Any] = (), backward: Backward | None = None) -> Tensor:
         """An op with one fresh output."""
@@ -199,11 +215,17 @@ class Tape:
     def rehearse(self, function: Callable[[Tensor], Tensor], size: int) -> None:
         """Run `function` forward and backward, for what it keeps for good. Its other allocations leave the log."""
         lengths, outer, self.nodes = (len(self.log), len(self._positions)), self.nodes, []
+        workspaces, self.workspaces = self.workspaces, {}
         output = function(Tensor(self.storage(0), size))
         held = sum(self.log[lengths[0] :])
         output.edge.grad = self.storage(0)
         self.backward()
         del output
+        needed, self.workspaces = self.workspaces, workspaces
+        if "cublas" in needed:
+            needed["cublas, on the streams of warm-up and capture"] = 2 * needed.pop("cublas")
+        for name, workspace in needed.items():
+            self.keep(name, workspace)
         self.rehearsals.append(self.span(lengths[0])._replace(net=held))
         self.nodes = outer
         del self.log[lengths[0] :], self._positions[lengths[1] :], self._places[lengths[1] :]

@@ -29,11 +29,12 @@ def install(tracer: Tracer) -> None:
     @contextmanager
     def capture(graph: Graph, *_: Any, **__: Any) -> Iterator[None]:
         capturing.append(graph)
-        stream, tracer.ledger.stream = tracer.ledger.stream, PRIVATE_POOL
+        stream = tracer.stream
+        tracer.stream = tracer.ledger.stream = PRIVATE_POOL
         try:
             yield
         finally:
-            tracer.ledger.stream = stream
+            tracer.stream = tracer.ledger.stream = stream
             capturing.pop()
 
     torch.cuda.CUDAGraph, torch.cuda.graph, torch.cuda.graph_pool_handle = Graph, capture, always(PRIVATE_POOL)

@@ -26,7 +26,7 @@ def _round_up(number: int, multiple: int) -> int:
 def forward(tape: Tape, model: Model, call: Call) -> tuple[Storage, tuple[Storage, Storage]]:
     """The output, then each row's log-sum-exp and the random state."""
     output = tape.storage(_size(model, call.queries, call.heads, model.value_channels))
-    return output, (tape.storage(4 * model.batch * call.heads * call.queries), tape.storage(RANDOM_STATE_BYTES))
+    return output, (tape.floats(model.batch * call.heads * call.queries), tape.storage(RANDOM_STATE_BYTES))
 
 
 def backward(tape: Tape, model: Model, call: Call) -> list[Storage]:
@@ -35,9 +35,11 @@ def backward(tape: Tape, model: Model, call: Call) -> list[Storage]:
     grads = [tape.storage(_size(model, call.queries, call.heads, channels))]
     grads += [tape.storage(_size(model, call.keys, call.groups, each)) for each in (channels, model.value_channels)]
     if model.rules.attention_backend == "flash":
-        row_floats = 4 * model.batch * call.heads * _round_up(call.queries, 128)
+        batch = model.settings.micro_batch_size
+        rows = call.queries + 128 * batch if model.settings.packs_sequences else batch * _round_up(call.queries, 128)
+        row_floats = 4 * rows * call.heads
         # Q's gradient is summed in fp32: in one buffer, or repeatably in one per thread block of a head.
-        buffers = -(-model.rules.sm_count // (model.batch * call.heads)) if model.rules.deterministic_kernels else 1
+        buffers = -(-model.rules.sm_count // (batch * call.heads)) if model.rules.deterministic_kernels else 1
         sums = buffers * row_floats * (_round_up(channels, 32) if channels <= 192 else 256)
         # Grouped keys and values first get a gradient for every query head.
         per_head = _size(model, call.keys, call.heads, channels) if call.heads > call.groups else 0

@@ -6,8 +6,8 @@ from memtwin.twin.tape import Storage, Tape, Tensor, pass_on
 
 def norm_statistics(tape: Tape, model: Model, size: int, width: int) -> list[Storage]:
     """One float per row for RMSNorm, two for LayerNorm."""
-    floats = 4 * (size // model.item // width)
-    return [tape.storage(floats) for _ in range(1 if model.settings.normalization == "RMSNorm" else 2)]
+    rows = size // model.item // width
+    return [tape.floats(rows) for _ in range(1 if model.settings.normalization == "RMSNorm" else 2)]
 
 
 def norm(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:

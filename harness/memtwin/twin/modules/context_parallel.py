@@ -91,7 +91,9 @@ def _all_gather(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Ten
     pair = key.size, value.size
     # Each of the two pieces sees the keys up to its own end.
     pieces_seen = (model.context_rank + 1, 2 * ranks - model.context_rank)
-    calls = [kernel.Call(half, half * seen, model.heads, model.groups) for seen in pieces_seen]
+    window = int((model.settings.window_size or "-1").partition(",")[0])
+    keys = [half * seen if window < 0 else min(half * seen, half + window) for seen in pieces_seen]
+    calls = [kernel.Call(half, count, model.heads, model.groups) for count in keys]
     # flash-attn holds the batch first, so every cut along the sequence is a copy.
     copies = model.rules.attention_backend == "flash" and model.batch > 1
 
@@ -106,19 +108,19 @@ def _all_gather(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Ten
             parts["query"] = tape.storage(query_size // 2)
             for name in ("key", "value"):
                 parts.pop(name, None)
-            parts |= {name: tape.storage(key_size // 2 * seen) for name in ("key", "value")}
+            parts |= {name: tape.storage(key_size // model.length * seen) for name in ("key", "value")}
             for name in extra:
                 parts[name] = tape.storage(query_size // 2)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         query_grad, summed = tape.storage(query_size), [tape.storage(size * ranks) for size in pair]
         _gathered, parts, grads = in_order(), {}, []  # type: ignore[var-annotated]
-        for call, seen in zip(calls, pieces_seen, strict=True):
+        for call, seen in zip(calls, keys, strict=True):
             cut(parts, seen, "output", "grad")
             grads.append(kernel.backward(tape, model, call))
         if copies:
-            grads[0][1:] = [tape.storage(key_size // 2 * pieces_seen[0]) for _ in range(2)]
-            _sequence_first = [tape.storage(key_size // 2 * pieces_seen[1]) for _ in range(2)]
+            grads[0][1:] = [tape.storage(key_size // model.length * keys[0]) for _ in range(2)]
+            _sequence_first = [tape.storage(key_size // model.length * keys[1]) for _ in range(2)]
         for times in (ranks, 1):
             for index, size in enumerate(pair):
                 summed[index] = tape.storage(size * times)
@@ -129,7 +131,7 @@ def _all_gather(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Ten
     context = tape.new(model.context)
     _spare = tape.storage(model.context if model.rules.gathered_attention_has_spare_output else 0)
     results = []
-    for call, seen in zip(calls, pieces_seen, strict=True):
+    for call, seen in zip(calls, keys, strict=True):
         cut(parts, seen)
         results.append(kernel.forward(tape, model, call))
     saves = (query, saved_pair, context.storage, [statistics for _, statistics in results])

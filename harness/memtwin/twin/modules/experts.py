@@ -55,6 +55,7 @@ def _grouped_layers(
 ) -> Tensor:
     channels, activate = model.settings.hidden_size, partial(_weighted_activation, tape, model, experts)
     if model.settings.use_transformer_engine_op_fuser:
+        model = model.in_op_fuser
         x = linear.plain(tape, model, rows, channels, experts.width * model.gating, loads=loads)
         x = tape.op(x.size // model.gating, x, probs, saves=(x, probs))
         return linear.plain(tape, model, x, experts.width, channels, loads=loads)

@@ -19,9 +19,9 @@ def rope_tables(model: Model) -> int:
     """Bytes that each layer's own rotary embedding caches: the angles, and for YaRN their cosines and sines."""
     settings = model.settings
     unused = YARN_FIRST_POSITIONS // model.parallel.context * (settings.rope_type != "rope")
-    positions = model.length if settings.apply_rope_fusion else unused
+    positions = model.positions if settings.apply_rope_fusion else unused
     turned = settings.qk_pos_emb_head_dim
-    return rounded(4 * model.length * turned) + 2 * rounded(positions * turned * model.item)
+    return rounded(4 * model.positions * turned) + 2 * rounded(positions * turned * model.item)
 
 
 def latent_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, exchange: str) -> Tensor:
@@ -76,7 +76,7 @@ def _expand(tape: Tape, model: Model, query_latent: Tensor, latent: Tensor, posi
 
 def _rotate_and_join(tape: Tape, model: Model, query: Tensor, pair: Tensor, position: Tensor) -> Sequence[Tensor]:
     size, turned = query.size, position.size * model.heads
-    table = model.length * model.settings.qk_pos_emb_head_dim * model.item
+    table = model.positions * model.settings.qk_pos_emb_head_dim * model.item
     cosines_and_sines = [tape.storage(table) for _ in range(4)]
 
     def backward(*_: list[Any]) -> Sequence[Any]:

@@ -48,12 +48,19 @@ def layer(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, kind: K
 
     biased, (first_norm, second_norm) = model.settings.add_bias_linear, separate_norms(model, kind)
     second = recomputed_feed_forward if model.recomputes("mlp") and not kind.is_sparse else feed_forward
+    # Under expert-parallel overlap another micro-batch goes forward meanwhile: through attention before this one's
+    # feed-forward block runs backward, and through its own feed-forward block before this one's attention does.
+    held: list[int] = []
     for scope, name, block, has_bias in (
         ("attn", "input_layernorm" * first_norm, attend, biased),
         ("moe" if kind.is_sparse else "mlp", "pre_mlp_layernorm" * second_norm, second, biased and not kind.is_sparse),
     ):
         run = partial(_residual_block, tape, model, name, block, has_bias)
+        start = len(tape.log)
         hidden = replayed(tape, run, hidden) if is_graphed(model, scope) else run(hidden)
+        if model.pairs_passes:
+            held.append(sum(tape.log[start:]))
+            tape.before_backward(lambda: tape.log.append(held.pop(0)))
     return hidden
 
 

@@ -41,6 +41,9 @@ def _quantized(tape: Tape, model: Model, x: Tensor, shape: Shape, **options: boo
         return [weight_gradient(tape, model, shape.width, shape.channels) for _ in shape.loads]
 
     assert model.recipe
+    if model.recipe.name == "nvfp4":
+        # Its Hadamard matrix is a product that torch computes, in the forward thread.
+        tape.keep("cublas", model.rules.cublas_workspace)
     if model.overlaps_exchanges:
         _exchanged(tape, model, 0)
     return quantized_linear(tape, model, model.recipe, x, shape, weight_gradients, **options)
@@ -65,7 +68,9 @@ def te_norm_column(tape: Tape, model: Model, x: Tensor, channels: int, width: in
         all_tokens = _exchanged(tape, model, size)
         _normed_grad = _exchanged(tape, model, size), tape.storage(size)
         weight_grad = weight_gradient(tape, model, width, channels)
-        del saved[0], all_tokens
+        # TE empties the norm's output, whoever else holds it.
+        saved[0].resize(0)
+        del all_tokens
         return tape.storage(size), weight_grad
 
     return tape.op(model.wide(width), x, saves=(normed, x, statistics), backward=backward)

@@ -6,8 +6,9 @@ from memtwin.twin.tape import Tape, Tensor
 
 
 def mlp(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
-    if model.settings.use_transformer_engine_op_fuser:
+    if model.settings.use_transformer_engine_op_fuser and not model.experts:
         # TE runs its own ops on the layers' weights, without calling the layers.
+        model = model.in_op_fuser
         x = linear.column(tape, model, hidden, model.fc1_width, False)
         return linear.row(tape, model, tape.op(x.size // model.gating, x, saves=(x,)), model.ffn_width)
     x = tape.call("linear_fc1", linear.column, model, hidden, model.fc1_width, False)

@@ -33,8 +33,11 @@ def quantized_linear(
     """With `saves_original` it saves `x`, which something else keeps anyway, and quantizes it again in backward."""
     loads, channels, width, gathers, scatters = shape
     size, product = x.size, x.size // channels * width * gathers
-    if not model.settings.fp8_param_gather:
-        tape.cached += len(loads) * recipe.both(width, channels, is_weight=True)
+    weights = len(loads) * (not model.settings.fp8_param_gather)
+    tape.cached += weights * recipe.both(width, channels, is_weight=True) * recipe.caches_weights
+    # Without a cache, each pass quantizes the weights anew, and saves the copy that backward needs.
+    saved_weights = tape.storage(weights * recipe.copy(channels, width, is_weight=True) * (not recipe.caches_weights))
+    _used_now = tape.storage(saved_weights.bytes * (not recipe.one_copy))
 
     def by_rows(times: int = 1) -> Storage:
         return tape.storage(sum(recipe.copy(rows * times, channels) for rows in loads))
@@ -70,7 +73,7 @@ def quantized_linear(
     output = tape.storage(product)
     del gathered
     result = Tensor(output if scatters == 1 else tape.storage(product // scatters), product // scatters)
-    saves = x if saves_original else columns or rows, has_norm and x, statistics
+    saves = x if saves_original else columns or rows, has_norm and x, statistics, saved_weights
     tape.record((result,), (x,), saves, backward)
     return result
 

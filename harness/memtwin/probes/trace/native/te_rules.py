@@ -26,7 +26,8 @@ _IN_PLACE = (
     "compute_amax fused_amax_and_scale_update_after_reduction multi_tensor_compute_scale_and_scale_inv "
     "multi_tensor_compute_scale_inv_e8m0 fp8_block_scaling_compute_partial_amax fp8_block_scaling_partial_cast "
     "mxfp8_scaling_compute_partial_amax mxfp8_scaling_partial_cast swizzle_scales_for_gemm_ "
-    "fused_multi_row_padding fused_multi_row_unpadding"
+    "fused_multi_row_padding fused_multi_row_unpadding thd_second_half_lse_correction thd_out_correction "
+    "thd_grad_correction thd_copy_valid_tokens_from_per_split_to_rank_local"
 )
 _QUANTIZING = "quantize split_quantize bgrad_quantize fp8_transpose swap_first_dims"
 
@@ -135,6 +136,16 @@ def _activation_gradient(grad: Any, x: Any, quantizer: Any, *_: Any) -> Any:
 
 
 @rule()
+def scaled_swiglu(x: Any, scales: Any, quantizer: Any, *_: Any) -> Any:
+    return _gated_activation(x, quantizer)
+
+
+@rule()
+def scaled_dswiglu(grad: Any, x: Any, scales: Any, quantizer: Any, interleaving: int, for_scales: bool) -> Any:
+    return _activation(x, quantizer), torch.empty_like(scales) if for_scales else None
+
+
+@rule()
 def te_general_grouped_gemm(*arguments: Any) -> Any:
     """Its caller has allocated the outputs and the biases' gradients."""
     return arguments[7]
@@ -165,6 +176,7 @@ def fused_moe_aux_loss_bwd(grad_aux_loss: Any, num_rows: int, num_cols: int, **_
 _SOFTMAXES = [f"scaled_{mask}softmax" for mask in ("", "masked_", "upper_triang_masked_", "aligned_causal_masked_")]
 
 
+@rule("thd_cp_rank_order_to_sequence_order", "thd_sequence_order_to_cp_rank_order")
 @rule("fused_rope_forward", "fused_rope_backward", *(f"{name}_forward" for name in _SOFTMAXES))
 def _same_shape(x: Any, *_: Any) -> Any:
     return x.new_empty(x.shape)
@@ -205,18 +217,19 @@ def _attention_arguments(arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, lis
     """Q, K, V and the layouts' names. Their positions differ between versions of TE."""
     query, key, value = [item for item in arguments if torch.is_tensor(item) and item.is_floating_point()][:3]
     layouts = [item.name.removeprefix("NVTE_") for item in arguments if type(item).__name__ == "NVTE_QKV_Layout"]
-    if layouts[0].startswith("T"):
-        raise ProbeError("The trace has no shape rule for transformer_engine_torch.fused_attn_fwd on packed sequences.")
     return query, key, value, layouts
 
 
 @rule()
 def fused_attn_fwd(longest_query: int, *arguments: Any) -> Any:
     query, _, value, layouts = _attention_arguments(arguments)
-    batch = query.shape[1 if layouts[0].startswith("S") else 0]
+    if layouts[0].startswith("T"):
+        rows = query.shape[:2]
+    else:
+        rows = (query.shape[1 if layouts[0].startswith("S") else 0], query.shape[2], longest_query)
     out = query.new_empty((*query.shape[:-1], value.shape[-1]))
     random_state = query.new_empty(2, dtype=torch.int64)
-    return [out, query.new_empty((batch, query.shape[2], longest_query, 1), dtype=torch.float32), random_state]
+    return [out, query.new_empty((*rows, 1), dtype=torch.float32), random_state]
 
 
 @rule()
@@ -242,3 +255,13 @@ def fa_prepare_fwd(query: Any) -> Any:
 def fa_prepare_bwd(query: Any, key: Any, value: Any) -> Any:
     batch, length, heads, width = query.shape
     return query.new_empty((length, batch, heads, 3 * width))
+
+
+@rule()
+def thd_read_half_tensor(x: Any, *_: Any) -> Any:
+    return x.new_empty((*x.shape[:-3], x.shape[-3] // 2, *x.shape[-2:]))
+
+
+@rule()
+def thd_read_second_half_lse(log_sums: Any, starts: Any, is_packed: bool, length: int) -> Any:
+    return log_sums.new_empty((*log_sums.shape[:-1], length))
