@@ -36,6 +36,16 @@ def random_overlapped_job(seed, megatron_version=None):
     return _accepted(_draw_overlapped, seed, megatron_version)
 
 
+def random_sharded_job(seed, megatron_version=None):
+    """A job under Megatron-FSDP."""
+    return _accepted(_draw_sharded, seed, megatron_version)
+
+
+def random_optimized_job(seed, megatron_version=None):
+    """A job with Muon, SGD, an offloaded optimizer, FP8 moments or FP8 weights."""
+    return _accepted(_draw_optimized, seed, megatron_version)
+
+
 def _accepted(draw, seed, megatron_version):
     rng = random.Random(seed)
     while True:
@@ -247,3 +257,32 @@ def _draw_overlapped(rng):
     ]
     more = [rng.choice(features), *_some(rng, 0.3, "--fp8-format hybrid --fp8-recipe tensorwise")]
     return " ".join([flags, *more]), world_size
+
+
+def _draw_sharded(rng):
+    flags, world_size = _draw_bf16(rng)
+    strategy = rng.choice(["no_shard", "optim", "optim_grads", *["optim_grads_params"] * 4])
+    more = [
+        f"--use-megatron-fsdp --data-parallel-sharding-strategy {strategy}",
+        rng.choice(["--megatron-fsdp-main-grads-dtype fp32", "--grad-reduce-in-bf16"]),
+        *_some(rng, 0.5, "--suggested-communication-unit-size 30000000"),
+        *_some(rng, 0.2, "--fsdp-double-buffer", "--init-model-with-meta-device"),
+        *_some(rng, 0.2, "--num-distributed-optimizer-instances 2 --outer-dp-sharding-strategy optim"),
+        *_some(rng, 0.2, "--fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather"),
+    ]
+    return " ".join([flags, *more]), world_size
+
+
+def _draw_optimized(rng):
+    flags, world_size = _draw_bf16(rng)
+    precise = "--use-distributed-optimizer --use-precision-aware-optimizer"
+    recipe = rng.choice(["delayed", "tensorwise", "blockwise", "mxfp8 --reuse-grad-buf-for-mxfp8-param-ag"])
+    features = [
+        "--optimizer sgd",
+        "--optimizer muon",
+        "--optimizer muon --use-distributed-optimizer",
+        f"{precise} --optimizer-cpu-offload",
+        f"{precise} --exp-avg-dtype fp8 --exp-avg-sq-dtype fp8",
+        *[f"--use-distributed-optimizer --fp8-format hybrid --fp8-param-gather --fp8-recipe {recipe}"] * 2,
+    ]
+    return f"{flags} {rng.choice(features)}", world_size, "b200" if "mxfp8" in recipe else "h100"

@@ -127,7 +127,8 @@ def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> 
     for quantity, limit in limits.items():
         yield Check(real.rank, quantity, getattr(twin, quantity), getattr(real, quantity), limit)
     # The twin of another system has no module rows for a family whose activations it reports as unmodelled.
-    if twin.modules is not None or not tolerance.resident:
+    # And a probe has none where the schedule runs the layers' parts itself.
+    if real.modules is not None and (twin.modules is not None or not tolerance.resident):
         yield from _module_checks(real.rank, twin.modules or (), real.modules or (), tolerance)
 
 

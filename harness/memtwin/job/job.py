@@ -195,8 +195,7 @@ class Settings:
     log_num_zeros_in_grad: bool
 
     optimizer: str
-    sgd_momentum: float
-    muon_split_qkv: bool
+    use_layer_wise_distributed_optimizer: bool
     muon_nesterov: bool
     muon_tp_mode: str
     optimizer_cpu_offload: bool
@@ -214,7 +213,6 @@ class Settings:
     fp8: str | None
     fp8_recipe: str
     fp8_param_gather: bool
-    reuse_grad_buf_for_mxfp8_param_ag: bool
     keep_fp8_transpose_cache: bool
     fp4: str | None
     fp8_amax_history_len: int

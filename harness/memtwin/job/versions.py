@@ -42,6 +42,8 @@ LOCAL_EXPERTS_NEED_LAYER_NORM = Span(until=(0, 19))
 EXPERTS_NEED_A_LAYER = Span(since=(0, 21))
 # Offload would make views of one QKV tensor contiguous, which fused attention's backward does not expect.
 OFFLOAD_REFUSES_VIEWS = Span(since=(0, 21))
+# Earlier versions let FSDP's own dtypes win, and say nothing.
+FSDP_REFUSES_NARROW_GRADIENTS = Span(since=(0, 21))
 
 # (argument, its earlier default, the versions that had it). flags.txt has the newest defaults.
 EARLIER_DEFAULTS: tuple[tuple[str, object, Span], ...] = (
@@ -49,6 +51,7 @@ EARLIER_DEFAULTS: tuple[tuple[str, object, Span], ...] = (
     ("moe_token_dispatcher_type", "allgather", Span(until=(0, 20))),
     ("muon_tp_mode", "blockwise", Span(until=(0, 19))),
     ("dsa_kernel_backend", "none", Span(until=(0, 19))),
+    ("megatron_fsdp_main_grads_dtype", "fp32", Span(until=(0, 18))),
     ("data_parallel_sharding_strategy", "no_shard", Span(until=(0, 17))),
 )
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
+from memtwin.twin.model import Model
 from memtwin.twin.structure import Parameter
 
 START_ALIGNMENT = 64
@@ -12,6 +13,16 @@ START_ALIGNMENT = 64
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
+
+
+def bucket_size(model: Model, elements: int) -> int | None:
+    """The elements at which a bucket closes, in a stage that has so many."""
+    settings, parallel = model.settings, model.parallel
+    if not settings.overlap_grad_reduce or settings.overlap_param_gather_with_optimizer_step:
+        return None
+    if settings.ddp_num_buckets:
+        return elements // settings.ddp_num_buckets
+    return settings.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.data * parallel.context)
 
 
 Run = tuple[Sequence[Parameter], int]

@@ -48,6 +48,8 @@ def _gpt(
 ) -> Tensor:
     settings, root = model.settings, tape.path
     is_tied = chunk.has_embedding and chunk.is_last and not settings.untie_embeddings_and_output_weights
+    # With fusion under FSDP the output layer hands autograd no gradient at all.
+    is_tied &= not (settings.use_megatron_fsdp and settings.gradient_accumulation_fusion)
     uses = chunk.is_first + (settings.mtp_num_layers or 0) * (chunk.predicts is not None) + is_tied
     table = _weight_used_again(tape, model) if uses > 1 and not fuses_gradient(model) else []
     head = table * is_tied

@@ -6,6 +6,7 @@ from memtwin import __version__
 from memtwin.job import NEWEST_VERSION, Job
 from memtwin.profile import Place, Profile, RankProfile
 from memtwin.twin.capture import capture, first_replayed_step, without_graphs
+from memtwin.twin.fsdp import ShardedPlanner
 from memtwin.twin.layout import chunks_of
 from memtwin.twin.model import Model
 from memtwin.twin.pipeline import Pipeline
@@ -35,7 +36,8 @@ class _Twin:
         self.eager = Pipeline(without_graphs(job), context_rank)
         self.second = Pipeline(job, context_rank) if self.replays_from <= 2 else self.eager
         self.model = self.second.model
-        self.planner = Planner(self.model, data_rank * job.parallel.context + context_rank, expert_data_rank)
+        planner = ShardedPlanner if job.settings.use_megatron_fsdp else Planner
+        self.planner = planner(self.model, data_rank * job.parallel.context + context_rank, expert_data_rank)
         self.warm_up = _warm_up_bytes(self.model)
 
     def rank(self, rank: int) -> RankProfile:
@@ -44,13 +46,13 @@ class _Twin:
         state = self.planner.state(tuple(chunks))
         loads = self.second.loads(stage, chunks)
         if self.second is self.eager:
-            first = moments_of(state, *loads, 1)
+            first = moments_of(state, loads, 1)
         else:
             static, pool = capture(model, stage, self.job.micro_batches, chunks)
             loads = loads._replace(workspace=loads.workspace + static)
-            first = moments_of(state, *(loads if self.replays_from == 1 else self.eager.loads(stage, chunks)), 1)
-            first.append(moments_of(state, *loads._replace(activations=Peak(pool, "capture", ())), 1)[0])
-        second = moments_of(state, *loads, 2)
+            first = moments_of(state, loads if self.replays_from == 1 else self.eager.loads(stage, chunks), 1)
+            first.append(moments_of(state, loads._replace(activations=Peak(pool, "capture", ())), 1)[0])
+        second = moments_of(state, loads, 2)
         early = model.rules.te_workspace * (model.rules.te_workspace_comes_first and model.uses_te)
         building = state.build_peak - state.build_gradients, state.build_gradients, 0, 0, early
         first += [(sum(each), Place("build"), each) for each in (building, (0, 0, 0, 0, self.warm_up))]

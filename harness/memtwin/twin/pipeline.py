@@ -1,16 +1,18 @@
 """What a step adds to each stage's state: its activations under the schedule, and its workspaces."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from memtwin.job import Job
 from memtwin.twin.chunk import micro_batch
 from memtwin.twin.folding import FoldingTape, Summary
+from memtwin.twin.fsdp import Sharding
 from memtwin.twin.layout import Chunk
 from memtwin.twin.model import Model
 from memtwin.twin.modules.latent_attention import rope_tables
 from memtwin.twin.schedule import Interleaved, Order, Passes, Peak, one_forward_one_backward
-from memtwin.twin.tape import Tape, rounded
+from memtwin.twin.sharded_tape import ShardedTape
+from memtwin.twin.tape import Path, Tape, rounded
 
 
 def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
@@ -34,13 +36,8 @@ def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
     return Passes(forward, tape.span(start), in_flight, left_over, receives, sends, *remembered, stranded, cached)
 
 
-def _keeping_last_groups(
-    model: Model, chunk: Chunk, defers: bool, offloaded: Passes, counts: Mapping[str, int]
-) -> Passes:
+def _keeping_last_groups(chunk: Chunk, offloaded: Passes, keeping: Passes) -> Passes:
     """The micro-batch whose backward pass comes first keeps its last offload group of each name on the GPU."""
-    tape = Tape()
-    tape.kept_groups = counts
-    keeping = run_chunk(tape, model, chunk, defers)
     kept = keeping.in_flight - offloaded.in_flight
     forward = keeping.forward if chunk.is_last else offloaded.forward._replace(peak=offloaded.forward.peak + kept)
     return offloaded._replace(forward=forward, backward=keeping.backward._replace(peak=keeping.backward.peak + kept))
@@ -51,6 +48,9 @@ class Loads(NamedTuple):
     workspace: int
     lingering: int
     """Activations that outlast the step."""
+    gathered: int = 0
+    unreduced: int = 0
+    """The parts of the activations' peak that are FSDP's buckets, of weights and of gradients."""
 
 
 class Pipeline:
@@ -60,6 +60,7 @@ class Pipeline:
         self.job, self.model = job, Model.of(job, context_rank)
         self._order = Order(self.model, job.micro_batches)
         self._summaries: dict[Hashable, Summary] = {}
+        self._buckets: dict[tuple[str, Path], tuple[int, int]] = {}
         self._passes: dict[tuple[Chunk, bool, bool], tuple[Passes, dict[Hashable, int]]] = {}
 
     def loads(self, stage: int, chunks: Sequence[tuple[Chunk, int]]) -> Loads:
@@ -67,18 +68,29 @@ class Pipeline:
         activations, workspace, remembered = self._schedule(stage, chunks)
         # Each chunk keeps its last input, and that keeps its gradient.
         inputs = model.parallel.virtual - (stage == 0) + chunks[-1][0].depths_in - 1
-        return Loads(activations, workspace, 2 * rounded(model.hidden) * inputs + remembered)
+        buckets = self._buckets.get((activations.phase, activations.place), (0, 0))
+        buckets = buckets if sum(buckets) <= activations.bytes else (0, 0)
+        return Loads(activations, workspace, 2 * rounded(model.hidden) * inputs + remembered, *buckets)
+
+    def _tape(self, chunk: Chunk) -> Tape:
+        settings = self.model.settings
+        if settings.use_megatron_fsdp:
+            return ShardedTape(Sharding(self.model, chunk))
+        offloads = settings.cpu_offloading_num_layers or settings.fine_grained_activation_offloading
+        # Folding takes it that a layer holds its input, and nothing of another layer's.
+        return Tape() if offloads or settings.cuda_graph_impl != "none" else FoldingTape(self._summaries)
 
     def _run(self, chunk: Chunk, defers: bool, ends_stage: bool = False) -> tuple[Passes, dict[Hashable, int]]:
         key = chunk, defers, ends_stage
         if key not in self._passes:
-            settings = self.model.settings
-            offloads = settings.cpu_offloading_num_layers or settings.fine_grained_activation_offloading
-            # Folding takes it that a layer holds its input, and nothing of another layer's.
-            tape = Tape() if offloads or settings.cuda_graph_impl != "none" else FoldingTape(self._summaries)
+            tape = self._tape(chunk)
             passes = run_chunk(tape, self.model, chunk, defers)
+            if isinstance(tape, ShardedTape):
+                self._buckets |= tape.held
             if ends_stage and tape.offload_groups:
-                passes = _keeping_last_groups(self.model, chunk, defers, passes, tape.offload_groups)
+                keeping = self._tape(chunk)
+                keeping.kept_groups = tape.offload_groups
+                passes = _keeping_last_groups(chunk, passes, run_chunk(keeping, self.model, chunk, defers))
             self._passes[key] = passes, tape.workspaces
         return self._passes[key]
 
@@ -94,6 +106,9 @@ class Pipeline:
             passes, needed = self._run(chunk, chunk.is_last and defers and not defers_some, ends_stage)
             runs.append((passes, number))
             workspaces |= {name: max(size, workspaces.get(name, 0)) for name, size in needed.items()}
+        if settings.optimizer == "muon":
+            # Its products are torch's, in the thread of the forward pass.
+            workspaces.setdefault("cublas", model.rules.cublas_workspace)
         if model.parallel.virtual > 1:
             peak = Interleaved(model, stage, self._order, runs, defers).peak()
         else:

@@ -56,6 +56,14 @@ class Rules:
     """An attention graph gets a mask among its inputs even where the data has none."""
     router_gives_indices: bool
     """TE's fused router hands DeepEP each token's experts, and no mask."""
+    fsdp_has_layer_buckets: bool
+    """Each layer has buckets of its own at every level of sharding, and not only where its weights are sharded."""
+    fsdp_splits_by_row: bool
+    """Matrices whose rows differ in length get separate buckets, where one used to be padded to suit them all."""
+    fsdp_caps_communication: bool
+    """FSDP holds at most a billion elements in flight, where it used to hold at least that many."""
+    muon_has_buffers: bool
+    """Distributed Muon gathers its matrices in a padded buffer, and leaves the rest to the distributed optimizer."""
 
 
 def rules_for(job: Job) -> Rules:
@@ -86,6 +94,10 @@ def rules_for(job: Job) -> Rules:
         overlapped_expert_adds_offset=version >= (0, 20),
         graphs_need_mask=version < (0, 20),
         router_gives_indices=version >= (0, 20),
+        fsdp_has_layer_buckets=version >= (0, 21),
+        fsdp_splits_by_row=version >= (0, 21),
+        fsdp_caps_communication=version >= (0, 21),
+        muon_has_buffers=version >= (0, 20),
     )
 
 

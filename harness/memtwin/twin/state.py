@@ -1,14 +1,14 @@
-"""A rank's weights, gradient buffers and Adam state, and what building and stepping them takes."""
+"""A rank's weights, gradient buffers and optimizer state, and what building and stepping them takes."""
 
-from collections import Counter
 from math import lcm
 from typing import NamedTuple
 
-from memtwin.twin import structure
-from memtwin.twin.buckets import ParameterList, Run, shard
+from memtwin.twin import layerwise, optimizers, structure
+from memtwin.twin.buckets import ParameterList, Run, bucket_size, shard
 from memtwin.twin.layout import Chunk
-from memtwin.twin.model import ITEM_BYTES, Model
+from memtwin.twin.model import Model
 from memtwin.twin.modules.layer import Kind
+from memtwin.twin.optimizers import Needs, Pieces, size_of
 from memtwin.twin.structure import Parameter
 from memtwin.twin.tape import rounded
 
@@ -19,16 +19,13 @@ class State(NamedTuple):
     parameters: int
     weights: int
     gradients: int
-    optimizer: int
-    """Once the first step is over."""
-    optimizer_before_first_step: int
-    main_gradients: int
-    """fp32 copies of 16-bit gradients. They last from the optimizer's step to the start of the next."""
-    step_scratch: int
+    optimizer: Needs
     zero_count_scratch: int
     build_peak: int
     build_gradients: int
     """The part of `build_peak` that is gradient buffers; the rest is weights."""
+    prefetched: int = 0
+    """Weights that the optimizer's step gathers for the next forward pass."""
 
 
 class _Buffers(NamedTuple):
@@ -39,12 +36,25 @@ class _Buffers(NamedTuple):
     gradients: int
     build_excess: int
     """How far building them rises above where it ends."""
-    pieces: Counter[Parameter]
+    pieces: Pieces
     """What this rank's optimizer holds state for."""
 
 
-def _bytes(pieces: Counter[Parameter], item: int) -> int:
-    return sum(rounded(piece.elements * item) * count for piece, count in pieces.items())
+def loose_bytes(model: Model, parameters: Pieces) -> int:
+    """Parameters in storages of their own."""
+    if not (model.recipe and model.settings.fp8_param_gather):
+        return size_of(parameters, model.item)
+    return sum(
+        count
+        * (model.recipe.both(each.rows, each.columns, True) if each.is_fp8 else rounded(each.elements * model.item))
+        for each, count in parameters.items()
+    )
+
+
+def beside_buffer(model: Model, parameters: Pieces) -> int:
+    """What FP8 weights keep when their rows move to a buffer: their scales, and their second copy."""
+    quantized = Pieces({each: count for each, count in parameters.items() if each.is_fp8})
+    return loose_bytes(model, quantized) - size_of(quantized, 1)
 
 
 class Planner:
@@ -57,6 +67,8 @@ class Planner:
         self._groups = [(parallel.data * parallel.context // instances, replica)]
         if settings.num_experts:
             self._groups.append((parallel.expert_data // instances, expert_replica))
+        self._deals_matrices = settings.use_layer_wise_distributed_optimizer and model.rules.muon_has_buffers
+        self._is_sharded = settings.use_distributed_optimizer or self._deals_matrices
         self._gradient_item = 4 if settings.accumulate_allreduce_grads_in_fp32 else model.item
         self._layers: dict[Kind, tuple[Parameter, ...]] = {}
         self._states: dict[Chunks, State] = {}
@@ -68,12 +80,13 @@ class Planner:
         return self._states[chunks]
 
     def _state(self, chunks: Chunks) -> State:
+        model, is_first = self.model, chunks[0][0].is_first
         buffers = [(self._buffers(chunk, None), number) for chunk, number in chunks]
         elements = sum(each.elements * number for each, number in buffers)
-        if chunks[0][0].is_first and (size := self._bucket_size(elements)):
+        if is_first and (size := bucket_size(model, elements)):
             # Only the first chunk of the first stage has more than one bucket: no other waits on its reduction.
             buffers[0] = self._buffers(chunks[0][0], size), 1
-        pieces = Counter[Parameter]()
+        pieces = Pieces()
         level = sum(each.loose_weights * number for each, number in buffers)
         gradients, build = 0, (0, 0)
         for each, number in buffers:
@@ -82,16 +95,23 @@ class Planner:
             level += number * (each.gradients + each.weights - each.loose_weights)
             gradients += number * each.gradients
             build = max(build, (level + each.build_excess, gradients))
-        weights = level - gradients
-        return State(elements, weights, gradients, *self._adam(pieces), self._zero_count(pieces, chunks), *build)
+        gathering = 0
+        if model.settings.use_layer_wise_distributed_optimizer and not self._is_sharded:
+            pieces, gathering = self._by_turns(pieces)
+        needs = optimizers.needs(model, pieces, self._gradient_item)
+        needs = needs._replace(scratch=max(needs.scratch, gathering))
+        return State(
+            elements, level - gradients, gradients, needs, optimizers.zero_count(model, pieces, is_first), *build
+        )
 
-    def _bucket_size(self, elements: int) -> int | None:
-        settings, parallel = self.model.settings, self.model.parallel
-        if not settings.overlap_grad_reduce or settings.overlap_param_gather_with_optimizer_step:
-            return None
-        if settings.ddp_num_buckets:
-            return elements // settings.ddp_num_buckets
-        return settings.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.data * parallel.context)
+    def _by_turns(self, parameters: Pieces) -> tuple[Pieces, int]:
+        """This rank's parameters, and the flat copy through which each group's new weights are gathered."""
+        own, gathering = Pieces(), 0
+        for is_expert, (ranks, replica) in enumerate(self._groups):
+            group = Pieces({each: count for each, count in parameters.items() if each.is_expert == is_expert})
+            own += layerwise.by_turns(group, ranks, replica)
+            gathering = max(gathering, size_of(group, self.model.item) * (ranks > 1))
+        return own, gathering
 
     def _parameters(self, chunk: Chunk) -> list[Run]:
         """In the order of the backward pass, in which buffers are filled."""
@@ -105,57 +125,47 @@ class Planner:
         )
         return [(head, 1), *((self._layers[kind], count) for kind, count in chunk.runs[::-1]), (tail, 1)]
 
-    def _buffers(self, chunk: Chunk, bucket_size: int | None) -> _Buffers:
-        if (chunk, bucket_size) in self._known:
-            return self._known[chunk, bucket_size]
-        model, settings, runs = self.model, self.model.settings, self._parameters(chunk)
+    def _buffers(self, chunk: Chunk, size: int | None) -> _Buffers:
+        """Experts have buffers of their own. So have FP8 weights, and the matrices that Muon deals out."""
+        if (chunk, size) in self._known:
+            return self._known[chunk, size]
+        runs, deals = self._parameters(chunk), self._deals_matrices
+        kinds = {(each.is_expert, each.is_fp8, deals and each.rows > 0) for part, _ in runs for each in part}
         elements = loose = weights = gradients = excess = 0
-        held = Counter[Parameter]()
-        for is_expert, (shards, replica) in enumerate(self._groups):
-            parameters = ParameterList(([each for each in part if each.is_expert == is_expert], n) for part, n in runs)
-            pieces = parameters.tally(0, parameters.count)
-            padded = own_elements = sum(piece.elements * count for piece, count in pieces.items())
-            own_weights = own_loose = _bytes(pieces, model.item)
-            if settings.use_distributed_optimizer:
-                alignment = lcm(shards, 2**16 if settings.ddp_pad_buckets_for_high_nccl_busbw else 128)
-                padded, pieces = shard(parameters, bucket_size, alignment, shards, replica % shards)
-                own_weights = rounded(padded * model.item)
-            own_gradients = rounded(padded * self._gradient_item)
-            # Each group's buffers are allocated whole before its parameters move in.
-            moving = own_loose * settings.use_distributed_optimizer
-            excess = max(excess - (own_gradients + own_weights - own_loose), moving)
-            elements, loose = elements + own_elements, loose + own_loose
-            weights, gradients = weights + own_weights, gradients + own_gradients
-            held.update(pieces)
-        buffers = self._known[chunk, bucket_size] = _Buffers(elements, loose, weights, gradients, excess, held)
+        held = Pieces()
+        for kind in sorted(kinds):
+            parameters = ParameterList(
+                ([each for each in part if (each.is_expert, each.is_fp8, deals and each.rows > 0) == kind], times)
+                for part, times in runs
+            )
+            own = self._buffer(parameters, size, *kind)
+            excess = max(excess - (own.gradients + own.weights - own.loose_weights), own.build_excess)
+            elements, loose = elements + own.elements, loose + own.loose_weights
+            weights, gradients = weights + own.weights, gradients + own.gradients
+            held.update(own.pieces)
+        buffers = self._known[chunk, size] = _Buffers(elements, loose, weights, gradients, excess, held)
         return buffers
 
-    def _adam(self, pieces: Counter[Parameter]) -> tuple[int, int, int, int]:
-        """The state after and before the first step, the gradients' fp32 copies, and the step's scratch."""
-        settings, floats = self.model.settings, _bytes(pieces, 4)
-        if not settings.use_precision_aware_optimizer:
-            main = floats if self.model.item < 4 else 0
-            return main + 2 * floats, main, floats if self._gradient_item < 4 else 0, 0
-        moments = [settings.exp_avg_dtype, settings.exp_avg_sq_dtype]
-        # An fp32 main copy of a bf16 weight needs only the 16 bits that the weight lacks.
-        only_remainders = settings.params_dtype == "bf16" and settings.main_params_dtype == "fp32"
-        state = _bytes(pieces, 2 if only_remainders else ITEM_BYTES[settings.main_params_dtype])
-        state += sum(_bytes(pieces, ITEM_BYTES[dtype]) for dtype in moments)
-        narrow = [dtype for dtype in (*moments, settings.main_params_dtype) if dtype != "fp32"]
-        scales = len(narrow) * rounded(4) * pieces.total()
-        # The step widens a whole group's narrow state to fp32, but has a kernel for two bf16 moments.
-        widened = narrow[2:] if moments == ["bf16", "bf16"] else narrow
-        scratch = 0
-        for is_expert in (False, True):
-            group = Counter({each: n for each, n in pieces.items() if each.is_matrix and each.is_expert == is_expert})
-            cast = rounded(2 * max((piece.elements for piece in group), default=0)) * ("bf16" in widened)
-            scratch = max(scratch, len(widened) * _bytes(group, 4) + cast)
-        return state + scales, 0, 0, scratch
-
-    def _zero_count(self, pieces: Counter[Parameter], chunks: Chunks) -> int:
-        """Counting a gradient's zeros takes a bool and an int64 per element. A tied copy is not counted."""
-        if not self.model.settings.log_num_zeros_in_grad:
-            return 0
-        counted = [piece for piece in pieces if chunks[0][0].is_first or not piece.is_tied_across_stages]
-        largest = max((piece.elements for piece in counted), default=0)
-        return rounded(largest) + rounded(8 * largest)
+    def _buffer(
+        self, parameters: ParameterList, size: int | None, is_expert: bool, is_fp8: bool, whole: bool
+    ) -> _Buffers:
+        model, (ranks, replica) = self.model, self._groups[is_expert]
+        pieces = parameters.tally(0, parameters.count)
+        elements, loose = sum(piece.elements * count for piece, count in pieces.items()), loose_bytes(model, pieces)
+        if not self._is_sharded:
+            return _Buffers(elements, loose, loose, rounded(elements * self._gradient_item), 0, pieces)
+        alignment = lcm(ranks, 2**16 if model.settings.ddp_pad_buckets_for_high_nccl_busbw else 128)
+        if whole:
+            matrices = [each for part, times in parameters.runs for each in list(part) * times]
+            padded, own = layerwise.padded(matrices, size, alignment, ranks, replica % ranks)
+        else:
+            padded, own = shard(parameters, size, alignment, ranks, replica % ranks)
+        weights, staying = rounded(padded * model.item), 0
+        if is_fp8 and model.settings.fp8_recipe == "mxfp8":
+            # Its weights stay where they are, and are gathered in 16 bits through the gradients' buffer.
+            weights = staying = loose
+        elif is_fp8:
+            staying = beside_buffer(model, pieces)
+            weights = rounded(padded) + staying
+        # A buffer is allocated whole before its parameters move in.
+        return _Buffers(elements, loose, weights, rounded(padded * self._gradient_item), loose - staying, own)

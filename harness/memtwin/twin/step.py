@@ -1,28 +1,30 @@
 """The moments of a training step that can hold a rank's peak."""
 
 from memtwin.profile import Place
+from memtwin.twin.pipeline import Loads
 from memtwin.twin.rows import dotted
-from memtwin.twin.schedule import Peak
 from memtwin.twin.state import State
 
 
-def moments_of(
-    state: State, activations: Peak, workspace: int, lingering: int, step: int
-) -> list[tuple[int, Place, tuple[int, ...]]]:
+def moments_of(state: State, loads: Loads, step: int) -> list[tuple[int, Place, tuple[int, ...]]]:
     """The moments of a step that can hold its peak, each with its bytes, its place and its parts."""
-    before = state.optimizer if step > 1 else state.optimizer_before_first_step
-    gradients = state.gradients + state.main_gradients
-    optimizer = max(before + state.zero_count_scratch, state.optimizer + state.step_scratch)
+    needs, (peak, workspace, lingering, gathered, unreduced) = state.optimizer, loads
+    before, after = needs.main + needs.moments * (step > 1), needs.main + needs.moments
+    gradients, activations = state.gradients + needs.main_gradients, peak.bytes - gathered - unreduced
+    stepping = max(before + state.zero_count_scratch, after + needs.scratch)
     moments = [
         (
-            Place(activations.phase, dotted(activations.place) or None),
-            (state.weights, state.gradients, before, activations.bytes, workspace),
+            Place(peak.phase, dotted(peak.place) or None),
+            (state.weights + gathered, state.gradients + unreduced, before, activations, workspace),
         ),
-        (Place("optimizer"), (state.weights, gradients, optimizer, lingering, workspace)),
+        (Place("optimizer"), (state.weights, gradients, stepping, lingering, workspace)),
     ]
+    if state.prefetched:
+        moments.append((Place("optimizer"), (state.weights + state.prefetched, gradients, after, lingering, workspace)))
     return [(sum(parts), place, parts) for place, parts in moments]
 
 
 def resident_bytes(state: State) -> int:
     """What is left of the state after a step."""
-    return state.weights + state.gradients + state.main_gradients + state.optimizer
+    needs = state.optimizer
+    return state.weights + state.prefetched + state.gradients + needs.main_gradients + needs.main + needs.moments

@@ -1,6 +1,7 @@
 """The module tree of a chunk, with its parameters, in the order in which the real constructors register them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from memtwin.twin.layout import Chunk
@@ -19,10 +20,9 @@ class Parameter(NamedTuple):
     """It is replicated over the experts' data-parallel group, and so has buffers and an optimizer of its own."""
     rows: int = 0
     columns: int = 0
-    """The shape of a linear layer's whole weight on this rank, outputs by inputs. 0 for tables and vectors."""
-    is_te_weight: bool = False
-    """The weight of one of TE's linear layers, which FP8 quantizes."""
-    is_qkv: bool = False
+    """The shape of a whole matrix on this rank, outputs by inputs. 0 for vectors and the vocabulary's tables."""
+    is_fp8: bool = False
+    """It is kept in FP8 only."""
 
 
 class Module(NamedTuple):
@@ -48,23 +48,24 @@ def _norm(model: Model, name: str, width: int, from_te: bool) -> Module:
     return Module(name, kind if from_te or kind == "RMSNorm" else "FusedLayerNorm", _norm_parameters(model, width))
 
 
-def _linear_parameters(
-    rows: int, columns: int, bias: bool, from_te: bool, is_qkv: bool = False
-) -> tuple[Parameter, ...]:
-    weight = Parameter(rows * columns, True, False, False, rows, columns, from_te, is_qkv)
+def _linear_parameters(model: Model, rows: int, columns: int, bias: bool, from_te: bool) -> tuple[Parameter, ...]:
+    is_fp8 = from_te and model.settings.fp8_param_gather and model.recipe is not None
+    weight = Parameter(rows * columns, True, False, False, rows, columns, is_fp8)
     return (weight, Parameter(rows, False)) if bias else (weight,)
 
 
 def _column(model: Model, name: str, width: int, bias: bool) -> Module:
     hidden = model.settings.hidden_size
-    parameters = _linear_parameters(width, hidden, bias, model.uses_te, name == "linear_qkv")
+    parameters = _linear_parameters(model, width, hidden, bias, model.uses_te)
     if model.uses_te:
         return Module(name, "TELayerNormColumnParallelLinear", _norm_parameters(model, hidden) + parameters)
     return Module(name, "ColumnParallelLinear", parameters)
 
 
 def _row(model: Model, name: str, width: int) -> Module:
-    parameters = _linear_parameters(model.settings.hidden_size, width, model.settings.add_bias_linear, model.uses_te)
+    parameters = _linear_parameters(
+        model, model.settings.hidden_size, width, model.settings.add_bias_linear, model.uses_te
+    )
     return Module(name, "TERowParallelLinear" if model.uses_te else "RowParallelLinear", parameters)
 
 
@@ -86,7 +87,7 @@ _NO_CROSS_ATTENTION = (
 
 def _bare_column(model: Model, name: str, channels: int, width: int) -> Module:
     kind = "TEColumnParallelLinear" if model.uses_te else "ColumnParallelLinear"
-    return Module(name, kind, _linear_parameters(width, channels, False, model.uses_te))
+    return Module(name, kind, _linear_parameters(model, width, channels, False, model.uses_te))
 
 
 def _attention(model: Model) -> Module:
@@ -112,7 +113,9 @@ def _latent_projections(model: Model) -> Iterator[Module]:
         return with_norm if settings.qk_layernorm else bare
 
     def down_and_up(name: str, rank: int, extra: int, width: int) -> Iterator[Module]:
-        yield Module(f"linear_{name}_down_proj", "TELinear", _linear_parameters(rank + extra, hidden, False, True))
+        yield Module(
+            f"linear_{name}_down_proj", "TELinear", _linear_parameters(model, rank + extra, hidden, False, True)
+        )
         yield up(f"linear_{name}_up_proj", rank, width)
 
     yield Module("rotary_pos_emb", "RotaryEmbedding" if settings.rope_type == "rope" else "YarnRotaryEmbedding")
@@ -129,11 +132,13 @@ def _latent_projections(model: Model) -> Iterator[Module]:
 
 def _moe(model: Model, experts: Experts) -> Module:
     settings, hidden = model.settings, model.settings.hidden_size
-    router = Module("router", "TopKRouter", _linear_parameters(experts.total, hidden, settings.add_bias_linear, False))
+    router = Module(
+        "router", "TopKRouter", _linear_parameters(model, experts.total, hidden, settings.add_bias_linear, False)
+    )
     children = [router, _routed_experts(model, experts)]
     if width := shared_width(model):
         layers = _bare_column(model, "linear_fc1", hidden, width * model.gating), _row(model, "linear_fc2", width)
-        gate = _linear_parameters(1, hidden, False, False) * settings.moe_shared_expert_gate
+        gate = _linear_parameters(model, 1, hidden, False, False) * settings.moe_shared_expert_gate
         children.append(Module("shared_experts", "SharedExpertMLP", gate, layers))
     return Module("mlp", "MoELayer", (), tuple(children))
 
@@ -144,7 +149,7 @@ def _routed_experts(model: Model, experts: Experts) -> Module:
     prefix, suffix, copies = ("TE", "Grouped", experts.local) if is_grouped(model) else ("TE" * model.uses_te, "", 1)
 
     def linear(name: str, split: str, rows: int, columns: int) -> Module:
-        each = _linear_parameters(rows, columns, model.settings.add_bias_linear, bool(prefix))
+        each = _linear_parameters(model, rows, columns, model.settings.add_bias_linear, bool(prefix))
         parameters = tuple(parameter._replace(is_expert=apart) for parameter in each) * copies
         return Module(name, f"{prefix}{split}Parallel{suffix}Linear", parameters)
 
@@ -160,6 +165,8 @@ def _routed_experts(model: Model, experts: Experts) -> Module:
 
 
 def layer(model: Model, kind: Kind) -> Module:
+    if kind.stays_bf16:
+        model = replace(model, recipe=None)
     settings = model.settings
     first_norm, second_norm = (
         _norm(model, name, settings.hidden_size, model.uses_te) if is_separate else Module(name, "IdentityOp")
@@ -169,7 +176,7 @@ def layer(model: Model, kind: Kind) -> Module:
         mlp = _moe(model, model.experts)
     else:
         first = _column(model, "linear_fc1", model.fc1_width, settings.add_bias_linear)
-        fused = settings.use_transformer_engine_op_fuser and model.uses_te
+        fused = settings.use_transformer_engine_op_fuser and not settings.num_experts
         mlp = Module("mlp", "TEFusedMLP" if fused else "MLP", (), (first, _row(model, "linear_fc2", model.ffn_width)))
     return Module("", "TransformerLayer", (), (first_norm, _attention(model), *_NO_CROSS_ATTENTION, second_norm, mlp))
 
@@ -194,8 +201,8 @@ def before_layers(model: Model, chunk: Chunk) -> tuple[Module, ...]:
         has_copies = bool(settings.mtp_num_layers) or not settings.untie_embeddings_and_output_weights
         children = [Module("word_embeddings", "VocabParallelEmbedding", _table(model, has_copies))]
         if model.learned_positions:
-            table = Parameter(settings.max_position_embeddings * settings.hidden_size, True)
-            children.append(Module("position_embeddings", "Embedding", (table,)))
+            table = _linear_parameters(model, settings.max_position_embeddings, settings.hidden_size, False, False)
+            children.append(Module("position_embeddings", "Embedding", table))
         children.append(Module("embedding_dropout", "Dropout"))
         modules.append(Module("embedding", "LanguageModelEmbedding", (), tuple(children)))
     if model.rotary_width:

@@ -27,6 +27,7 @@ _WITHOUT_EFFECT = {
     # Finds no overflow, so the flag that it would set stays 0.
     aten._amp_foreach_non_finite_check_and_unscale_,
 }
+_COPIES = {aten.clone.default, aten._to_copy.default}
 _COUNT_TOKENS = {aten.copy_, aten.clone, aten.ne, aten.sum}
 _IN_PLACE_IN_BACKWARD = {
     aten.add.Tensor,
@@ -127,6 +128,8 @@ class Tracer(TorchDispatchMode):
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = [tensor for tensor in tensors_in((args, tuple(kwargs.values()))) if is_meta(tensor)]
         device = kwargs.get("device")
+        if op in _COPIES and hasattr(args[0].untyped_storage(), "is_unwritten") and device != META:
+            return values.unwritten(args[0], kwargs.get("dtype"))
         if not inputs and device != META:
             return op(*args, **kwargs)
         packet = op.overloadpacket
@@ -137,6 +140,8 @@ class Tracer(TorchDispatchMode):
         if op is aten._local_scalar_dense.default:
             return values.read(args[0], self.ledger).item()
         if op is aten._to_copy.default and device == CPU:
+            if args[0].is_floating_point() and args[0].nbytes > values.LARGEST_KNOWN_BYTES:
+                return values.unwritten(args[0], kwargs.get("dtype"))
             return values.read(args[0], self.ledger).to(kwargs.get("dtype") or args[0].dtype, copy=True)
         if op is aten.copy_.default and not is_meta(args[0]):
             # An offloaded tensor's host copy stays unwritten, and so takes no memory here.
@@ -193,7 +198,7 @@ class Tracer(TorchDispatchMode):
         return None
 
     def _charge(self, tensor: Any) -> None:
-        if tensor._is_zerotensor():
+        if tensor._is_zerotensor() or values.is_unbuilt(tensor):
             return
         storage = tensor.untyped_storage()
         allocation = getattr(storage, "allocation", None)
@@ -225,6 +230,9 @@ class Tracer(TorchDispatchMode):
         written = [tensor for tensor in tensors_in(named) if is_meta(tensor)]
         if packet is aten.count_nonzero:
             return values.remember(outputs[0], torch.tensor(args[0].numel()))
+        if packet is aten.linalg_vector_norm and not outputs[0].dim():
+            # Megatron asks whether it is finite, which would otherwise be guessed as a flag that is not set.
+            return values.remember(outputs[0], torch.tensor(1.0))
         followed = all(values.can_be_known(tensor, packet in _COUNT_TOKENS) for tensor in outputs + written)
         if followed and not traits.is_opaque:
             if packet in _CONSTANTS:

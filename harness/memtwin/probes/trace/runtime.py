@@ -71,6 +71,9 @@ class _Engine:
 
 
 def install(tracer: Tracer) -> None:
+    # Only an offloaded optimizer is torch's own. Its step takes nothing on the GPU, and would fill the host here.
+    for optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+        optimizer.step = lambda *_: None
     gpu, ledger = tracer.gpu, tracer.ledger
     ledger.capacity = gpu.memory_bytes
     streams = [Stream()]

@@ -5,10 +5,11 @@ from functools import wraps
 from typing import Any
 
 import torch
+import torch.utils._device
 from torch.utils._python_dispatch import _disable_current_modes
 
 from memtwin.probes.trace.dispatch import META, Tracer
-from memtwin.probes.trace.values import allocation_of, is_meta
+from memtwin.probes.trace.values import allocation_of, is_meta, is_unbuilt
 
 CUDA = torch.device("cuda", 0)
 _Base = torch._C.TensorBase
@@ -31,10 +32,22 @@ def _redirect(device: Any) -> Any:
     return META if is_cuda else device
 
 
+def _unbuilt(make: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A tensor that is on the meta device in the real run too."""
+    with _disable_current_modes():
+        tensor = make(*args, **kwargs)
+    tensor.untyped_storage().is_unbuilt = True
+    return tensor
+
+
 def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(make)
     def redirected(*args: Any, **kwargs: Any) -> Any:
         kwargs.pop("pin_memory", None)
+        default = torch.utils._device.CURRENT_DEVICE
+        device = kwargs.get("device") or default
+        if device == "meta" or device == default == META:
+            return _unbuilt(make, args, kwargs)
         if "device" in kwargs:
             kwargs["device"] = _redirect(kwargs["device"])
         return make(*args, **kwargs)
@@ -73,6 +86,14 @@ def _data_ptr(tensor: Any) -> int:
     return allocation.address + tensor.storage_offset() * tensor.element_size() if allocation else 0
 
 
+def _set_data(tensor: Any, value: Any) -> None:
+    """A host parameter can be given a GPU tensor's data, and not a meta tensor's."""
+    if is_meta(value) and not is_meta(tensor):
+        torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+    else:
+        _Base.data.__set__(tensor, value)
+
+
 def _type(tensor: Any, *args: Any, **kwargs: Any) -> Any:
     result = _Base.type(tensor, *args, **kwargs)
     return result.replace(".meta.", ".cuda.") if isinstance(result, str) else result
@@ -89,7 +110,7 @@ class _LegacyType(type):
 
 def install(tracer: Tracer) -> None:
     def on_gpu(tensor: Any) -> bool:
-        return is_meta(tensor) and not tracer.inside
+        return is_meta(tensor) and not tracer.inside and not is_unbuilt(tensor)
 
     def resize(storage: Any, nbytes: int) -> Any:
         torch._C.StorageBase.resize_(storage, nbytes)
@@ -107,8 +128,9 @@ def install(tracer: Tracer) -> None:
     members = {
         "device": property(lambda tensor: CUDA if on_gpu(tensor) else true_device(tensor)),
         "is_cuda": property(on_gpu),
-        "is_meta": property(lambda tensor: is_meta(tensor) and tracer.inside),
+        "is_meta": property(lambda tensor: is_meta(tensor) and not on_gpu(tensor)),
         "get_device": lambda tensor: 0 if is_meta(tensor) else -1,
+        "data": property(_Base.data.__get__, _set_data),
         "to": _to,
         "cuda": lambda tensor, *_, **__: _Base.to(tensor, META),
         "pin_memory": lambda tensor, *_, **__: tensor,
@@ -123,6 +145,8 @@ def install(tracer: Tracer) -> None:
     for name, member in members.items():
         setattr(torch.Tensor, name, member)
 
+    shares_type = torch._has_compatible_shallow_copy_type
+    torch._has_compatible_shallow_copy_type = lambda a, b: is_unbuilt(a) == is_unbuilt(b) and shares_type(a, b)
     torch.UntypedStorage.resize_ = resize
     torch.UntypedStorage.data_ptr = lambda storage: (
         storage.allocation.address if hasattr(storage, "allocation") else torch._C.StorageBase.data_ptr(storage)

@@ -11,7 +11,7 @@ from memtwin.probes.trace.ledger import Allocation, Ledger, source_line
 LARGEST_KNOWN_BYTES = 1 << 16
 
 is_meta = torch._C.TensorBase.is_meta.__get__
-_empty = torch.empty
+_empty, _plain = torch.empty, torch.Tensor.__torch_dispatch__
 
 
 def tensors_in(values: Any) -> Iterator[Any]:
@@ -24,6 +24,17 @@ def tensors_in(values: Any) -> Iterator[Any]:
 
 def allocation_of(tensor: Any) -> Allocation | None:
     return getattr(tensor.untyped_storage(), "allocation", None)
+
+
+def is_unbuilt(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is _plain and hasattr(tensor.untyped_storage(), "is_unbuilt")
+
+
+def unwritten(like: Any, dtype: Any) -> Any:
+    """The host's copy of a large tensor. Nothing reads it, so it stays unwritten and takes no memory here."""
+    copy = _empty(like.shape, dtype=dtype or like.dtype)
+    copy.untyped_storage().is_unwritten = True
+    return copy
 
 
 def known(tensor: Any) -> Any:

@@ -52,8 +52,9 @@ def _rank(job: DeepSpeedJob, tree: Module, proxy_job: DeepSpeedJob, proxy: Modul
     state, parameters = zero.state(job, sizes), sum(size * times for size, times in sizes)
     lasting = _lasting(job, tree)
     phases = dict(_hybrid(job, tree))
+    fetched = zero.fetched(job, tree)
     early = [
-        *_micro_batch(job, state, parameters, zero.fetched(job, tree), proxy_job, proxy),
+        *_micro_batch(job, state, parameters, fetched, proxy_job, proxy),
         (Place("optimizer"), (0, state.widening, 0, 0)),
     ]
     late = [(Place("optimizer"), (0, state.updating, 0, 0))]
@@ -70,7 +71,8 @@ def _rank(job: DeepSpeedJob, tree: Module, proxy_job: DeepSpeedJob, proxy: Modul
     resident = sum(state[:5]) + lasting
     # Adam makes its moments in the first step, except where DeepSpeed takes a step of its own at the start.
     missing = state.moments * (job.item == 4 or job.zero.stage > 0)
-    first = max(max(sum(held) for _, held in early) - missing, state.updating)
+    unlearnt = (fetched.later - fetched.first) * (job.micro_batches == 1)
+    first = max(max(sum(held) - min(held[0], unlearnt) for _, held in early) - missing, state.updating)
     if job.parallel.tensor > 1:
         phases["sharding"] = rounded(max(module.making for _, module, _ in tree.walk()) * job.item)
     return RankProfile(
@@ -99,7 +101,7 @@ def _lasting(job: DeepSpeedJob, tree: Module) -> int:
 
 
 def _micro_batch(
-    job: DeepSpeedJob, state: zero.State, parameters: int, fetched: int, proxy_job: DeepSpeedJob, proxy: Module
+    job: DeepSpeedJob, state: zero.State, parameters: int, fetched: zero.Fetched, proxy_job: DeepSpeedJob, proxy: Module
 ) -> Iterator[Moment]:
     """The peak of forward, and that of each stretch of backward between two weight gradients."""
     tape = Tape()
@@ -117,7 +119,7 @@ def _micro_batch(
     earlier = state.reduced * (job.micro_batches > 1)
     as_made = stage == 2 or (stage == 1 and job.zero.overlaps)
     bucket = zero.bucket_bytes(job) * (stage < 3)
-    yield Place("forward", dotted(forward.place) or None), (fetched, earlier, forward.peak, 0)
+    yield Place("forward", dotted(forward.place) or None), (fetched.later, earlier, forward.peak, 0)
 
     total, done = sum(elements for _, elements, _ in run.gradients), 0
     best: tuple[int, tuple[int, int, int, int]] | None = None
@@ -128,7 +130,7 @@ def _micro_batch(
             held = earlier + state.reduced * (done * parameters > job.zero.reduce_bucket * total)
         else:
             held = earlier if stage == 0 and earlier else earlier + done * parameters * item // total
-        rest = fetched - fetched * done // total, bucket * (as_made and done > 0)
+        rest = min(fetched.later, fetched.total * (total - done) // total), bucket * (as_made and done > 0)
         highest = levels.index(max(levels[start : position + 1]), start)
         for at, fresh in ((highest, 0), (position, rounded(largest * item))):
             parts = rest[0], held + fresh, levels[at], rest[1]

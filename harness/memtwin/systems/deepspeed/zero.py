@@ -96,20 +96,39 @@ def gathered(job: DeepSpeedJob, size: int) -> int:
     return rounded(-(-size // job.parallel.data) * job.parallel.data * job.item)
 
 
-def fetched(job: DeepSpeedJob, tree: Module) -> int:
-    """The weights that stage 3 holds gathered as forward ends."""
+class Fetched(NamedTuple):
+    """The bytes of the weights that stage 3 holds gathered as forward ends."""
+
+    first: int = 0
+    """In the first micro-batch, while DeepSpeed is still learning the order of the modules."""
+    later: int = 0
+    total: int = 0
+    """If it held them all."""
+
+
+def fetched(job: DeepSpeedJob, tree: Module) -> Fetched:
     zero = job.zero
     if zero.stage < 3 or job.parallel.data == 1:
-        return 0
-    weights = [
-        (module, size, times) for _, module, times in tree.walk() for size in module.own if size > zero.persistence
-    ]
+        return Fetched()
     # A split layer multiplies by a view of its weight, which keeps the gathered storage until its backward has run.
-    viewed = sum(size * times for module, size, times in weights if module.is_split and "Embedding" not in module.type)
-    rest = [(size, times) for module, size, times in weights if not module.is_split or "Embedding" in module.type]
-    # Of the rest, what backward will want soon is kept, and what comes next is prefetched.
-    window = max(min(zero.reuse_distance // 2, zero.max_live), zero.prefetch, *(size for size, _ in rest[-1:]))
-    return (viewed + min(window, sum(size * times for size, times in rest))) * job.item
+    weights = [
+        (size * times, module.is_split and "Embedding" not in module.type and not job.checkpointing)
+        for _, module, times in tree.walk()
+        for size in module.own
+        if size > zero.persistence
+    ]
+
+    def held(window: int) -> int:
+        """With the model's last `window` elements gathered."""
+        elements = 0
+        for size, viewed in reversed(weights):
+            elements, window = elements + (size if viewed else min(size, window)), max(window - size, 0)
+        return elements * job.item
+
+    # Every module's call prefetches at least one more weight, and there are more modules than weights. So however
+    # small its bucket, the prefetch runs ahead, into backward's weights, until the limit on live parameters stops it.
+    window = max(zero.reuse_distance // 2, zero.max_live * (zero.prefetch > 0))
+    return Fetched(held(0), held(window), sum(size for size, _ in weights) * job.item)
 
 
 def bucket_bytes(job: DeepSpeedJob) -> int:

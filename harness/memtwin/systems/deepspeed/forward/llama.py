@@ -30,7 +30,9 @@ def _body(run: Pass, module: Module) -> Tensor:
 def _angles(run: Pass, module: Module) -> Angles:
     size = run.length * run.model.head_size
     _angles = run.tape.storage(2 * size), run.tape.storage(4 * size)
+    unscaled = run.tape.storage(4 * size)
     wide = run.tape.new(4 * size), run.tape.new(4 * size)
+    del unscaled
     return wide if run.item == 4 else (run.tape.new(2 * size), run.tape.new(2 * size))
 
 
@@ -47,7 +49,8 @@ def _rms_norm(run: Pass, module: Module, source: Tensor) -> Tensor:
     tape, wide = run.tape, run.widen(source)
     rows = wide.size // module.shapes[0][0]
     variance = tape.op(rows, tape.op(wide.size, wide, saves=(wide,)))
-    normed = run.narrow(run.times(wide, run.kept(rows, tape.copy(variance))))
+    scaled = run.times(wide, run.kept(rows, tape.copy(variance)))
+    normed = run.narrow(scaled)
     return run.weighted(module, source.size, normed, saves=(normed,))
 
 
