@@ -98,6 +98,7 @@ def layers(config):
 
 def answer(parser, argv, world_size):
     os.environ["WORLD_SIZE"] = str(world_size)
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if "--use-megatron-fsdp" in argv else "1"
     try:
         args = parser.parse_args([*argv, *RUN])
         args.rank, args.world_size = 0, world_size

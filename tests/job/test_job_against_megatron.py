@@ -20,8 +20,8 @@ from memtwin.job.versions import parse_version
 
 pytestmark = pytest.mark.probe
 
-SEEDS = range(1500)
-OWN_SETTINGS = ("mtp_stage", "expert_imbalance")
+SEEDS = range(1900)
+OWN_SETTINGS = ("mtp_stage", "expert_imbalance", "packs_sequences")
 SMALL = "--num-layers 4 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --max-position-embeddings 32"
 SMALL += " --micro-batch-size 1 --vocab-size 1000 --bf16"
 
@@ -34,7 +34,7 @@ REFUSED_LATER = re.compile(
     "|^--use-precision-aware-optimizer needs --use-distributed-optimizer|^Megatron fails on"
     "|^--world-size .* --expert-tensor|^--use-tp-pp-dp-mapping|^--moe-ffn-hidden-size|^--moe-shared-expert-intermediate"
     "|^--num-experts with .* needs --sequence-parallel|^--moe-layer-freq has|^--moe-router-topk .* at most|for DeepEP"
-    "|flex needs --bf16|sinkhorn takes no"
+    "|flex needs --bf16|sinkhorn takes no|cannot be used with --num-distributed-optimizer-instances"
 )
 
 # (flags to choose from, how often a job has one of them)
@@ -81,6 +81,26 @@ SPARSE_OPTIONS = [
     (["--multi-latent-attention", "--multi-latent-attention --q-lora-rank 64 --rope-type rope"], 0.3),
     (["--mtp-num-layers 1"], 0.2),
 ]
+RECIPE_OPTIONS = [
+    (
+        [f"--fp8-format hybrid --fp8-recipe {name}" for name in ("delayed", "tensorwise", "blockwise")]
+        + ["--fp8-format hybrid --fp8-param-gather", "--fp8-format e4m3 --first-last-layers-bf16"],
+        0.3,
+    ),
+    (["--optimizer sgd", "--optimizer muon", "--optimizer dist_muon", "--optimizer-cpu-offload"], 0.3),
+    (["--cpu-offloading-num-layers 2", "--cpu-offloading-num-layers 12", "--tp-comm-overlap"], 0.3),
+    (
+        [
+            f"--use-megatron-fsdp --ckpt-format fsdp_dtensor {more}"
+            for more in ("", "--grad-reduce-in-bf16", "--megatron-fsdp-main-grads-dtype fp32")
+        ],
+        0.2,
+    ),
+]
+"""The switches of these features are left out of the others' pool, where they would have most jobs refused."""
+RECIPE_SWITCHES = re.compile(
+    "fsdp|offload|cuda-graph|tp-comm|fp8|fp4|sft|inter-document|op-fuser|overlap-moe|delay-wgrad|meta-device|muon|cpu|last-layers"
+)
 PIPELINES = [
     "",
     "--num-layers-per-virtual-pipeline-stage {n}",
@@ -114,12 +134,13 @@ class Trial(NamedTuple):
 
 
 def random_job(seed):
-    """(argv, world size): a job near the valid ones, so that about half are refused, most for a single reason."""
+    """(argv, world size): a job near the valid ones, so that those refused mostly are for a single reason."""
     rng = random.Random(seed)
     words = ["--num-layers 12 --hidden-size 192 --num-attention-heads 8 --seq-length 128"]
     words += ["--max-position-embeddings 256 --vocab-size 1001", f"--micro-batch-size {rng.choice([1, 2])}"]
     words += [rng.choice(options) for options, share in OPTIONS if rng.random() < share]
-    sparse = seed >= 1000
+    sparse = 1000 <= seed < 1500
+    words += [rng.choice(options) for options, share in RECIPE_OPTIONS if seed >= 1500 and rng.random() < share]
     words += [rng.choice(options) for options, share in SPARSE_OPTIONS if sparse and rng.random() < share]
     words.append(f"--pipeline-model-parallel-size {rng.choice([1, 2, 2, 3, 4, 4])}")
     for split in rng.choices(PIPELINES, weights=[6] + [1] * (len(PIPELINES) - 1), k=2 if rng.random() < 0.1 else 1):
@@ -130,6 +151,9 @@ def random_job(seed):
     switches = [name for name in switches if sparse or not flag_table()[name].gates]
     # Megatron looks for TE for the first of these, and folds the second into other settings after `args` is final.
     switches = [name for name in switches if name not in ("--moe-permute-fusion", "--moe-layer-recompute")]
+    switches = [name for name in switches if not RECIPE_SWITCHES.search(name)]
+    series = parse_version(installed_version("megatron-core"))
+    switches = [name for name in switches if flag_table()[name].versions.covers(series)]
     words += [name for name in switches if name not in chosen.split() and rng.random() < 0.05]
 
     argv = " ".join(words).split()
@@ -235,7 +259,7 @@ def test_kinds_destinations_and_defaults_are_megatrons(parser, version):
 
 
 def test_random_jobs_are_a_mix_of_valid_and_refused(trials):
-    assert 0.15 < sum(trial.job is not None for trial in trials) / len(trials) < 0.8
+    assert 0.1 < sum(trial.job is not None for trial in trials) / len(trials) < 0.8
 
 
 def test_what_megatron_refuses_is_refused(trials):
@@ -269,7 +293,9 @@ def test_settings_layers_and_sizes_are_megatrons(trials):
             args = args | {
                 name: as_list(args[name]) for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
             }
-            assert settings == {name: args[name] for name in settings}, argv
+            # The others are in Megatron's own types, or under another name in one of its versions.
+            names = [name for name in settings if not re.match("cuda_graph|megatron_fsdp|use_layer|offload_", name)]
+            assert {name: (settings[name], args[name]) for name in names if settings[name] != args[name]} == {}, argv
             assert as_json(job.layers) == megatron["layers"], argv
             assert job.micro_batches == megatron["micro_batches"], argv
             assert (job.parallel.data, job.parallel.virtual, job.parallel.sequence) == (

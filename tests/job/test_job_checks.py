@@ -156,8 +156,9 @@ def test_warnings(flags, version, message):
         ("--num-experts 0 --mtp-num-layers 0 --cuda-graph-impl none --hybrid-attention-ratio 0.0", ""),
         ("--cp-comm-type a2a+p2p --cross-entropy-fusion-impl liger", ""),
         ("--moe-router-topk 4 --num-experts 8 --moe-latent-size 64", "--moe-latent-size"),
-        ("--fp8-format hybrid --fp8-recipe mxfp8", "--fp8-format --fp8-recipe"),
-        ("--optimizer sgd --position-embedding-type yarn", "--optimizer --position-embedding-type"),
+        ("--fp8-format hybrid --fp8-recipe custom", "--fp8-recipe"),
+        ("--sft --attention-backend unfused", "--sft"),
+        ("--optimizer lion --position-embedding-type yarn", "--optimizer --position-embedding-type"),
         ("--transformer-impl inference_optimized --spec my.module spec", "--transformer-impl --spec"),
         (
             f"{CP} 4 --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 2",
@@ -192,7 +193,13 @@ def test_a_probe_gets_the_users_flags_that_bear_on_memory_and_no_others():
         ("--num-experts 4", None, "0.19", ""),
         ("--num-experts 4 --moe-token-dispatcher-type alltoall --no-moe-grouped-gemm", "0.21", "0.19", ""),
         ("", "0.14", "0.21", ""),
-        ("--use-custom-fsdp", "0.13", "0.21", "--data-parallel-sharding-strategy no_shard --ckpt-format fsdp_dtensor"),
+        (
+            "--use-custom-fsdp",
+            "0.13",
+            "0.21",
+            "--megatron-fsdp-main-grads-dtype fp32 --data-parallel-sharding-strategy no_shard "
+            "--ckpt-format fsdp_dtensor",
+        ),
         ("--transformer-impl local --normalization RMSNorm", None, "0.21", "--no-persist-layer-norm"),
     ],
 )

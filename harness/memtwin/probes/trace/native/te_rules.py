@@ -113,11 +113,18 @@ def generic_gemm(
     if gelu:
         raise ProbeError("The trace has no shape rule for transformer_engine_torch.generic_gemm with a fused GELU.")
     if out is None:
-        rows = b.size()[-1:] if transpose_b else b.size()[:-1]
-        columns = math.prod(a.size()[:-1]) if transpose_a else a.size()[-1]
+        rows = _shape(b)[-1:] if transpose_b else _shape(b)[:-1]
+        columns = math.prod(_shape(a)[:-1]) if transpose_a else _shape(a)[-1]
         out = _output(a, (*rows, columns), dtype, quantizer)
-    bias_grad = out.new_empty(b.size()[-1]) if is_gradient and bias is not None else None
+    bias_grad = out.new_empty(_shape(b)[-1]) if is_gradient and bias is not None else None
     return out, bias_grad, None, extra_output
+
+
+def _shape(matrix: Any) -> Any:
+    """In TE 2.16 an FP8 tensor that has only its transpose gives a wrong size, which native code does not ask for."""
+    if getattr(matrix, "_data", True) is None:
+        return (*matrix._transpose.shape[1:], matrix._transpose.shape[0])
+    return matrix.size()
 
 
 @rule("gelu", "relu", "srelu", "silu")
