@@ -93,6 +93,8 @@ def _undo_validation(fields: Fields) -> None:
     derived = [name for name, source in _COPIES.items() if name in fields and fields[name] == fields.get(source)]
     # The dump shows what the checkpoint supplied.
     derived += ["use_checkpoint_args", "use_mp_args_from_checkpoint_args"]
+    if holds("use_layer_wise_distributed_optimizer"):
+        fields["use_distributed_optimizer"] = "true"
     if holds("bf16") and "accumulate_allreduce_grads_in_fp32" in fields:
         fields["grad_reduce_in_bf16"] = "false" if holds("accumulate_allreduce_grads_in_fp32") else "true"
         derived.append("accumulate_allreduce_grads_in_fp32")

@@ -18,7 +18,7 @@ from megatron.training import argument_utils, global_vars, training
 
 from memtwin.errors import ProbeError
 from memtwin.job import Job
-from memtwin.probes import arguments, routing, stage_shapes
+from memtwin.probes import arguments, offload, routing, stage_shapes
 from memtwin.probes.meter import Meter
 from memtwin.probes.recorder import Recorder, unwrapped
 from memtwin.profile import RankProfile
@@ -51,6 +51,8 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     _instrument(recorder, prepare)
     if args.dataloader_inter_document_masking:
         _send_single_rows(args)
+    if args.fine_grained_activation_offloading:
+        offload.keep_place(warnings)
     try:
         training.pretrain(config, _datasets, ModelType.encoder_or_decoder, partial(_forward, args))
     except _Finished:

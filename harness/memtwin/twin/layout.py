@@ -1,6 +1,6 @@
 """Which layers, and which ends of the model, each chunk of a pipeline stage holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -48,6 +48,16 @@ def chunks_of(job: Job, stage: int) -> list[tuple[Chunk, int]]:
         chunk, number = chunks[-1]
         chunks[-1:] = [(chunk, number - 1), (chunk._replace(is_last=True, has_final_norm=True), 1)][-min(number, 2) :]
     return chunks
+
+
+def with_keeper(settings: Settings, chunks: Sequence[tuple[Chunk, int]]) -> list[tuple[Chunk, int, bool]]:
+    """Marks the last chunk of a stage that has layers. Its backward comes first, so its last groups stay."""
+    marked = [(chunk, number, False) for chunk, number in chunks]
+    if settings.fine_grained_activation_offloading:
+        last = max((index for index, (chunk, _) in enumerate(chunks) if chunk.layers or chunk.predicts), default=0)
+        chunk, number = chunks[last]
+        marked[last : last + 1] = [(chunk, number - 1, False), (chunk, 1, True)][number == 1 :]
+    return marked
 
 
 def _kind(settings: Settings, number: int) -> Kind:

@@ -1,6 +1,7 @@
 """Activations that wait for their backward pass on the host. These tapes run every layer."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ class Offloaded:
     def __init__(self, tape: Tape, model: Model, nodes: Sequence[Node], least: int, shares_copies: bool) -> None:
         self._tape, self._item, self._least, self._shares_copies = tape, model.item, least, shares_copies
         self._sizes: list[tuple[Storage, int]] = []
+        self._held: list[Storage] = []
         copies: dict[int, Storage] = {}
         # All are replaced before any is released, so that no address comes twice.
         for node, saved in [(node, self._stand_in(node.saved, copies)) for node in nodes]:
@@ -38,6 +40,13 @@ class Offloaded:
             copies[id(storage)] = self._tape.storage(0)
             self._sizes.append((copies[id(storage)], size))
         return Tensor(copies[id(storage)], value.size) if isinstance(value, Tensor) else copies[id(storage)]
+
+    def like(self) -> "Offloaded":
+        """The same tensors of another micro-batch."""
+        other = copy(self)
+        other._sizes = [(self._tape.storage(0), size) for _, size in self._sizes]
+        other._held = [storage for storage, _ in other._sizes]
+        return other
 
     def reload(self) -> list[Storage]:
         sizes, self._sizes = self._sizes, []
@@ -107,3 +116,16 @@ class Group:
         for tensor in emptied:
             if tensor.size >= least * self._model.item:
                 tensor.storage.resize(0)
+
+
+def fetch_ahead(tape: Tape) -> list[Offloaded]:
+    """Begin a backward pass that follows another chunk's, which has fetched one group of each name for it.
+
+    It does the same for the next. Those groups are returned, and last as long as they are held.
+    """
+    first = tape.offloaded[-len(tape.offload_groups) :]
+    following = [group.like() for group in first]
+    tape.offloaded[:] = following + tape.offloaded[: -len(first)]
+    for group in first:
+        group.reload()
+    return following

@@ -7,15 +7,16 @@ from memtwin.job import Job
 from memtwin.twin.chunk import micro_batch
 from memtwin.twin.folding import FoldingTape, Summary
 from memtwin.twin.fsdp import Sharding
-from memtwin.twin.layout import Chunk
+from memtwin.twin.layout import Chunk, with_keeper
 from memtwin.twin.model import Model
 from memtwin.twin.modules.latent_attention import rope_tables
+from memtwin.twin.offload import fetch_ahead
 from memtwin.twin.schedule import Interleaved, Order, Passes, Peak, one_forward_one_backward
 from memtwin.twin.sharded_tape import ShardedTape
 from memtwin.twin.tape import Path, Tape, rounded
 
 
-def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
+def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool, follows: bool = False) -> Passes:
     """One micro-batch forward and backward, with the schedule's part played as Megatron plays it."""
     received = None if chunk.is_first else tape.new(model.hidden * chunk.depths_in)
     start = len(tape.log)
@@ -26,6 +27,9 @@ def run_chunk(tape: Tape, model: Model, chunk: Chunk, defers: bool) -> Passes:
     in_flight, remembered, cached = sum(tape.log), tape.remembered(), tape.cached
     edge.grad = _held_by_schedule = tape.storage(edge.size)
     start = len(tape.log)
+    if follows and tape.offloaded:
+        _for_next_chunk = fetch_ahead(tape)
+        forward = forward._replace(peak=forward.peak + sum(tape.log[start:]))
     tape.backward()
     left_over = sum(getattr(kept, "storage", kept).bytes for kept in tape.left_over)
     if left_over:
@@ -80,14 +84,14 @@ class Pipeline:
         # Folding takes it that a layer holds its input, and nothing of another layer's.
         return Tape() if offloads or settings.cuda_graph_impl != "none" else FoldingTape(self._summaries)
 
-    def _run(self, chunk: Chunk, defers: bool, ends_stage: bool = False) -> tuple[Passes, dict[Hashable, int]]:
-        key = chunk, defers, ends_stage
+    def _run(self, chunk: Chunk, defers: bool, keeps: bool = False) -> tuple[Passes, dict[Hashable, int]]:
+        key = chunk, defers, keeps
         if key not in self._passes:
             tape = self._tape(chunk)
-            passes = run_chunk(tape, self.model, chunk, defers)
+            passes = run_chunk(tape, self.model, chunk, defers, follows=not keeps)
             if isinstance(tape, ShardedTape):
                 self._buckets |= tape.held
-            if ends_stage and tape.offload_groups:
+            if keeps and tape.offload_groups:
                 keeping = self._tape(chunk)
                 keeping.kept_groups = tape.offload_groups
                 passes = _keeping_last_groups(chunk, passes, run_chunk(keeping, self.model, chunk, defers))
@@ -101,9 +105,8 @@ class Pipeline:
         defers_some = defers and 0 < settings.wgrad_deferral_limit < micro_batches
         workspaces: dict[Hashable, int] = {}
         runs: list[tuple[Passes, int]] = []
-        for chunk, number in chunks:
-            ends_stage = settings.fine_grained_activation_offloading and len(runs) == len(chunks) - 1
-            passes, needed = self._run(chunk, chunk.is_last and defers and not defers_some, ends_stage)
+        for chunk, number, keeps in with_keeper(settings, chunks):
+            passes, needed = self._run(chunk, chunk.is_last and defers and not defers_some, keeps)
             runs.append((passes, number))
             workspaces |= {name: max(size, workspaces.get(name, 0)) for name, size in needed.items()}
         if settings.optimizer == "muon":

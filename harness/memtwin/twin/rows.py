@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from memtwin.profile import ModuleRow
 from memtwin.twin import structure
 from memtwin.twin.chunk import micro_batch
-from memtwin.twin.layout import Chunk
+from memtwin.twin.layout import Chunk, with_keeper
 from memtwin.twin.model import Model
 from memtwin.twin.tape import Path, Storage, Tape
 
@@ -46,7 +46,7 @@ class _OwnerTape(Tape):
         return output
 
 
-def _chunk_rows(model: Model, chunk: Chunk, ends_stage: bool) -> list[tuple[str, str, int, int, int]]:
+def _chunk_rows(model: Model, chunk: Chunk, keeps: bool) -> list[tuple[str, str, int, int, int]]:
     def run(kept_groups: Mapping[str, int]) -> _OwnerTape:
         tape = _OwnerTape()
         tape.kept_groups = kept_groups
@@ -54,7 +54,7 @@ def _chunk_rows(model: Model, chunk: Chunk, ends_stage: bool) -> list[tuple[str,
         return tape
 
     tape = run({})
-    if ends_stage and tape.offload_groups:
+    if keeps and tape.offload_groups:
         tape = run(tape.offload_groups)
 
     if model.settings.cuda_graph_impl != "none":
@@ -79,9 +79,8 @@ class LazyRows(Sequence[ModuleRow]):
 
     @cached_property
     def _rows(self) -> tuple[ModuleRow, ...]:
-        each = [rows for chunk, number in self._chunks for rows in [_chunk_rows(self._model, chunk, False)] * number]
-        if self._model.settings.fine_grained_activation_offloading:
-            each[-1] = _chunk_rows(self._model, self._chunks[-1][0], True)
+        chunks = with_keeper(self._model.settings, self._chunks)
+        each = [rows for chunk, number, keeps in chunks for rows in [_chunk_rows(self._model, chunk, keeps)] * number]
         return tuple(ModuleRow(index, *row) for index, rows in enumerate(each) for row in rows)
 
     def __getitem__(self, index: Any) -> Any:
