@@ -40,8 +40,8 @@ def capture(model: Model, stage: int, micro_batches: int, chunks: Sequence[tuple
     for chunk, number in chunks:
         for kind, count in chunk.runs:
             layers[kind] += count * number
-    has_mask = settings.create_attention_mask_in_dataloader or model.rules.graphs_need_mask
-    mask = model.tokens * settings.seq_length * (has_mask and is_graphed(model, "attn"))
+    # An attention graph gets a mask among its inputs even where the data has none.
+    mask = model.tokens * settings.seq_length * is_graphed(model, "attn")
     inputs = held = excess = 0
     for kind, count in layers.items():
         tape = Tape()

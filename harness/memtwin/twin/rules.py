@@ -52,8 +52,6 @@ class Rules:
     """A prediction depth's logits go as soon as its loss is known."""
     overlapped_expert_adds_offset: bool
     """The overlapped shared expert has its own copy of unfused SwiGLU, which lacked the offset."""
-    graphs_need_mask: bool
-    """An attention graph gets a mask among its inputs even where the data has none."""
     router_gives_indices: bool
     """TE's fused router hands DeepEP each token's experts, and no mask."""
     fsdp_has_layer_buckets: bool
@@ -92,7 +90,6 @@ def rules_for(job: Job) -> Rules:
         latent_copied_before_projection=version >= (0, 21),
         mtp_releases_logits=version >= (0, 21),
         overlapped_expert_adds_offset=version >= (0, 20),
-        graphs_need_mask=version < (0, 20),
         router_gives_indices=version >= (0, 20),
         fsdp_has_layer_buckets=version >= (0, 21),
         fsdp_splits_by_row=version >= (0, 21),

@@ -57,6 +57,8 @@ def one_forward_one_backward(model: Model, stage: int, micro_batches: int, passe
     # A backward pass leaves its two gradients behind, and through the next forward pass its graph holds its input.
     stale = inputs * (finished > 0 and not passes.left_over)
     forward = level + inputs + outputs * (finished > 0) + 2 * stale + passes.forward.peak
+    # Under expert-parallel overlap the embedding's backward pass waits for the next micro-batch's loss.
+    forward += 2 * size * model.pairs_passes
     backward = level + passes.in_flight + outputs + stale + passes.backward.peak
     return max(Peak(forward, "forward", passes.forward.place), Peak(backward, "backward", passes.backward.place))
 

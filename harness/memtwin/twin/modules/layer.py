@@ -14,7 +14,7 @@ from memtwin.twin.modules.mlp import mlp
 from memtwin.twin.modules.moe import moe
 from memtwin.twin.offload import Group
 from memtwin.twin.recompute import checkpoint, checkpoint_without_output
-from memtwin.twin.tape import Tape, Tensor
+from memtwin.twin.tape import Span, Tape, Tensor
 
 
 class Kind(NamedTuple):
@@ -50,7 +50,12 @@ def layer(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, kind: K
     second = recomputed_feed_forward if model.recomputes("mlp") and not kind.is_sparse else feed_forward
     # Under expert-parallel overlap another micro-batch goes forward meanwhile: through attention before this one's
     # feed-forward block runs backward, and through its own feed-forward block before this one's attention does.
-    held: list[int] = []
+    paired: list[Span] = []
+
+    def go_forward() -> None:
+        span = paired.pop(0)
+        tape.log += span.peak, span.net - span.peak
+
     for scope, name, block, has_bias in (
         ("attn", "input_layernorm" * first_norm, attend, biased),
         ("moe" if kind.is_sparse else "mlp", "pre_mlp_layernorm" * second_norm, second, biased and not kind.is_sparse),
@@ -59,8 +64,8 @@ def layer(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, kind: K
         start = len(tape.log)
         hidden = replayed(tape, run, hidden) if is_graphed(model, scope) else run(hidden)
         if model.pairs_passes:
-            held.append(sum(tape.log[start:]))
-            tape.before_backward(lambda: tape.log.append(held.pop(0)))
+            paired.append(tape.span(start))
+            tape.before_backward(go_forward)
     return hidden
 
 
