@@ -34,6 +34,8 @@ JOBS = [
     LLAMA + "--num-experts 4 --expert-model-parallel-size 2 --moe-layer-freq [0]*2+[1]*6 --moe-ffn-hidden-size 256 "
     "--multi-latent-attention --q-lora-rank 64 --kv-lora-rank 64 --moe-router-dtype fp32 --no-rope-fusion",
     LLAMA + "--fp8-format hybrid --window-size 128,0",
+    LLAMA + "--optimizer muon --use-distributed-optimizer",
+    LLAMA + "--use-megatron-fsdp --ckpt-format fsdp_dtensor --grad-reduce-in-bf16",
 ]
 
 
@@ -52,6 +54,7 @@ def essence(job):
     settings = asdict(job.settings)
     del settings["bias_gelu_fusion" if job.settings.swiglu else "bias_swiglu_fusion"]
     settings["num_query_groups"] = job.settings.group_query_attention and job.settings.num_query_groups
+    settings["rope_type"] = job.settings.rope_type == "rope"
     return settings, job.parallel, job.layers, estimate(job).ranks[0].peak_bytes, bool(job.unmodelled)
 
 

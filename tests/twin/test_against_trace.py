@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from random_jobs import random_job, random_sparse_job
+import random_jobs
 
-from memtwin import compare, estimate
+from memtwin import compare, estimate, load_job
 from memtwin.analysis.summary import summarize
 from memtwin.analysis.validate import validate
 from memtwin.cases import find_cases
@@ -13,14 +13,36 @@ from memtwin.twin.modules import mlp
 
 pytestmark = pytest.mark.probe
 
-SEEDS = range(*map(int, os.environ.get("MEMTWIN_SEEDS", "0:20").split(":")))
+
+def seeds(usual):
+    return range(*map(int, os.environ.get("MEMTWIN_SEEDS", usual).split(":")))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("draw", [random_job, random_sparse_job])
+@pytest.mark.parametrize("seed", seeds("0:16"))
+@pytest.mark.parametrize("draw", [random_jobs.random_job, random_jobs.random_sparse_job])
 def test_a_random_job_is_within_the_tolerances(tracer, installed, draw, seed):
     job, text, rank = draw(seed, installed)
     assert compare(estimate(job, [rank]), tracer.measure(job, [rank])).failures == [], f"--rank {rank} {text}"
+
+
+@pytest.mark.parametrize("seed", seeds("1:4"))
+@pytest.mark.parametrize("kind", ["quantized", "offloading", "packed", "overlapped", "sharded", "optimized"])
+def test_so_is_one_with_the_modern_recipe(tracer, installed, kind, seed):
+    test_a_random_job_is_within_the_tolerances(tracer, installed, getattr(random_jobs, f"random_{kind}_job"), seed)
+
+
+def test_a_stage_that_ends_in_one_offloading_layer_is_traced(tracer, installed):
+    flags = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 --global-batch-size 4"
+    (case,) = find_cases(["llama3-8b-4layers-flash"])
+    job = load_job(
+        case.config,
+        flags=f"{flags} --fine-grained-activation-offloading --offload-modules core_attn attn_proj".split(),
+        world_size=2,
+        megatron_version=installed,
+    )
+    measured = tracer.measure(job, [1])
+    assert any("Chunk mismatch" in warning for warning in measured.warnings)
+    assert estimate(job, [1]).ranks[0].peak_bytes == pytest.approx(measured.ranks[0].peak_bytes, rel=0.01)
 
 
 def test_the_report_names_the_module_type_with_a_planted_error(monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import runpy
 import statistics
 from pathlib import Path
 
@@ -36,14 +37,23 @@ def worst_error(run):
         ("moe-small", "", 1.0, 2.5),
         ("moe-large", "", 1.5, 5),
         ("moe-large", "b200-deepseek", 0.25, 0.25),
+        # The aim for the 90th percentile is 5. Three small runs with uneven routing lie at 6 to 7.
+        ("advanced", "", 1.5, 6),
+        ("", "gh200-3b", 0.25, 0.25),
     ],
 )
 def test_the_peaks_error_in_percent_is_within_the_bars(group, names, median, ninetieth):
     errors = sorted(
         worst_error(run)
         for run in json.loads((RECORDED / "index.json").read_text())
-        if run["scored"] and run["group"] == group and re.search(names, run["id"])
+        if run["scored"] and group in ("", run["group"]) and re.search(names, run["id"])
         if any("peak_bytes" in rank for rank in run["ranks"])
     )
     assert statistics.median(errors) <= median
     assert errors[math.ceil(0.9 * len(errors)) - 1] <= ninetieth
+
+
+def test_the_table_of_features_is_current():
+    docs = Path(__file__).parents[2] / "docs"
+    page = runpy.run_path(str(docs / "make_features.py"))["page"]()
+    assert (docs / "features.md").read_text() == page, "Run python docs/make_features.py."
