@@ -78,6 +78,12 @@ VARIANTS:
       --cuda-graph-scope: attn
       --cuda-graph-warmup-steps: 0
       --te-rng-tracker: true
+  iteration-graph:
+    WORLD_SIZE: 4
+    MODEL_ARGS:
+      --cuda-graph-impl: full_iteration
+      --te-rng-tracker: true
+      --no-check-for-nan-in-loss-and-grad: true
   window:
     WORLD_SIZE: 4
     MODEL_ARGS:

@@ -24,6 +24,7 @@ def main(jobs, folder):
         os.environ["WORLD_SIZE"] = str(world_size)
         args = parser.parse_args([*argv, *oracle.RUN])
         args.rank, args.world_size = 0, world_size
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8" if args.use_megatron_fsdp else "1"
         with Path(folder, f"{number}.log").open("w") as log, contextlib.redirect_stdout(log):
             arguments.validate_args(args)
         if hasattr(argument_utils, "gpt_data_config_from_args"):

@@ -39,6 +39,7 @@ def install(tracer: Tracer) -> None:
 
     torch.cuda.CUDAGraph, torch.cuda.graph, torch.cuda.graph_pool_handle = Graph, capture, always(PRIVATE_POOL)
     torch.cuda.is_current_stream_capturing = lambda: bool(capturing)
+    torch._C._cuda_beginAllocateCurrentThreadToPool = torch._C._cuda_endAllocateToPool = nothing
 
 
 def _weak(value: Any) -> Any:
@@ -53,3 +54,5 @@ def _weak(value: Any) -> Any:
 def install_in_libraries() -> None:
     for name in ("transformer_engine.pytorch.graph", "megatron.core.transformer.cuda_graphs"):
         vars(sys.modules[name])["make_weak_ref"] = _weak
+    # Megatron would find this out by drawing a number on the GPU.
+    vars(sys.modules["megatron.core.tensor_parallel.random"])["_CUDAGRAPH_NEEDS_GENERATOR_REGISTRATION"] = False

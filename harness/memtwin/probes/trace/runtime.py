@@ -13,7 +13,7 @@ from memtwin.probes.trace.tensors import CUDA
 
 CUDNN_VERSION = 92100
 
-_NO_OPS = "_lazy_call _lazy_init init manual_seed manual_seed_all set_device set_rng_state synchronize"
+_NO_OPS = "_lazy_call _lazy_init init manual_seed manual_seed_all set_device set_rng_state set_stream synchronize"
 
 
 def nothing(*_: Any, **__: Any) -> None:
