@@ -31,7 +31,7 @@ def one_night():
         flags = {"--global-batch-size": str(repeat * case.job().settings.global_batch_size)}
         config = {**case.config, "MODEL_ARGS": case.config["MODEL_ARGS"] | flags}
         case = replace(case, name=f"{case.name}-x{repeat}", config=config)
-        yield compare_stored(case, replace(estimate(case.job(gpu="h100")), evidence="cuda"))
+        yield compare_stored(case, replace(estimate(case.job(gpu="b200")), evidence="cuda"))
 
 
 def remeasured(case, night, jitter):
