@@ -116,6 +116,9 @@ class Tracer(TorchDispatchMode):
             # A tensor that wraps others, as TE's quantized ones do, turns the op into ops on those.
             return NotImplemented
         accumulates = op in _IN_PLACE_IN_BACKWARD and sys._getframe(1).f_code.co_name == "run_backward"
+        if op is aten.index_put.default and not any(args[3:]):
+            # Without `accumulate` it is the backward of a masked assignment, which always copies the gradient.
+            accumulates = False
         self.inside = True
         try:
             if _traits(op).is_view:
