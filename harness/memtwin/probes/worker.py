@@ -7,6 +7,7 @@ import os
 import sys
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from memtwin import __version__
 from memtwin.probes.meter import Meter
@@ -36,7 +37,11 @@ def _measure(request: Request, trace_meter: Meter | None) -> Profile:
     from memtwin.probes import step
 
     figures, warnings = step.run(job, request.rank, meter, request.capped)
-    versions = {"memtwin": __version__, "torch": str(torch.__version__), "megatron": megatron.core.__version__}
+    release = megatron.core.__version__
+    if "site-packages" in Path(megatron.core.__file__).parts:
+        # Megatron appends the commit of whichever repository holds its files: for a virtual environment, not its own.
+        release = release.partition("+")[0]
+    versions = {"memtwin": __version__, "torch": str(torch.__version__), "megatron": release}
     if engine := getattr(sys.modules.get("transformer_engine"), "__version__", None):
         versions["transformer_engine"] = engine
     evidence, gpu = ("trace", job.gpu) if trace_meter else ("cuda", cuda.gpu_name())
