@@ -293,6 +293,10 @@ def test_settings_layers_and_sizes_are_megatrons(trials):
             args = args | {
                 name: as_list(args[name]) for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
             }
+            # Since 0.21, Megatron trades this for the layer-wise optimizer only when it builds the optimizer.
+            args["use_distributed_optimizer"] &= args["optimizer"] in ("adam", "sgd")
+            if args["optimizer"] == "dist_muon":
+                args["optimizer"] = "muon"
             # The others are in Megatron's own types, or under another name in one of its versions.
             names = [name for name in settings if not re.match("cuda_graph|megatron_fsdp|use_layer|offload_", name)]
             assert {name: (settings[name], args[name]) for name in names if settings[name] != args[name]} == {}, argv

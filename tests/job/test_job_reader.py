@@ -147,7 +147,7 @@ def test_retired_flags(read):
     job = read(flags=f"{flags} --no-position-embedding --rampup-batch-size 8 8 100".split())
     assert (job.settings.recompute_granularity, job.settings.position_embedding_type) == ("selective", "rope")
     assert job.warnings == job.unmodelled == ()
-    assert "--use-megatron-fsdp" in read(flags=["--use-custom-fsdp"]).flags
+    assert "--use-megatron-fsdp" in read(flags=["--use-custom-fsdp", "--grad-reduce-in-bf16"]).flags
 
 
 @pytest.mark.parametrize(
