@@ -141,3 +141,8 @@ def test_no_layout_is_an_answer_and_tight_ones_come_before_none(run_cli, layouts
 def test_bad_input_exits_with_2(run_cli, arguments, message):
     result = run_cli("fit", *arguments)
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_the_world_size_comes_from_a_job_that_has_one(run_cli, write):
+    assert json.loads(run_cli("fit", write(dump() + VOCABULARY), "--json").stdout)["world_size"] == 16
+    assert "Add --world-size" in run_cli("fit", "llama3-8b").stderr

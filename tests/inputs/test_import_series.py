@@ -118,3 +118,13 @@ def test_every_recorded_test_case_gives_the_figures_of_the_index():
         names = ("rank", "resident_bytes", "first_step_peak_bytes", "peak_bytes")
         assert [found.get(name) for name in names] == [expected.get(name) for name in names], run["id"]
         assert measured.gpu == run["gpu"]
+
+
+def test_the_vocabulary_option_does_not_replace_a_stated_one(run_cli, write):
+    write_case(write, "case")
+    own, option, flag = (
+        answer(run_cli, "case", "--world-size", 16, *more)
+        for more in ([], ["--vocab-size", 999], ["--", "--vocab-size", 999])
+    )
+    assert own["estimate"]["ranks"] == option["estimate"]["ranks"] != flag["estimate"]["ranks"]
+    assert any("states its own vocabulary" in warning for warning in option["warnings"])

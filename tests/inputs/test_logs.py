@@ -114,3 +114,8 @@ def test_too_many_runs_are_refused(read, monkeypatch):
     monkeypatch.setattr(log, "MAX_RUNS", 3)
     with pytest.raises(InputError, match="more than 3 runs"):
         read(HEAD * 4)
+
+
+def test_a_run_that_ran_out_of_memory_says_so(read):
+    error = "torch.OutOfMemoryError: CUDA out of memory. GPU 0 has a total capacity of 39.39 GiB of which 2 MiB is free"
+    assert "ran out of memory on a GPU of 39.39 GiB" in read(f"{LOG}\n{error}\n").warnings[-1]

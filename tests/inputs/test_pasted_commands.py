@@ -81,3 +81,17 @@ def test_a_script_is_not_run_and_the_message_shows_the_line_to_swap(read, tmp_pa
     assert f"on line {head.count('\n') + 1}" in message
     assert "memtwin estimate --world-size N -- --use-mcore-models ${MODEL_ARGS[@]}" in message
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("program", ["pretrain_bert.py", "/opt/megatron/pretrain_t5.py", "-m pretrain_mamba"])
+def test_the_program_of_another_architecture_is_refused(read, program):
+    with pytest.raises(InputError, match="another architecture"):
+        read(f"torchrun --nproc_per_node 8 {program} {FLAGS}")
+
+
+@pytest.mark.parametrize(
+    ("launch", "message"), [("srun --nodes=4 torchrun", "no --nnodes"), ("torchrun --nnodes $MY_NODES", r"\$MY_NODES")]
+)
+def test_an_unknown_number_of_nodes_is_not_taken_as_one(read, launch, message):
+    with pytest.raises(InputError, match=f"{message}.*Add --world-size"):
+        read(f"{launch} --nproc_per_node 8 pretrain_gpt.py {FLAGS}")

@@ -31,6 +31,8 @@ class Given:
     rank: int | None = None
     name: str | None = None
     date: datetime | None = None
+    vocab_size: int | None = None
+    """Only for a recording that does not give its own, so that one figure can serve a tree of runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +64,12 @@ def import_recording(recording: Recording, given: Given) -> Imported:
     if recording.needs_job and description.kind == "dumped" and "--world-size" not in description.gaps:
         gap = {"--world-size": "The log does not say how many GPUs the run had"}
         description = replace(description, gaps={**description.gaps, **gap})
+    warnings: list[str] = []
+    stated = collect(description.flags, []).get("--vocab-size")
+    if given.vocab_size and not stated:
+        given = replace(given, flags=[*given.flags, "--vocab-size", str(given.vocab_size)])
+    elif given.vocab_size and stated and stated[0] != str(given.vocab_size):
+        warnings.append("The run states its own vocabulary, which is used. `-- --vocab-size N` overrides it.")
     job, problem = None, None
     try:
         if not (description.flags or description.gaps or given.flags):
@@ -80,7 +88,6 @@ def import_recording(recording: Recording, given: Given) -> Imported:
             raise
         problem = str(error)
 
-    warnings: list[str] = []
     if not gpu:
         warnings.append("The recording does not name its GPU. It is taken as h100; --gpu names another.")
     if job and not given.megatron_version:

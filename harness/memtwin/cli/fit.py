@@ -14,7 +14,7 @@ from memtwin.profile import SCHEMA
 
 @click.command(cls=options.JobCommand)
 @options.source_argument
-@options.world_size_option(required=True)
+@options.world_size_option()
 @options.gpu_option()
 @options.gpu_memory_option
 @options.megatron_options
@@ -36,7 +36,11 @@ def fit(
     from memtwin.analysis.search import search
 
     options.require_job(source, flags)
-    outcome = search(read_source(source), options.with_options(flags, vocab_size, expert_imbalance), **cluster)
+    description = read_source(source)
+    cluster["world_size"] = cluster["world_size"] or description.world_size
+    if not cluster["world_size"]:
+        raise click.UsageError("The job does not say how many GPUs there are. Add --world-size.")
+    outcome = search(description, options.with_options(flags, vocab_size, expert_imbalance), **cluster)
     options.warn(outcome.warnings)
     job = outcome.nearest.job
     if as_json:

@@ -59,8 +59,8 @@ def _together(*parameters: Decorator) -> Decorator:
     return add
 
 
-def world_size_option(*, required: bool = False) -> Decorator:
-    return click.option("--world-size", type=_POSITIVE, required=required, metavar="N", help="GPUs in the job.")
+def world_size_option() -> Decorator:
+    return click.option("--world-size", type=_POSITIVE, metavar="N", help="GPUs in the job.")
 
 
 def gpu_option(default: str | None = "h100") -> Decorator:

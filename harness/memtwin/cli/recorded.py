@@ -37,7 +37,6 @@ from memtwin.errors import InputError
 def import_run(
     path: Path,
     flags: Sequence[str],
-    vocab_size: int | None,
     date: datetime | None,
     out: Path | None,
     as_json: bool,
@@ -61,7 +60,7 @@ def import_run(
     many = len(recordings) > 1
     if many and said["name"]:
         raise InputError(f"{path} holds {len(recordings)} runs, and --name can name only one. Drop it.")
-    given = Given(options.with_options(flags, vocab_size), date=date and date.replace(tzinfo=UTC), **said)
+    given = Given(flags, date=date and date.replace(tzinfo=UTC), **said)
     imports, problems = [], []
     for recording in recordings:
         try:

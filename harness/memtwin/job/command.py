@@ -13,6 +13,7 @@ _COMMENT = re.compile(r"`#[^`]*`|(?:^|(?<=[\s\\]))#.*")
 _FLAG = re.compile(r"[-\N{EN DASH}\N{EM DASH}]+[A-Za-z]")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PROGRAM = re.compile(r"\S+\.py", re.IGNORECASE)
+_OTHER_PROGRAM = re.compile(r"pretrain_(?:bert|t5|mamba|hybrid|vlm|retro)(?:\.py)?$", re.IGNORECASE)
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|ft_launcher", re.IGNORECASE)
 _END_OF_COMMAND = re.compile(r"\|&?|&&?|;|[0-9&]?>.*")
 # A variable that holds flags, where others hold one path.
@@ -45,6 +46,8 @@ def read_command(text: str, origin: str) -> Description:
     if not start and "-m" in words:
         start = len(words) - words[::-1].index("-m") + 1
     start = start or next(index for index, word in enumerate(words) if _FLAG.match(word))
+    if start and (other := _OTHER_PROGRAM.search(words[start - 1])):
+        raise InputError(f"{origin} runs {other[0]}, for another architecture. memtwin covers GPT-style decoders only.")
     end = next((index for index in range(start, len(words)) if _END_OF_COMMAND.fullmatch(words[index])), len(words))
     env |= {match[1]: match[2] for word in words[:start] if (match := _ASSIGNMENT.fullmatch(word))}
     warnings = []
@@ -70,14 +73,16 @@ def _logical_lines(text: str) -> list[str]:
 
 
 def _world_size(launch: Sequence[str], origin: str) -> tuple[int | None, dict[str, str]]:
-    text = re.sub(r"[_\N{EN DASH}\N{EM DASH}]", "-", " ".join(launch).lower())
+    text = re.sub(r"[\N{EN DASH}\N{EM DASH}]", "-", " ".join(launch))
     if not any(map(_LAUNCHER.search, launch)):
         if "srun" in launch or "mpirun" in launch:
             tasks = re.search(r"(?<!\S)(?:--ntasks[ =]|-np? ?)([0-9]{1,9})(?!\S)", " ".join(launch))
             why = f"The launcher in {origin} does not say how many GPUs it uses"
             return (int(tasks[1]), {}) if tasks else (None, {"--world-size": why})
         return None, {}
-    nodes, each = (re.search(rf"-{name}[ =](\S+)", text) for name in ("nnodes", "nproc-per-node"))
+    nodes, each = (re.search(rf"-{name}[ =](\S+)", text, re.IGNORECASE) for name in ("nnodes", "nproc.per.node"))
+    if not nodes and "srun" in launch and re.search(r"(?<!\S)(?:--nodes[ =]|-N ?)(?!1\b)", text):
+        return None, {"--world-size": f"In {origin}, srun takes several nodes, but the launcher has no --nnodes"}
     counts = [match[1] if match else "1" for match in (nodes, each)]
     if all(re.fullmatch("[0-9]{1,9}", count) for count in counts):
         return int(counts[0]) * int(counts[1]), {}

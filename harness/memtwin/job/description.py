@@ -45,7 +45,8 @@ def read_json(path: Path, limit: int = MAX_FILE_BYTES) -> dict[str, Any]:
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}. Is it cut off?") from None
+        why = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise InputError(f"{path}, line {error.lineno} is not valid JSON: {why}. Is it cut off?") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} is nested too deeply, or holds a number that is too long.") from None
     if not isinstance(content, dict):

@@ -76,6 +76,8 @@ class Run:
     out_of_memory_after: int | None = None
     """The last iteration that was logged before memory ran out."""
     out_of_memory_ranks: set[int] = field(default_factory=set)
+    capacity: str | None = None
+    """The GPU's memory in GiB, as PyTorch's error gives it."""
 
     @property
     def damaged(self) -> bool:
@@ -112,11 +114,17 @@ def read_log(path: Path) -> Description:
     whole = [run for run in described if run.bridge or (run.settings and run.settings.whole)]
     chosen = (whole or described or runs)[-1]
     description = describe(chosen, path)
-    if len(described) < 2:
-        return description
-    number = next(number for number, run in enumerate(described, 1) if run is chosen)
-    warning = f"{path} holds {len(described)} runs. This is run {number}, the last whose settings are whole."
-    return replace(description, warnings=[*description.warnings, warning])
+    warnings = list(description.warnings)
+    if len(described) > 1:
+        number = next(number for number, run in enumerate(described, 1) if run is chosen)
+        warnings.append(f"{path} holds {len(described)} runs. This is run {number}, the last whose settings are whole.")
+    if chosen.out_of_memory_after is not None:
+        gpu = f" on a GPU of {chosen.capacity} GiB" if chosen.capacity else ""
+        warnings.append(
+            f"The run in {path} ran out of memory{gpu}. The verdict is for the GPU that --gpu and --gpu-memory name, "
+            "so check that it is the run's. `memtwin import` shows what the run recorded."
+        )
+    return replace(description, warnings=warnings)
 
 
 def describe(run: Run, path: Path) -> Description:
@@ -166,6 +174,8 @@ def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) ->
             reported = (iteration for reports in run.reports.values() for iteration in reports)
             run.out_of_memory_after = max([run.loaded_iteration, *map(int, logged[-1:]), *reported])
         run.out_of_memory_ranks.update(map(int, re.findall(r"\[rank([0-9]{1,9})\]", scanner.line_so_far())))
+        if capacity := re.search(rf"total capaci?ty of {_NUMBER} gib", " ".join(scanner.nearby(STARTS))):
+            run.capacity = capacity[1]
         return
     lines = scanner.nearby(STARTS)
     for text in prefixes.squeezed(lines):
