@@ -209,3 +209,28 @@ def test_the_twin_still_meets_every_peak_of_the_committed_baseline():
         outcome = compare_stored(cases[stored.name], Profile("trace", stored.setup.gpu, ranks, stored.versions))
         checks = [check for check in outcome.comparison.checks if check.quantity == "peak_bytes"]
         assert [check.passed for check in checks] == [True] * len(peaks), stored.name
+
+
+def test_an_import_does_not_take_the_place_of_the_nightly_run(run_cli, night, result, mlp, tmp_path):
+    night(result())
+    night(result(both=mlp(330)))
+    night(result("imported", evidence="recorded"))
+    assert (run_cli("gate").exit_code, run_cli("gate", "--evidence", "recorded").exit_code) == (1, 0)
+    assert "no readable trace run" in run_cli("gate", "--evidence", "trace").stderr
+    assert not (tmp_path / "reports/gate.xml").exists()
+    run_cli("dashboard")
+    assert "<title>memtwin: gate failed" in (tmp_path / "reports/dashboard.html").read_text()
+
+
+@pytest.mark.parametrize(("damaged", "status"), [(0, 0), (1, 0), (2, 1)])
+def test_an_older_run_does_not_pass_in_the_place_of_a_damaged_one(run_cli, night, result, tmp_path, damaged, status):
+    path = [night(result()) for _ in range(3)][damaged]
+    path.write_bytes(path.read_bytes()[:100])
+    assert run_cli("gate").exit_code == status
+    assert (path.name in (tmp_path / "reports/gate.xml").read_text()) == status
+
+
+def test_the_headline_gives_what_a_changed_job_did_to_the_peak(run_cli, night, result):
+    night(result(both={"peak_bytes": 10 * GIB}))
+    night(result(job="other", both={"peak_bytes": 15 * GIB}))
+    assert "the measured peak of tiny rose by 5.0 GiB" in run_cli("gate").stdout.splitlines()[-1]

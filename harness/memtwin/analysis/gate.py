@@ -46,6 +46,8 @@ class Finding:
     factors: tuple[float, float] | None = None
     """A drifting factor, in the baseline and now. `case` is then the one that moved it most."""
     remark: str = ""
+    peak_change: float | None = None
+    """Of a case whose job changed: what that did to its measured peak, in GiB."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +84,11 @@ def accepted_runs(history: History, path: Path | None) -> list[RunRecord]:
     return [history.located(run) for run in read_baseline(path or default)] if path or default.exists() else []
 
 
-def gate(history: History, baseline_path: Path | None = None, patterns: Sequence[str] = ()) -> Verdict:
+def gate(
+    history: History, baseline_path: Path | None = None, patterns: Sequence[str] = (), evidence: str | None = None
+) -> Verdict:
     """Judge the newest run. A baseline that is named must be comparable; `patterns` limit both runs to some cases."""
-    run = history.newest()
+    run = history.newest(evidence)
     baseline = next((each for each in accepted_runs(history, baseline_path) if each.series == run.series), None)
     accepted = baseline is not None
     if not accepted and not baseline_path:
@@ -98,7 +102,14 @@ def gate(history: History, baseline_path: Path | None = None, patterns: Sequence
             f"{baseline_path} has no case like those of the newest run ({', '.join(run.series)}), so nothing was "
             "gated. `memtwin gate --accept` makes this run the baseline."
         )
-    return verdict
+    return with_lost_runs(verdict, history)
+
+
+def with_lost_runs(verdict: Verdict, history: History) -> Verdict:
+    """An older run must not pass in the place of one that cannot be read."""
+    remark = "this later run is damaged. Validate again, or move the file away"
+    lost = [Finding("missing", True, name, remark=remark) for name in history.lost_since(verdict.run)]
+    return replace(verdict, findings=[*lost, *verdict.findings])
 
 
 def precedes(earlier: RunRecord, run: RunRecord) -> bool:
@@ -137,7 +148,8 @@ def judge(run: RunRecord, baseline: RunRecord | None, history: History, *, accep
             moves = _moves(old, case)
             pairs[case.setup].append(_Pair(old, case, moves))
         elif old and old.hash != case.hash and not case.error:
-            findings.append(Finding("redefined", False, case.name, remark=redefinition(old, case, history)))
+            remark, change = redefinition(old, case, history)
+            findings.append(Finding("redefined", False, case.name, remark=remark, peak_change=change))
         elif baseline and not case.error:
             findings.append(Finding("unlike" if old else "new", False, case.name, remark=_unlikeness(old, case)))
         findings += _case_findings(case, moves, old if accepted and old and old.hash == case.hash else None)

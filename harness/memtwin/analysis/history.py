@@ -146,11 +146,19 @@ class History:
     def __reversed__(self) -> Iterator[RunRecord]:
         return filter(None, map(self._merged, reversed(self._runs)))
 
-    def newest(self) -> RunRecord:
-        for run in reversed(self):
+    def newest(self, evidence: str | None = None) -> RunRecord:
+        """Unless `evidence` asks for one, an imported run counts only where there is no other."""
+        runs = [parts for parts in reversed(self._runs) if evidence in (None, parts[0].evidence)]
+        for run in filter(None, map(self._merged, sorted(runs, key=lambda parts: parts[0].evidence == "recorded"))):
             return run
-        missing = f"{self.reports / 'history'} holds no readable run. `memtwin validate --out DIR` makes one in DIR."
+        kind = f"{evidence} run" if evidence else "run"
+        missing = f"{self.reports / 'history'} holds no readable {kind}. `memtwin validate --out DIR` makes one in DIR."
         raise InputError(" ".join([*self.damaged, missing]))
+
+    def lost_since(self, run: RunRecord) -> list[str]:
+        """The damaged files whose names say that they hold a later run of the same evidence."""
+        names = (path.name for path in self._damaged if path.match(f"[0-9]*T*Z-{run.evidence}-*.zip"))
+        return [name for name in names if name[:16] > f"{run.started:%Y%m%dT%H%M%SZ}"]
 
     def located(self, run: RunRecord) -> RunRecord:
         """An accepted baseline, its cases pointing to their profiles where the history still has those."""

@@ -10,7 +10,8 @@ _GIB = 2**30
 _MOST_CHANGES = 12
 
 
-def redefinition(old: CaseRecord, new: CaseRecord, history: History) -> str:
+def redefinition(old: CaseRecord, new: CaseRecord, history: History) -> tuple[str, float | None]:
+    """The sentence, and the change of the peak in GiB where the two can be compared."""
     sentence = "its definition changed"
     before, after = history.details(old), history.details(new)
     if before and after and (changes := list(_changes(before.case.definition, after.case.definition))):
@@ -18,8 +19,9 @@ def redefinition(old: CaseRecord, new: CaseRecord, history: History) -> str:
         sentence += f": {', '.join(changes[:_MOST_CHANGES])}{rest}"
     first, second = _peak(old), _peak(new)
     if first is None or second is None or old.setup != new.setup:
-        return sentence
-    return f"its measured peak went from {first:.2f} to {second:.2f} GiB ({second - first:+.2f} GiB), and {sentence}"
+        return sentence, None
+    change = second - first
+    return f"its measured peak went from {first:.2f} to {second:.2f} GiB ({change:+.2f} GiB), and {sentence}", change
 
 
 def _peak(case: CaseRecord) -> float | None:

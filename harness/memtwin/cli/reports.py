@@ -44,7 +44,12 @@ def _history(reports: Path) -> "History":
 @reports_option
 @_baseline_option
 @click.option("--accept", is_flag=True, help="Make the newest run the baseline, in place of judging it.")
-def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: bool) -> None:
+@click.option(
+    "--evidence",
+    type=click.Choice(["cuda", "trace", "cpu", "recorded"]),
+    help="Take the newest run of this kind.  [default: any but recorded, unless there is no other]",
+)
+def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: bool, evidence: str | None) -> None:
     """Hold the newest run against the baseline; exit with 1 if it regressed.
 
     The baseline is the accepted one, or else the run before. It writes DIR/gate.md and DIR/gate.xml (JUnit).
@@ -60,20 +65,23 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     if accept:
         if patterns:
             raise click.UsageError("--accept takes the whole run, so it takes no CASE.")
-        run, path = history.newest(), baseline or reports / "baseline.json"
+        run, path = history.newest(evidence), baseline or reports / "baseline.json"
         warn(history.damaged)
         baselines.accept(path, run)
         click.echo(f"Accepted {text.plural(len(run.cases), 'case')} into {path}: {describe_run(run)}.")
         warn(f"{case.name} does not pass, and is accepted as it is." for case in run.cases if case.status != "pass")
         return
 
-    verdict = gating.gate(history, baseline, patterns)
+    for stale in (reports / "gate.md", reports / "gate.xml"):
+        stale.unlink(missing_ok=True)
+    verdict = gating.gate(history, baseline, patterns, evidence)
     warn(history.damaged)
     write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(verdict, history.damaged)))
     write_text(reports / "gate.xml", junit(verdict))
     click.echo("\n".join(gate_lines(verdict)))
     if not verdict.passed:
-        click.echo("Where the change is meant, `memtwin gate --accept` makes this run the baseline.")
+        if not (verdict.run.absent_shards or history.lost_since(verdict.run)):
+            click.echo("Where the change is meant, `memtwin gate --accept` makes this run the baseline.")
         raise click.exceptions.Exit(1)
 
 

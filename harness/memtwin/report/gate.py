@@ -89,7 +89,9 @@ def headline(verdict: Verdict) -> str:
             "growth": "measured memory grew in {}",
             "drift": "{} drifted",
         }
-        nouns = {"drift": "factor"} | ({"missing": "item"} if verdict.run.absent_shards else {})
+        earlier = {case.name for case in verdict.baseline.cases} if verdict.baseline else set()
+        only_cases = all(finding.case in earlier for finding in failures if finding.kind == "missing")
+        nouns = {"drift": "factor", "missing": "case" if only_cases else "item"}
         parts = (
             phrase.format(text.plural(counts[kind], nouns.get(kind, "case")))
             for kind, phrase in phrases.items()
@@ -101,8 +103,13 @@ def headline(verdict: Verdict) -> str:
     state = f"{known} of {cases} failing as accepted" if known else f"{cases} within tolerance"
     if redefined := sum(finding.kind == "redefined" for finding in verdict.findings):
         state += f"; the job of {text.plural(redefined, 'case')} changed"
+        largest = max(verdict.findings, key=lambda finding: abs(finding.peak_change or 0))
+        if change := round(largest.peak_change or 0, 2):
+            state += (
+                f", and the measured peak of {largest.case} {'rose' if change > 0 else 'fell'} by {abs(change)} GiB"
+            )
         if not verdict.compared:
-            return f"{state}, so nothing is like the baseline."
+            return f"{state}; nothing is like the baseline."
     if not verdict.compared:
         return f"{state}; there is no like baseline, so no change could be seen."
     moved = len({finding.case for finding in verdict.findings if finding.kind == "moved"})

@@ -8,7 +8,7 @@ from typing import Any
 from memtwin.analysis.calibration import RANK_QUANTITIES
 from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES
 from memtwin.analysis.figures import WHOLE_RANK
-from memtwin.analysis.gate import BOTH, REAL, TWIN, Finding, Verdict, alike, counterparts
+from memtwin.analysis.gate import BOTH, REAL, TWIN, Finding, Verdict, alike, counterparts, with_lost_runs
 from memtwin.analysis.history import History
 from memtwin.analysis.records import CaseRecord, RunRecord, Setup
 from memtwin.analysis.trends import MODEL_RUNS, Scope, Step, steps
@@ -25,7 +25,7 @@ _FINDINGS_PER_CASE = 30
 
 
 def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Data], Data]:
-    """The verdict on the newest run of each series, newest first, and the scripts' data."""
+    """The verdict on the newest run of each series, in the gate's order of choice, and the scripts' data."""
     history.newest()
     runs: list[Data] = []
     standings = []
@@ -39,7 +39,8 @@ def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Dat
                     trends[scope][figure] += len(runs), *millionths, cases
         runs.append(_run(step))
         standings += [step.standing] if step.standing else []
-    standings.sort(key=lambda verdict: verdict.run.started, reverse=True)
+    standings.sort(key=lambda verdict: (verdict.run.evidence != "recorded", verdict.run.started), reverse=True)
+    standings[0] = with_lost_runs(standings[0], history)
     data = {
         "runs": runs,
         "trends": [
