@@ -134,3 +134,19 @@ def test_the_band_holds_nine_in_ten_recorded_figures(recorded):
     ]
     assert len(inside) >= 24
     assert sum(inside) >= 0.9 * len(inside)
+
+
+def test_cuda_graphs_need_the_same_whenever_they_are_captured():
+    def need(flags):
+        job = load_job("llama3-8b", world_size=4, flags=f"--use-distributed-optimizer {flags}".split(), environ={})
+        return judge(job, estimate(job)).fullest.total.low
+
+    impls = ["local", *(f"transformer_engine --cuda-graph-warmup-steps {steps}" for steps in (0, 1, 3))]
+    needs = [need(f"--cuda-graph-impl {impl}") for impl in impls]
+    assert need("") < min(needs) > 0.99 * max(needs)
+
+
+@pytest.mark.parametrize("words", [["--gpu", "h200"], ["--world-size=8"], ["--modules"]])
+def test_an_option_among_the_flags_is_refused(run_cli, words):
+    result = run_cli("estimate", "llama3-8b", "--", *words)
+    assert (result.exit_code, "memtwin's own option" in result.stderr) == (2, True)

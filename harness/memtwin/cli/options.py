@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from memtwin.job import GPUS
+from memtwin.job.flags import flag_table
 from memtwin.systems import SYSTEMS
 
 _POSITIVE = click.IntRange(min=1)
@@ -40,6 +41,10 @@ class JobCommand(click.Command):
             rest = super().parse_args(ctx, args[:split])
         except click.NoSuchOption as error:
             raise click.UsageError(f"{error.format_message()} Megatron's flags go after a lone '--'.", ctx) from None
+        own = {name for parameter in self.params for name in parameter.opts if name.startswith("--")}
+        for name in (word.partition("=")[0] for word in args[split + 1 :]):
+            if name in own and name not in flag_table():
+                raise click.UsageError(f"{name} is memtwin's own option. Put it before the lone '--'.", ctx)
         ctx.params["flags"] = args[split + 1 :]
         return rest
 

@@ -1,6 +1,7 @@
 """Puts a rank together: its state, its workspaces and its schedule, over two steps."""
 
 from collections.abc import Sequence
+from math import inf
 
 from memtwin import __version__
 from memtwin.job import NEWEST_VERSION, Job
@@ -28,6 +29,23 @@ def estimate(job: Job, ranks: Sequence[int] | None = None) -> Profile:
     return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings)
 
 
+def uncounted_pool(job: Job) -> int:
+    """How far the graphs' pool, which no other tensor can use, takes a replayed step above the allocated peak.
+
+    A graph of the whole iteration needs what the eager step does.
+    """
+    if first_replayed_step(job) == inf:
+        return 0
+    twin, graphed, most = _Twin(job, 0, 0, 0), Pipeline(job, 0), 0
+    for rank in job.parallel.select([]):
+        stage = job.parallel.stage_of(rank)
+        chunks = chunks_of(job, stage)
+        replaying = moments_of(twin.planner.state(tuple(chunks)), graphed.loads(stage, chunks), 2)
+        need = max(size for size, _, _ in replaying) + sum(capture(graphed.model, stage, job.micro_batches, chunks))
+        most = max(most, need - (twin.rank(rank).peak_bytes or 0))
+    return most
+
+
 class _Twin:
     """The ranks of one pipeline."""
 
@@ -45,14 +63,18 @@ class _Twin:
         chunks = chunks_of(self.job, stage)
         state = self.planner.state(tuple(chunks))
         loads = self.second.loads(stage, chunks)
+        second: list[tuple[int, Place, tuple[int, ...]]] = []
         if self.second is self.eager:
             first = moments_of(state, loads, 1)
         else:
             static, pool = capture(model, stage, self.job.micro_batches, chunks)
             loads = loads._replace(workspace=loads.workspace + static)
             first = moments_of(state, loads if self.replays_from == 1 else self.eager.loads(stage, chunks), 1)
-            first.append(moments_of(state, loads._replace(activations=Peak(pool, "capture", ())), 1)[0])
-        second = moments_of(state, loads, 2)
+            # Only TE's capture after a warm-up step finds the optimizer's moments in place.
+            is_late = self.replays_from == 2 and self.job.settings.cuda_graph_impl == "transformer_engine"
+            capturing = moments_of(state, loads._replace(activations=Peak(pool, "capture", ())), 1 + is_late)[0]
+            (second if is_late else first).append(capturing)
+        second += moments_of(state, loads, 2)
         early = model.rules.te_workspace * (model.rules.te_workspace_comes_first and model.uses_te)
         building = state.build_peak - state.build_gradients, state.build_gradients, 0, 0, early
         first += [(sum(each), Place("build"), each) for each in (building, (0, 0, 0, 0, self.warm_up))]
