@@ -189,3 +189,19 @@ def test_the_command_reports_every_tensor_rank_without_torch(deepspeed_files):
     assert [rank["rank"] for rank in printed["ranks"]] == [0, 1]
     for rank in printed["ranks"]:
         assert sum(row["parameters"] for row in rank["modules"]) == rank["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "status", "message"),
+    [
+        ({"zero": {"stages": 3}}, 2, "Did you mean stage?"),
+        ({"bf16": {"enable": True}}, 2, "Did you mean enabled?"),
+        ({"zero_optimisation": {"stage": 3}}, 0, "Did you mean zero_optimization?"),
+        ({"zero": {"stage": "auto"}}, 0, "has no number"),
+        ({"train_batch_size": 8, "train_micro_batch_size_per_gpu": "auto"}, 0, "from train_batch_size"),
+    ],
+)
+def test_a_slip_in_the_config_is_named(command, deepspeed_files, keys, status, message):
+    model, config = deepspeed_files(**keys)
+    result = command("estimate", model, "--system", "deepspeed", "--", "--deepspeed", config, "--seq-length", 16)
+    assert (result.exit_code, message in result.stderr) == (status, True)

@@ -21,6 +21,7 @@ _DASHES = "-\N{EN DASH}\N{EM DASH}"
 _FLAG = re.compile(f"[{_DASHES}]+[A-Za-z]")
 # Looking for the nearest spelling costs milliseconds a flag.
 _MAX_SUGGESTIONS = 20
+_OTHER_SYSTEMS = {"--deepspeed": "deepspeed", "--tensor-para-size": "fastertransformer"}
 # The tokenizers whose names mean something here.
 _TOKENIZERS = ("NullTokenizer", "GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
 
@@ -102,6 +103,8 @@ def _find(name: str, warnings: list[str]) -> Flag | None:
 def _nearest(name: str) -> str:
     from difflib import get_close_matches
 
+    if _respell(name) in _OTHER_SYSTEMS:
+        return f" Did you mean to add `--system {_OTHER_SYSTEMS[_respell(name)]}`?"
     matches = get_close_matches(_respell(name), flag_table(), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 

@@ -46,7 +46,9 @@ def read_json(path: Path, limit: int = MAX_FILE_BYTES) -> dict[str, Any]:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         why = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise InputError(f"{path}, line {error.lineno} is not valid JSON: {why}. Is it cut off?") from None
+        is_cut = not text.rstrip().endswith("}") or error.pos >= len(text.rstrip())
+        hint = "Is it cut off?" if is_cut else "JSON allows no comment and no comma before a closing bracket."
+        raise InputError(f"{path}, line {error.lineno} is not valid JSON: {why}. {hint}") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} is nested too deeply, or holds a number that is too long.") from None
     if not isinstance(content, dict):

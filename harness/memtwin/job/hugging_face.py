@@ -56,7 +56,7 @@ def read_hugging_face(values: Mapping[str, Any], origin: str) -> Description:
     ]
     warnings = []
     if layers := config.get("num_nextn_predict_layers"):
-        warnings.append(f"Multi-token prediction is left out, as in transformers. --mtp-num-layers {layers} adds it.")
+        warnings.append(f"The model has multi-token prediction, which counts only with --mtp-num-layers {layers}.")
     return Description(flags, kind="shape", gaps=config.gaps, warnings=warnings)
 
 

@@ -76,6 +76,7 @@ def _closing(job: Job, verdict: Verdict) -> Iterator[str]:
 
 def routing_report(routing: Routing) -> str:
     taken = f"The busiest expert rank is taken to get {routing.imbalance:g} times the mean load"
+    taken += ", as far as there are tokens to give"
     line = taken if routing.imbalance > 1 else "Routing is taken as balanced"
     if routing.bytes_per_step:
         added = text.size(routing.bytes_per_step)

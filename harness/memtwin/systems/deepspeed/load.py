@@ -28,6 +28,18 @@ _TENSOR_KEYS = (
     *("partition_config", "injection_policy_tuple", "replace_with_kernel_inject", "kernel_inject"),
     *("vocab_parallel_lm_head", "vocab_parallel_embedding", "vocab_parallel_ce_backend"),
 )
+_TOP_KEYS = (
+    *("zero_optimization", "tensor_parallel", "optimizer", "hybrid_engine", "data_types"),
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+)
+_STAGE_3_KEYS = (
+    *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold"),
+    *("max_live_parameters", "max_reuse_distance"),
+)
+_ZERO_KEYS = (
+    *("stage", "reduce_bucket_size", "overlap_comm", "contiguous_gradients", "sub_group_size"),
+    *("offload_optimizer", "offload_param", *_STAGE_3_KEYS, *(f"stage3_{key}" for key in _STAGE_3_KEYS)),
+)
 
 
 def load_job(
@@ -73,6 +85,7 @@ def _job(
     model = read_model(hf, transformers_5=int(versions["transformers"].split(".")[0]) >= 5)
     tensor = config.section("tensor_parallel")
     tensor.only([*_TENSOR_KEYS, "tp_grain_size", "tp_size"])
+    warnings += _slips(config)
     parallel = _parallel(tensor, world_size, warnings)
     dtype = _dtype(config, flags, warnings)
     micro_batch_size, micro_batches = _batches(config, flags, parallel.data, warnings)
@@ -118,6 +131,18 @@ def _job(
         unmodelled=tuple(_unmodelled(config)),
         warnings=tuple(warnings),
     )
+
+
+def _slips(config: Values) -> Iterator[str]:
+    """DeepSpeed passes over a misspelt key at the top level, and refuses one inside these sections."""
+    zero, tensor = config.section("zero_optimization"), config.section("tensor_parallel")
+    precisions = [(config.section(name), ("enabled",)) for name in ("bf16", "fp16")]
+    if refused := [line for section, keys in ((zero, _ZERO_KEYS), *precisions) for line in section.misspellings(keys)]:
+        raise InputError("\n".join(refused))
+    yield from config.misspellings(_TOP_KEYS)
+    for section, key in ((zero, "stage"), (tensor, "autotp_size")):
+        if key in section.content and key not in section:
+            yield f"{section.name(key)} has no number, and nothing fills one in. It is taken as 0."
 
 
 def _version(flags: Values, package: str) -> str:
@@ -188,6 +213,8 @@ def _batches(config: Values, flags: Values, data: int, warnings: list[str]) -> t
     size = _agreed(config, "train_micro_batch_size_per_gpu", flags, flags.first(*_BATCH_FLAGS), 0)
     steps = _agreed(config, "gradient_accumulation_steps", flags, "--gradient-accumulation-steps", 0)
     if total := config.count("train_batch_size", 0):
+        if not size and config.is_auto("train_micro_batch_size_per_gpu"):
+            warnings.append(f"The micro-batch size is worked out from train_batch_size. {_BATCH_FLAGS[0]} sets it.")
         size = size or total // (data * (steps or 1))
         steps = steps or total // (data * size or 1)
         if size * steps * data != total:
