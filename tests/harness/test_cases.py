@@ -132,3 +132,11 @@ def test_a_wheel_built_from_the_sdist_finds_the_cases(tmp_path):
     code = "from memtwin.cases import *; print(builtin_folder(), *(case.name for case in find_cases()), sep='\\n')"
     listed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "site", text=True).splitlines()
     assert listed == [str(tmp_path / "site/memtwin/builtin_cases"), *names()]
+
+
+@pytest.mark.parametrize(
+    ("file", "status", "message"), [("gpt2-124m.yaml", 0, "VARIANTS"), ("deepspeed-llama.yaml", 2, "another system")]
+)
+def test_estimate_says_what_it_leaves_of_a_case_file(run_cli, file, status, message):
+    result = run_cli("estimate", Path(__file__).parents[2] / "cases" / file)
+    assert (result.exit_code, message in result.stderr) == (status, True)

@@ -67,10 +67,6 @@ def _from_file(path: Path, warnings: list[str]) -> dict[str, list[Written]]:
                 if name in sections:
                     raise InputError(f"{_place(path, key)}: a second {name}. Join the two.")
                 sections[name] = _entries(path, section, warnings)
-            elif _is(key, "scalar") and name == "VARIANTS":
-                warnings.append(f"The VARIANTS of {path} are left out. `memtwin validate` runs them.")
-            elif _is(key, "scalar") and name in ("HF_CONFIG", "DS_CONFIG"):
-                raise InputError(f"{path} is a case of another system than Megatron. `memtwin validate` runs it.")
         return sections
 
 

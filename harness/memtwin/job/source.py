@@ -52,7 +52,11 @@ def _from_file(path: Path) -> Description:
     lower, large = text.lower(), len(text) > MAX_FILE_BYTES
     is_script = lower.startswith("#!") and not large and not _LOG_SETTINGS.search(lower)
     if not is_script and not _LOG_SETTINGS.search(lower) and _MODEL_ARGS.search(lower):
-        return _from_model_config(path)
+        if re.search(r"^hf_config[ \t]*:", lower, re.MULTILINE):
+            raise InputError(f"{path} is a case of another system than Megatron. `memtwin validate` runs it.")
+        has_variants = re.search(r"^variants[ \t]*:", lower, re.MULTILINE)
+        left_out = f"The VARIANTS of {path} are left out. `memtwin validate` runs them."
+        return _from_model_config(path, [left_out] if has_variants else [])
     if large or _LOG_SETTINGS.search(lower) or (_LOG_LINES.search(lower) and not is_script):
         from memtwin.job.log import read_log
 
@@ -73,7 +77,7 @@ def _from_file(path: Path) -> Description:
 def _from_mapping(config: Mapping[str, Any], origin: str) -> Description:
     keys = {str(key).strip().lower() for key in config}
     if "model_args" in keys:
-        return _from_model_config(config)
+        return _from_model_config(config, [])
     if "model_type" in keys:
         from memtwin.job.hugging_face import read_hugging_face
 
@@ -85,8 +89,7 @@ def _from_mapping(config: Mapping[str, Any], origin: str) -> Description:
     raise InputError(f"{origin} has no MODEL_ARGS, nor the model_type of a config.json, nor the model of a run config.")
 
 
-def _from_model_config(source: Path | Mapping[str, object]) -> Description:
-    warnings: list[str] = []
+def _from_model_config(source: Path | Mapping[str, object], warnings: list[str]) -> Description:
     config = read_model_config(source, warnings)
     return Description(config.flags, config.env, warnings=warnings)
 
