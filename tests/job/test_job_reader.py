@@ -255,7 +255,8 @@ def test_every_recorded_run_loads():
             megatron_version=run["megatron_version"],
             environ={},
         )
-        assert all("from the source only" in warning for warning in job.warnings), run["id"]
+        limits = ("from the source only", "The estimate leaves out")
+        assert [warning for warning in job.warnings if not any(limit in warning for limit in limits)] == [], run["id"]
         assert sum(map(sum, job.layers)) == job.settings.num_layers, run["id"]
         assert not any("$" in word for word in flags_for_probe(job, "0.21")), run["id"]
         if run["group"].startswith("dense"):

@@ -62,8 +62,9 @@ def _attention(query: Any, key: Any, value: Any, *others: Any, deterministic: bo
 def modules() -> dict[str, dict[str, Any]]:
     interface: dict[str, Any] = {}
     for name in ("flash_attn", "flash_attn_varlen"):
-        names = f"{name}_func", f"_{name}_forward", f"_{name}_backward"
-        interface.update(zip(names, (_attention, _forward, _backward), strict=True))
+        interface[f"{name}_func"] = _attention
+        interface[f"_{name}_forward"] = _forward
+        interface[f"_{name}_backward"] = _backward
     return {
         "flash_attn": {"__version__": VERSION},
         "flash_attn.flash_attn_interface": interface,
