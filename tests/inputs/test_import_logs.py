@@ -151,3 +151,9 @@ def test_what_is_stored_holds_no_path_and_no_secret(imported, tmp_path, monkeypa
     assert '"--hidden-size":["1024"]' in content
     assert str(round(11364.5 * MIB)) in content
     assert [word for word in ("/home", "secret", "hunter2", "NVTE_FROM", str(tmp_path)) if word in content] == []
+
+
+def test_a_report_just_after_the_error_of_another_rank_is_read(imported):
+    error = "[rank1]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
+    answer = imported(HEAD + "NCCL INFO\n" * 3000 + error + report(0, 1, 700, 900, 1000) + "NCCL INFO\n" * 3000)
+    assert [rank.get("first_step_peak_bytes") for rank in answer["ranks"]] == [900 * 2**20, None]

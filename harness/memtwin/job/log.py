@@ -47,6 +47,7 @@ _MEGATRON = re.compile(
 _BRIDGE = re.compile(rf"{_HEAD}\(gb\)((?:\|[a-z-]+:[0-9.e-]+)+)(.?)")
 _PARAMETERS = re.compile(r"modelparallelrank\(([0-9]{1,6}),(?:[0-9]+,)?([0-9]{1,6})\):([0-9]{1,15})")
 _VOCABULARY = re.compile(r"paddedvocab\(size:([0-9]+)\)with[0-9]+dummytokens\(newsize:([0-9]+)\)")
+_CAPACITY = re.compile(rf"totalcapaci?tyof{_NUMBER}gib")
 _LOADED = re.compile(r"successfullyloadedcheckpoint.{0,600}?atiteration([0-9]{1,12})")
 _STEP = re.compile(r"iteration([0-9]{1,12})/[0-9]+\|consumedsamples.{0,900}?skippediterations:([0-9]{1,9})\|")
 
@@ -174,9 +175,6 @@ def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) ->
             reported = (iteration for reports in run.reports.values() for iteration in reports)
             run.out_of_memory_after = max([run.loaded_iteration, *map(int, logged[-1:]), *reported])
         run.out_of_memory_ranks.update(map(int, re.findall(r"\[rank([0-9]{1,9})\]", scanner.line_so_far())))
-        if capacity := re.search(rf"total capaci?ty of {_NUMBER} gib", " ".join(scanner.nearby(STARTS))):
-            run.capacity = capacity[1]
-        return
     lines = scanner.nearby(STARTS)
     for text in prefixes.squeezed(lines):
         if sum(map(len, run.reports.values())) < _FEW_REPORTS:
@@ -190,6 +188,8 @@ def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) ->
             run.parameters[place] = max(int(count), run.parameters.get(place, 0))
         if not run.vocabulary and (sizes := _VOCABULARY.search(text)):
             run.vocabulary = sizes[1], sizes[2]
+        if capacity := _CAPACITY.search(text):
+            run.capacity = capacity[1]
         run.loaded_iteration = max([run.loaded_iteration, *map(int, _LOADED.findall(text))])
         run.skipped.update((int(iteration), int(count)) for iteration, count in _STEP.findall(text))
 
