@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from memtwin.errors import InputError
+from memtwin.report import text
 
 if TYPE_CHECKING:
     from memtwin.analysis.history import History
@@ -46,7 +47,7 @@ def _history(reports: Path) -> "History":
 @click.option("--accept", is_flag=True, help="Make the newest run the baseline, in place of judging it.")
 @click.option(
     "--evidence",
-    type=click.Choice(["cuda", "trace", "cpu", "recorded"]),
+    type=click.Choice([kind for kind in text.EVIDENCE if kind != "twin"]),
     help="Take the newest run of this kind.  [default: any but recorded, unless there is no other]",
 )
 def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: bool, evidence: str | None) -> None:
@@ -58,7 +59,7 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     from memtwin.analysis import baseline as baselines
     from memtwin.analysis import gate as gating
     from memtwin.analysis.storage import write_text
-    from memtwin.report import markdown, text
+    from memtwin.report import markdown
     from memtwin.report.gate import describe_run, gate_lines, gate_report, junit
 
     history = _history(reports)

@@ -61,8 +61,6 @@ def cautions(args: Args, version: Version) -> Iterator[str]:
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):
         yield "--recompute-method and --recompute-num-layers do nothing without --recompute-granularity full."
-    if args.delay_wgrad_compute:
-        yield "The estimate leaves out what waits under --delay-wgrad-compute. `memtwin measure` counts it."
     if args.fp8_recipe != "delayed" and not (args.fp8 or args.fp4):
         yield "--fp8-recipe does nothing without --fp8-format."
     if args.recompute_granularity != "selective" and args.recompute_modules:

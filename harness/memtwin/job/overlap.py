@@ -117,7 +117,9 @@ def _graphs(args: Args) -> Iterator[str]:
 
 
 def overlap_cautions(args: Args) -> Iterator[str]:
-    """Labels for figures that no GPU has confirmed."""
+    """Labels for figures that are incomplete, or that no GPU has confirmed."""
+    if args.delay_wgrad_compute:
+        yield "The estimate leaves out what waits under --delay-wgrad-compute. `memtwin measure` counts it."
     if args.tp_comm_overlap:
         yield "The buffers of --tp-comm-overlap lie outside the allocator. Their size is modelled from the source only."
     if args.cuda_graph_impl != "none":

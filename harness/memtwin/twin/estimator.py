@@ -36,7 +36,8 @@ def uncounted_pool(job: Job) -> int:
     """
     if first_replayed_step(job) == inf:
         return 0
-    twin, graphed, most = _Twin(job, 0, 0, 0), Pipeline(job, 0), 0
+    twin, most = _Twin(job, 0, 0, 0), 0
+    graphed = Pipeline(job, 0) if twin.second is twin.eager else twin.second
     for rank in job.parallel.select([]):
         stage = job.parallel.stage_of(rank)
         chunks = chunks_of(job, stage)
