@@ -15,3 +15,7 @@ class ProbeError(MemtwinError):
     """A probe could not run."""
 
     exit_status = 3
+
+
+class CannotRunHere(ProbeError):
+    """The job is sound, but this machine's GPU, number of GPUs or packages cannot run it."""
