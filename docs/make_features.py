@@ -1,16 +1,14 @@
 """Writes features.md from the flag table, the built-in cases, the committed baseline and the recorded runs."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from memtwin import Job, load_job
+from memtwin import Job
 from memtwin.analysis.baseline import read_baseline
-from memtwin.cases import find_cases
+from memtwin.cases import find_cases, recorded_cases
 from memtwin.job.flags import flag_table
 
 ROOT = Path(__file__).resolve().parents[1]
-RECORDED = ROOT.parent / "shared" / "recorded"
 
 FEATURES = {
     "Tensor parallelism": "--tensor-model-parallel-size",
@@ -115,24 +113,17 @@ def uses(job: Job, flags: str) -> bool:
 
 
 def recorded_jobs() -> Iterator[Job]:
-    for run in json.loads((RECORDED / "index.json").read_text()):
-        if run["scored"] and any("peak_bytes" in rank for rank in run["ranks"]):
-            job = load_job(
-                RECORDED / "runs" / run["id"] / "model_config.yaml",
-                flags=["--vocab-size", str(run["vocab_size"])],
-                world_size=run["world_size"],
-                gpu=run["gpu"],
-                megatron_version=run["megatron_version"],
-                environ={},
-            )
-            assert isinstance(job, Job)
-            yield job
+    for case in recorded_cases():
+        if (run := case.recorded) and run.scored and any(rank.peak_bytes for rank in run.measured.ranks):
+            job = case.job(versions=run.measured.versions)
+            if isinstance(job, Job):
+                yield job
 
 
 def page() -> str:
     cases: Mapping[str, Job] = {case.name: job for case in find_cases() if isinstance(job := case.job(), Job)}
     runs = read_baseline(ROOT / "reports" / "baseline.json")
-    passed = {(run.evidence, case.name) for run in runs for case in run.cases if case.figures and not case.failures}
+    passed = {(run.evidence, case.name) for run in runs for case in run.cases if case.status == "pass"}
     recorded, lines = list(recorded_jobs()), []
     for feature, flags in FEATURES.items():
         names = [name for name, job in cases.items() if uses(job, flags)]

@@ -20,6 +20,7 @@ from memtwin.errors import InputError
 from memtwin.job import Job
 from memtwin.job.limits import MAX_VALUES
 from memtwin.job.model_config import read_model_config
+from memtwin.recorded.builtin import RecordedRun, recorded_runs
 
 SCHEMA = 1
 _SECTIONS = ("MODEL_ARGS", "ENV_VARS")
@@ -40,6 +41,8 @@ class Case:
     warnings: Sequence[str] = ()
     family: str | None = None
     """The name that it shares with the other variants of its file."""
+    recorded: RecordedRun | None = None
+    """For one of the runs that ship with memtwin: what was measured, and by whom."""
 
     @classmethod
     def of(cls, name: str, job: Job) -> Self:
@@ -116,6 +119,22 @@ def find_cases(patterns: Sequence[str] = ()) -> list[Case]:
     # Results are keyed by name, so namesakes from different files are told apart by their paths.
     counts = Counter(case.name for case in cases)
     return [replace(case, name=f"{case.name} ({case.path})") if counts[case.name] > 1 else case for case in cases]
+
+
+def recorded_cases(patterns: Sequence[str] = ()) -> list[Case]:
+    """The recorded runs that ship with memtwin, or those that names, globs and models' names select."""
+    cases = [Case(run.name, run.config, family=run.model, recorded=run) for run in recorded_runs()]
+    for pattern in patterns:
+        if not any(selects(pattern, case.name, case.model) for case in cases):
+            raise InputError(
+                f"{pattern!r} is no recorded run. `memtwin validate --probe recorded --list` names them, "
+                "and `memtwin import` reads a run of your own."
+            )
+    return [case for case in cases if any(selects(pattern, case.name, case.model) for pattern in patterns or ["*"])]
+
+
+def selects(pattern: str, name: str, model: str) -> bool:
+    return fnmatchcase(name, pattern) or pattern in (name, model)
 
 
 def _select(pattern: str, builtin: Sequence[Case]) -> list[Case]:

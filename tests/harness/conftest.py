@@ -16,6 +16,7 @@ from memtwin.analysis.compare import compare
 from memtwin.analysis.validate import CaseResult, Run
 from memtwin.cases import Case
 from memtwin.cli import main
+from memtwin.probes import machine
 from memtwin.profile import ModuleRow, Place, Profile, RankProfile
 
 MIB, GIB = 2**20, 2**30
@@ -100,6 +101,7 @@ def sides(monkeypatch):
     monkeypatch.setattr(probes, "measure", lambda job, *options: sides.measure(job))
     monkeypatch.setattr(probes, "choose", lambda probe: "trace" if probe == "auto" else probe)
     monkeypatch.setattr(probes, "slots", lambda probe: 2)
+    monkeypatch.setattr(machine, "missing", lambda probe: [])
     monkeypatch.setattr(twin, "estimate", estimate)
     return sides
 
@@ -134,7 +136,7 @@ def result():
         case = Case(name, {"MODEL_ARGS": flags, "WORLD_SIZE": len(ranks)}, family=model)
         stack["versions"] = VERSIONS | stack.get("versions", {})
         measured = replace(build_profile(evidence, ranks, **dict(both) | dict(real)), **stack)
-        estimate = build_profile("twin", ranks, **dict(both) | dict(twin))
+        estimate = replace(build_profile("twin", ranks, **dict(both) | dict(twin)), versions=stack["versions"])
         return CaseResult(case, case.job(), measured, estimate, compare(estimate, measured))
 
     return make

@@ -121,7 +121,7 @@ def test_yaml_merges_work_and_a_repeated_variant_is_refused(tmp_path):
     assert read_cases(path)[0].problem == f"{path}, line 5: no is given twice."
 
 
-def test_a_wheel_built_from_the_sdist_finds_the_cases(tmp_path):
+def test_a_wheel_built_from_the_sdist_has_the_cases_and_the_recorded_runs(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--directory", tmp_path, "--target"]
     subprocess.run([*build, "sdist"], cwd=ROOT, check=True, capture_output=True)
     shutil.unpack_archive(next(tmp_path.glob("*.tar.gz")), tmp_path / "source", filter="data")
@@ -132,6 +132,11 @@ def test_a_wheel_built_from_the_sdist_finds_the_cases(tmp_path):
     code = "from memtwin.cases import *; print(builtin_folder(), *(case.name for case in find_cases()), sep='\\n')"
     listed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "site", text=True).splitlines()
     assert listed == [str(tmp_path / "site/memtwin/builtin_cases"), *names()]
+
+    without_torch = "import sys; sys.modules.update(torch=None, megatron=None); from memtwin.cli import main; main()"
+    command = [sys.executable, "-c", without_torch, "validate", "--probe", "recorded", "--out", tmp_path / "out"]
+    subprocess.run(command, cwd=tmp_path / "site", check=True, capture_output=True)
+    assert (tmp_path / "out/latest/cases.csv").read_text().count("\nrecorded,") >= 370
 
 
 @pytest.mark.parametrize(

@@ -107,3 +107,19 @@ def test_a_rank_without_figures_fails_and_says_why(profile):
 def test_swapped_arguments_are_refused(profile):
     with pytest.raises(MemtwinError, match="the estimate, then a measurement"):
         compare(profile("trace"), profile("twin"))
+
+
+def test_profiles_of_different_stacks_say_so_wherever_a_failure_is_read(profile):
+    versions = {"megatron": "0.21", "torch": "2.11", "transformer_engine": "2.21"}
+    estimate = replace(profile("twin", peak_bytes=11 * GIB), versions=versions)
+    with pytest.warns(UserWarning, match="different stacks") as caught:
+        comparison = compare(estimate, profile("trace"))
+    assert comparison.hint == str(caught[0].message)
+    assert "for megatron 0.21, transformer_engine 2.21, and the measurement is of megatron 0.19," in comparison.hint
+    assert 'load_job(..., megatron_version="0.19", torch_version="2.11", te_version="2.16")' in str(comparison.failures)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("versions", [{}, {"megatron": "0.19", "memtwin": "9.9"}, {"torch": "2.11.1+cu130"}])
+def test_only_the_release_series_that_both_name_count(profile, versions):
+    assert compare(replace(profile("twin"), versions=versions), profile("trace")).hint is None

@@ -171,3 +171,11 @@ def test_a_run_that_measured_nothing_and_a_damaged_file_are_shown(show, night, r
     assert words(page, "h1") == "Gate failed"
     assert damaged.name in words(page, "#verdict .warning")
     assert "It ran past the time limit." in words(page, "#case")
+
+
+def test_a_skipped_case_shows_its_reason_and_is_no_pass(show, night, result):
+    night(result("ran"), CaseResult(result("mxfp8").case, skipped="It needs a Blackwell GPU."))
+    page = show()
+    assert "1 of 2 cases within tolerance; 1 skipped" in words(page, "#verdict .headline")
+    assert words(page, "#case-list .tag") == "skipped pass"
+    assert "It needs a Blackwell GPU." in words(page, "#case")

@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -21,7 +20,7 @@ def found(tmp_path):
     """Gives the findings, with `!` after the kind of those that fail the gate."""
     return lambda: {
         (each.kind + "!" * each.fails, each.case, each.module_type, each.move and each.move.side)
-        for each in gate(History(tmp_path / "reports")).findings
+        for each in gate(History(tmp_path / "reports"))[0].findings
     }
 
 
@@ -181,7 +180,7 @@ def test_a_named_baseline_with_nothing_like_the_run_is_no_pass(run_cli, night, r
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("<<<<<<< HEAD", "is damaged"), ('{"schema": 1, "runs": [{}]}', "is damaged"), ('{"schema": 2}', "has format 2")],
+    [("<<<<<<< HEAD", "is damaged"), ('{"schema": 1, "runs": [{}]}', "is damaged"), ('{"schema": 3}', "has format 3")],
 )
 @pytest.mark.parametrize("options", [[], ["--accept"]])
 def test_an_unreadable_baseline_is_refused_and_kept(run_cli, night, result, tmp_path, content, message, options):
@@ -195,7 +194,6 @@ def test_the_twin_still_meets_every_peak_of_the_committed_baseline():
     """CI traces only a sample of these cases. This holds the twin against all, and notices a case that is gone."""
     path = Path(__file__).parents[2] / "reports/baseline.json"
     assert path.stat().st_size < 2**20
-    assert json.loads(path.read_bytes())["schema"] == 1
     (run,) = read_baseline(path)
     cases = {case.name: case for case in find_cases()}
     assert {stored.name for stored in run.cases} <= cases.keys(), "`nox -s baseline` makes the baseline anew"

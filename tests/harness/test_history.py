@@ -13,7 +13,7 @@ import memtwin
 from memtwin import probes
 from memtwin.analysis import history, resume
 from memtwin.analysis.history import History, Shard
-from memtwin.analysis.validate import Run, compare_stored
+from memtwin.analysis.validate import CaseResult, Run, compare_stored
 from memtwin.cases import Case, find_cases, read_cases
 from memtwin.errors import InputError
 from memtwin.profile import Profile, RankProfile
@@ -140,10 +140,10 @@ def test_no_history_or_a_newer_format_is_refused(run_cli, night, result, command
     outcome = run_cli(command)
     assert (outcome.exit_code, "holds no readable run" in outcome.stderr) == (2, True)
     night(result())
-    rewrite(path := night(result()), "run.json", lambda header: {"schema": 2})
+    rewrite(path := night(result()), "run.json", lambda header: {"schema": 3})
     outcome = run_cli(command)
     assert outcome.exit_code == 2
-    assert f"{path.name} has format 2, and this memtwin reads 1. Upgrade" in outcome.stderr
+    assert f"{path.name} has format 3, and this memtwin reads 2. Upgrade" in outcome.stderr
 
 
 @pytest.fixture
@@ -230,3 +230,10 @@ def test_a_record_of_step_1_alone_is_judged_by_that_peak(case_file, tmp_path, sh
     (case,) = History(tmp_path).newest().cases
     assert list(case.figures) == [(0, "", "first_step_peak_bytes")]
     assert (case.status == "pass") == passes
+
+
+def test_a_case_of_format_1_gets_the_status_that_it_had(night, result, tmp_path):
+    path = night(result("good"), result("low", real={"peak_bytes": GIB}), CaseResult(result().case, error="Too slow."))
+    rewrite(path, "run.json", lambda header: header | {"schema": 1})
+    rewrite(path, "cases.json", lambda cases: [{key: case[key] for key in case.keys() - {"status"}} for case in cases])
+    assert [case.status for case in History(tmp_path / "reports").newest().cases] == ["pass", "fail", "error"]

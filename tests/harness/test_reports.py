@@ -22,7 +22,7 @@ TABLES = ["checks", "ranks", "module_types", "parallel", "module_types_by_parall
 def write(sides, case_file, tmp_path):
     def write(name="tiny"):
         run = validate([replace(case, name=name) for case in read_cases(case_file())], "trace")
-        write_reports(run, summarize(run), tmp_path / "out")
+        write_reports([(run, summarize(run))], tmp_path / "out")
         return tmp_path / "out"
 
     return write

@@ -1,32 +1,87 @@
-"""The accuracy bars, where the runs recorded on real GPUs lie beside the checkout. They are not part of it."""
+"""The twin against the runs on real GPUs that ship with memtwin."""
 
 import json
 import math
 import re
 import runpy
 import statistics
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 from memtwin import estimate, load_job
+from memtwin.analysis.kinds import FIXED_SIZES, FREE_ROUTING, kind_of
+from memtwin.analysis.status import FAILING
+from memtwin.analysis.validate import validate_recorded
+from memtwin.cases import recorded_cases
+from memtwin.recorded.builtin import expected_failures
+from memtwin.report.outcomes import peak_error
 
-RECORDED = Path(__file__).parents[3] / "shared" / "recorded"
-
-pytestmark = pytest.mark.skipif(not RECORDED.is_dir(), reason="needs the recorded runs in ../shared/recorded")
+ORIGINALS = Path(__file__).parents[3] / "shared" / "recorded"
 
 
-def worst_error(run):
-    job = load_job(
-        RECORDED / "runs" / run["id"] / "model_config.yaml",
-        flags=["--vocab-size", str(run["vocab_size"])],
-        world_size=run["world_size"],
-        gpu=run["gpu"],
-        megatron_version=run["megatron_version"],
-        environ={},
-    )
-    peaks = {rank["rank"]: rank["peak_bytes"] for rank in run["ranks"] if "peak_bytes" in rank}
-    return max(100 * abs(rank.peak_bytes / peaks[rank.rank] - 1) for rank in estimate(job, list(peaks)).ranks)
+@pytest.fixture(scope="module")
+def results():
+    return {result.case.name: result for result in validate_recorded(recorded_cases()).results}
+
+
+def ninetieth_percentile(values):
+    return sorted(values)[math.ceil(0.9 * len(values)) - 1]
+
+
+def test_each_run_passes_or_fails_as_expected(results):
+    assert len(results) == len(recorded_cases()) >= 370
+    assert [
+        (name, result.status, peak_error(result), result.error or result.reason)
+        for name, result in results.items()
+        if result.status in FAILING
+    ] == []
+
+
+def test_each_expected_failure_names_runs_of_its_own(results):
+    for failure in expected_failures():
+        for pattern in failure.runs:
+            named = [result for name, result in results.items() if fnmatchcase(name, pattern)]
+            assert {result.case.recorded.expected_failure.cause for result in named} == {failure.cause}, pattern
+
+
+def test_the_allowance_for_routing_is_how_far_the_runs_own_peaks_drift(results):
+    drifts = [
+        result.case.recorded.highest_peak_bytes[rank.rank] / rank.peak_bytes - 1
+        for result in results.values()
+        for rank in result.measured.ranks
+        if kind_of(result.job) == FREE_ROUTING and rank.rank in result.case.recorded.highest_peak_bytes
+    ]
+    allowance = FREE_ROUTING.tolerance.peak - FIXED_SIZES.tolerance.peak
+    assert allowance == pytest.approx(ninetieth_percentile(drifts), abs=0.0025)
+
+
+@pytest.mark.skipif(not ORIGINALS.is_dir(), reason="needs the runs as they were collected, beside the checkout")
+def test_the_runs_have_their_originals_figures_and_jobs(results):
+    for run in json.loads((ORIGINALS / "index.json").read_text()):
+        result = results[run["id"]]
+        shipped = result.case.recorded
+        assert (shipped.scored, shipped.group, result.job.world_size) == (
+            run["scored"],
+            run["group"],
+            run["world_size"],
+        )
+        assert (shipped.measured.gpu, shipped.measured.versions["megatron"]) == (run["gpu"], run["megatron_version"])
+        for ours, theirs in zip(shipped.measured.ranks, run["ranks"], strict=True):
+            figures = ours.to_dict() | {"highest_peak_bytes": shipped.highest_peak_bytes.get(ours.rank)}
+            assert theirs.items() <= figures.items()
+        job = load_job(
+            ORIGINALS / "runs" / run["id"] / "model_config.yaml",
+            flags=["--vocab-size", str(run["vocab_size"])],
+            world_size=run["world_size"],
+            gpu=run["gpu"],
+            megatron_version=run["megatron_version"],
+            environ={},
+        )
+        peaks = [rank.peak_bytes for rank in estimate(job, [rank["rank"] for rank in run["ranks"]]).ranks]
+        assert peaks == [rank.peak_bytes for rank in result.estimate.ranks], run["id"]
+        assert job.settings == result.job.settings, run["id"]
 
 
 @pytest.mark.parametrize(
@@ -42,15 +97,15 @@ def worst_error(run):
         ("", "gh200-3b", 0.25, 0.25),
     ],
 )
-def test_the_peaks_error_in_percent_is_within_the_bars(group, names, median, ninetieth):
-    errors = sorted(
-        worst_error(run)
-        for run in json.loads((RECORDED / "index.json").read_text())
-        if run["scored"] and group in ("", run["group"]) and re.search(names, run["id"])
-        if any("peak_bytes" in rank for rank in run["ranks"])
-    )
+def test_the_peaks_error_in_percent_is_within_the_bars(results, group, names, median, ninetieth):
+    errors = [
+        100 * abs(peak_error(result))
+        for name, result in results.items()
+        if result.case.recorded.scored and group in ("", result.case.recorded.group) and re.search(names, name)
+        if any(rank.peak_bytes for rank in result.measured.ranks)
+    ]
     assert statistics.median(errors) <= median
-    assert errors[math.ceil(0.9 * len(errors)) - 1] <= ninetieth
+    assert ninetieth_percentile(errors) <= ninetieth
 
 
 def test_the_table_of_features_is_current():

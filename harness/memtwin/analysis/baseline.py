@@ -1,14 +1,17 @@
 """The accepted baseline: for each series, one run's figures, in a file that is fit to commit."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from memtwin.analysis.records import CaseRecord, RunRecord
+from memtwin.analysis.status import UNJUDGED
 from memtwin.analysis.storage import MALFORMED, check_schema, read_json, write_text
 from memtwin.errors import InputError
 
-SCHEMA = 1
+SCHEMA = 2
 
 
 def read_baseline(path: Path) -> list[RunRecord]:
@@ -33,15 +36,20 @@ def read_baseline(path: Path) -> list[RunRecord]:
         ) from error
 
 
-def accept(path: Path, run: RunRecord) -> None:
-    """Make the run the baseline of its series. Those of other series stay."""
-    if run.absent_shards:
-        raise InputError(f"The newest run lacks shard {', '.join(run.absent_shards)}, so it cannot be the baseline.")
-    if not any(case.figures for case in run.cases):
-        raise InputError("The newest run compared no case, so it cannot be the baseline.")
-    others = [other for other in read_baseline(path) if other.series != run.series] if path.exists() else []
-    runs = ",\n".join(_text(each) for each in sorted([*others, run], key=lambda each: each.series))
-    write_text(path, f'{{"schema": {SCHEMA}, "runs": [\n{runs}\n]}}\n')
+def accept(path: Path, runs: Sequence[RunRecord]) -> None:
+    """Make each run the baseline of its series. Those of other series stay, as do the cases that a run left out."""
+    baselines = {run.series: run for run in read_baseline(path)} if path.exists() else {}
+    for run in runs:
+        if run.absent_shards:
+            shards = ", ".join(run.absent_shards)
+            raise InputError(f"The newest run lacks shard {shards}, so it cannot be the baseline.")
+        if not run.has_figures:
+            raise InputError("The newest run compared no case, so it cannot be the baseline.")
+        earlier = {case.name: case for case in baselines.get(run.series, run).cases}
+        cases = [earlier.get(case.name, case) if case.status in UNJUDGED else case for case in run.cases]
+        baselines[run.series] = replace(run, cases=cases)
+    lines = ",\n".join(_text(run) for _, run in sorted(baselines.items()))
+    write_text(path, f'{{"schema": {SCHEMA}, "runs": [\n{lines}\n]}}\n')
 
 
 def _text(run: RunRecord) -> str:

@@ -6,6 +6,7 @@ from statistics import fmean, median
 
 from memtwin.analysis.calibration import NO_HELP, PROPOSED, TOO_FEW, UNNEEDED, Calibration, Factor
 from memtwin.analysis.factors import fit_all
+from memtwin.analysis.labels import version_order
 from memtwin.analysis.records import CaseRecord, RunRecord
 
 MIN_CASES = 3
@@ -22,10 +23,15 @@ def calibrate(newest_first: Iterable[RunRecord]) -> list[Calibration]:
     """One calibration for each setup and stack, newest first. A job counts once: a year of repeats proves no more."""
     groups: defaultdict[object, dict[str, CaseRecord]] = defaultdict(dict)
     for run in newest_first:
-        for case in run.cases:
+        # The recorded runs are of many stacks, and the newest of those comes first too.
+        for case in sorted(run.cases, key=_megatron_version, reverse=True):
             if case.figures:
                 groups[case.setup, case.stack].setdefault(case.hash, case)
     return [_calibration(list(cases.values())) for cases in groups.values()]
+
+
+def _megatron_version(case: CaseRecord) -> list[int]:
+    return version_order(case.versions.get("megatron", ""))
 
 
 def _calibration(cases: Sequence[CaseRecord]) -> Calibration:

@@ -1,9 +1,11 @@
 """Compares an estimate with a measurement, figure by figure."""
 
 import math
+import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from memtwin.errors import InputError
@@ -27,11 +29,14 @@ TOLERANCES = {
     "trace": Tolerance(peak=0.0025, activations=0.001),
     "cuda": Tolerance(peak=0.01, activations=0.02),
     "cpu": Tolerance(peak=0.01, activations=0.02),
-    # A whole training job also holds what no probe runs, such as its data loader's batches.
+    # A whole training job also holds what no probe runs, such as its data loader's batches. This is for a user's
+    # imports; the recorded runs that ship with memtwin have a tolerance for each kind.
     "recorded": Tolerance(peak=0.025, activations=0.02),
 }
 OTHER_SYSTEMS = Tolerance(peak=0.01, activations=0.02, resident=0.005)
 """For DeepSpeed and FasterTransformer, whose probes show the peak on a GPU only in part or not at all."""
+_STACK = {"megatron": "megatron_version", "torch": "torch_version", "transformer_engine": "te_version"}
+"""The packages that the twin's rules depend on, each with its argument of `load_job`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +56,8 @@ class Check:
     """The module of that type that differs most."""
     problem: str | None = None
     """A disagreement that fails the check whatever its error."""
+    hint: str | None = None
+    """On a failed check, the comparison's hint."""
 
     @property
     def difference(self) -> int | None:
@@ -85,6 +92,8 @@ class Comparison:
 
     evidence: str
     checks: Sequence[Check]
+    hint: str | None = None
+    """Says so where the two profiles are of different stacks, which may explain any failure."""
 
     @property
     def failures(self) -> list[Check]:
@@ -98,19 +107,52 @@ class Comparison:
 
 
 def compare(estimate: Profile, measured: Profile) -> Comparison:
-    """Hold the twin's profile of a job against a probe's, with the tolerances of that probe."""
+    """Hold the twin's profile of a job against a probe's, with the tolerances of that probe.
+
+    Warns if the two are of different stacks.
+    """
+    comparison = compare_within(estimate, measured, tolerance_of(measured))
+    if comparison.hint:
+        warnings.warn(comparison.hint, stacklevel=2)
+    return comparison
+
+
+def tolerance_of(measured: Profile) -> Tolerance:
     if measured.evidence not in TOLERANCES:
         raise InputError(
             f"compare takes the estimate, then a measurement by {' or '.join(TOLERANCES)}; "
             f"its second profile rests on {measured.evidence!r}."
         )
-    tolerance = TOLERANCES[measured.evidence] if measured.system == "megatron" else OTHER_SYSTEMS
+    return TOLERANCES[measured.evidence] if measured.system == "megatron" else OTHER_SYSTEMS
+
+
+def compare_within(estimate: Profile, measured: Profile, tolerance: Tolerance) -> Comparison:
     ours, theirs = ({rank.rank: rank for rank in profile.ranks} for profile in (estimate, measured))
     checks: list[Check] = []
     for rank in sorted(ours.keys() | theirs.keys()):
         rule = _recorded_checks if measured.evidence == "recorded" else _rank_checks
         checks += rule(ours.get(rank, RankProfile(rank)), theirs.get(rank, RankProfile(rank)), tolerance)
-    return Comparison(measured.evidence, tuple(checks))
+    hint = _other_stack(estimate, measured)
+    checks = [check if check.passed else replace(check, hint=hint) for check in checks]
+    return Comparison(measured.evidence, tuple(checks), hint)
+
+
+def _other_stack(estimate: Profile, measured: Profile) -> str | None:
+    ours, theirs = _release_series(estimate), _release_series(measured)
+    differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    if not differing or measured.system != "megatron":
+        return None
+    estimated, real = (", ".join(f"{name} {side[name]}" for name in differing) for side in (ours, theirs))
+    arguments = ", ".join(f'{_STACK[name]}="{version}"' for name, version in theirs.items())
+    return (
+        f"The two profiles are of different stacks: the estimate is for {estimated}, and the measurement is of {real}. "
+        f"Estimate the job of load_job(..., {arguments})."
+    )
+
+
+def _release_series(profile: Profile) -> dict[str, str]:
+    """X.Y of each package of the stack that the profile names."""
+    return {name: found[0] for name in _STACK if (found := re.search(r"\d+\.\d+", profile.versions.get(name, "")))}
 
 
 def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> Iterator[Check]:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -14,11 +13,14 @@ from memtwin.analysis.figures import WHOLE_RANK, Figure
 from memtwin.analysis.history import History
 from memtwin.analysis.records import CaseRecord, RunRecord, Setup
 from memtwin.analysis.redefinition import redefinition
+from memtwin.analysis.status import UNJUDGED, Status, nothing_judged
+from memtwin.cases import selects
 from memtwin.errors import InputError
 
 REAL, TWIN, BOTH = "real model", "twin", "both"
-KINDS = ("tolerance", "error", "missing", "growth", "drift", "redefined", "moved", "new", "unlike")
-"""The kinds of finding, gravest first. The last four never fail the gate."""
+_FAILING_KINDS = ("tolerance", "error", "unexpected pass", "nothing judged", "missing", "growth", "drift")
+KINDS = (*_FAILING_KINDS, "redefined", "moved", "skipped", "not run", "expected failure", "new", "unlike")
+"""The kinds of finding, gravest first."""
 
 
 class Move(NamedTuple):
@@ -86,23 +88,32 @@ def accepted_runs(history: History, path: Path | None) -> list[RunRecord]:
 
 def gate(
     history: History, baseline_path: Path | None = None, patterns: Sequence[str] = (), evidence: str | None = None
-) -> Verdict:
-    """Judge the newest run. A baseline that is named must be comparable; `patterns` limit both runs to some cases."""
-    run = history.newest(evidence)
-    baseline = next((each for each in accepted_runs(history, baseline_path) if each.series == run.series), None)
-    accepted = baseline is not None
-    if not accepted and not baseline_path:
-        baseline = next((each for each in reversed(history) if precedes(each, run)), None)
+) -> list[Verdict]:
+    """Judge the current runs. A baseline that is named must be comparable; `patterns` limit all to some cases."""
+    runs = history.current(evidence)
+    accepted = {run.series: run for run in accepted_runs(history, baseline_path)}
+    verdicts = []
+    for run in runs:
+        baseline = accepted.get(run.series)
+        if not baseline and not baseline_path:
+            baseline = next((each for each in reversed(history) if precedes(each, run)), None)
+        baseline = baseline and _only(baseline, patterns)
+        verdicts.append(judge(_only(run, patterns), baseline, history, accepted=run.series in accepted))
     for pattern in patterns:
-        if not any(_only(each, [pattern]).cases for each in (run, baseline) if each):
+        if not any(_concerns(verdict, [pattern]) for verdict in verdicts):
             raise InputError(f"Neither the newest run nor its baseline has a case {pattern!r}.")
-    verdict = judge(_only(run, patterns), baseline and _only(baseline, patterns), history, accepted=accepted)
-    if baseline_path and verdict.passed and not verdict.compared:
+    verdicts = [verdict for verdict in verdicts if not patterns or _concerns(verdict, patterns)]
+    # The recorded runs' baseline must not stand in for one of the probe, which comes first.
+    if baseline_path and verdicts[0].passed and not verdicts[0].compared:
         raise InputError(
-            f"{baseline_path} has no case like those of the newest run ({', '.join(run.series)}), so nothing was "
-            "gated. `memtwin gate --accept` makes this run the baseline."
+            f"{baseline_path} has no case like those of the newest run ({', '.join(verdicts[0].run.series)}), so "
+            "nothing was gated. `memtwin gate --accept` makes this run the baseline."
         )
-    return with_lost_runs(verdict, history)
+    return [with_lost_runs(verdict, history) for verdict in verdicts]
+
+
+def _concerns(verdict: Verdict, patterns: Sequence[str]) -> bool:
+    return any(_only(run, patterns).cases for run in (verdict.run, verdict.baseline) if run)
 
 
 def with_lost_runs(verdict: Verdict, history: History) -> Verdict:
@@ -114,12 +125,12 @@ def with_lost_runs(verdict: Verdict, history: History) -> Verdict:
 
 def precedes(earlier: RunRecord, run: RunRecord) -> bool:
     """Whether a run from before `run` can be its baseline."""
-    return earlier.files != run.files and earlier.series == run.series and any(case.figures for case in earlier.cases)
+    return earlier.files != run.files and earlier.series == run.series and earlier.has_figures
 
 
 def _only(run: RunRecord, patterns: Sequence[str]) -> RunRecord:
     def selected(case: CaseRecord) -> bool:
-        return any(fnmatchcase(case.name, pattern) or pattern in (case.name, case.model) for pattern in patterns)
+        return any(selects(pattern, case.name, case.model) for pattern in patterns)
 
     return replace(run, cases=list(filter(selected, run.cases))) if patterns else run
 
@@ -139,9 +150,14 @@ def alike(old: CaseRecord, new: CaseRecord) -> bool:
 def judge(run: RunRecord, baseline: RunRecord | None, history: History, *, accepted: bool) -> Verdict:
     """Failures that an `accepted` baseline already has do not fail again, unless they grew."""
     findings = [Finding("missing", True, f"shard {shard}", remark="it left no file") for shard in run.absent_shards]
+    if nothing_judged(case.status for case in run.cases):
+        findings.append(Finding("nothing judged", True, "the run", remark="every case was skipped or not run"))
     earlier = counterparts(run, baseline)
     pairs: defaultdict[Setup | None, list[_Pair]] = defaultdict(list)
     for case in run.cases:
+        if case.status in UNJUDGED:
+            findings.append(Finding(case.status, False, case.name, remark=case.reason or ""))
+            continue
         old = earlier.get(case.name)
         moves = {}
         if old and alike(old, case):
@@ -190,16 +206,22 @@ def _moves(old: CaseRecord, new: CaseRecord) -> Moves:
 def _case_findings(case: CaseRecord, moves: Moves, accepted: CaseRecord | None) -> Iterator[Finding]:
     if case.error:
         yield Finding("error", not (accepted and accepted.error), case.name, remark=case.error)
-    known = {_place(check): check for check in accepted.failures} if accepted else {}
+    if case.status == Status.UNEXPECTED_PASS:
+        yield Finding(
+            case.status, not (accepted and accepted.status == case.status), case.name, remark=case.reason or ""
+        )
+    known = {_place(check): check for check in accepted.failures} if accepted and accepted.status == Status.FAIL else {}
+    expected = case.status == Status.EXPECTED_FAILURE
     reported = set()
     for check in case.failures:
         figure, old = _place(check)[1:], known.get(_place(check))
         assert case.setup
-        fails = not old or abs(check.error or 0) > abs(old.error or 0) + threshold(case.setup.evidence)
+        worse = not old or abs(check.error or 0) > abs(old.error or 0) + threshold(case.setup.evidence)
+        kind, fails = (case.status, False) if expected else ("tolerance", worse)
         if (figure, fails) not in reported:  # The worst rank comes first.
             reported.add((figure, fails))
             move = next((move for move in moves.get(figure, ()) if move.rank == check.rank), None)
-            yield Finding("tolerance", fails, case.name, *figure, move=move, check=check)
+            yield Finding(kind, fails, case.name, *figure, move=move, check=check, remark=case.reason or "")
     for figure, of_ranks in moves.items():
         grown = [move for move in of_ranks if move.side != TWIN and move.after[1] > move.before[1]]
         yield Finding("growth" if grown else "moved", bool(grown), case.name, *figure, move=_largest(grown or of_ranks))

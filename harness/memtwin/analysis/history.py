@@ -17,13 +17,14 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from memtwin import __version__
 from memtwin.analysis.records import CaseRecord, RunRecord, known
+from memtwin.analysis.status import Status
 from memtwin.analysis.storage import MALFORMED, MAX_JSON_BYTES, check_schema, replacing
 from memtwin.analysis.validate import CaseResult, Run
 from memtwin.cases import Case
 from memtwin.errors import InputError
 from memtwin.profile import Profile
 
-SCHEMA = 1
+SCHEMA = 2
 SHARD_WINDOW = timedelta(hours=12)
 """Unnamed shards that start further apart than this are of different runs."""
 
@@ -147,10 +148,24 @@ class History:
         return filter(None, map(self._merged, reversed(self._runs)))
 
     def newest(self, evidence: str | None = None) -> RunRecord:
-        """Unless `evidence` asks for one, an imported run counts only where there is no other."""
-        runs = [parts for parts in reversed(self._runs) if evidence in (None, parts[0].evidence)]
-        for run in filter(None, map(self._merged, sorted(runs, key=lambda parts: parts[0].evidence == "recorded"))):
-            return run
+        return self.current(evidence)[0]
+
+    def current(self, evidence: str | None = None) -> list[RunRecord]:
+        """The newest run of `evidence`. Without one: the newest of a probe, and the newest against the recorded runs
+        that ship with memtwin. An imported run then counts only where there is neither.
+        """
+
+        def newest_first(wanted: Callable[[str], bool]) -> Iterator[RunRecord]:
+            return filter(None, (self._merged(parts) for parts in reversed(self._runs) if wanted(parts[0].evidence)))
+
+        if evidence:
+            found = [next(newest_first(lambda kind: kind == evidence), None)]
+        else:
+            shipped = (run for run in newest_first(lambda kind: kind == "recorded") if not run.imported)
+            found = [next(newest_first(lambda kind: kind != "recorded"), None), next(shipped, None)]
+            found = found if any(found) else [next(reversed(self), None)]
+        if any(found):
+            return list(filter(None, found))
         kind = f"{evidence} run" if evidence else "run"
         missing = f"{self.reports / 'history'} holds no readable {kind}. `memtwin validate --out DIR` makes one in DIR."
         raise InputError(" ".join([*self.damaged, missing]))
@@ -176,7 +191,10 @@ class History:
                     Profile.from_dict(stored[side]) if side in stored else None for side in ("measured", "estimate")
                 )
                 case = Case(record.name, dict(stored["job"]), family=record.model)
-                return CaseResult(case, measured=measured, estimate=estimate, error=record.error)
+                result = CaseResult(case, measured=measured, estimate=estimate, error=record.error)
+                result.skipped = record.reason if record.status == Status.SKIPPED else None
+                result.not_run = record.reason if record.status == Status.NOT_RUN else None
+                return result
         return None
 
     def _merged(self, parts: Sequence[_Part]) -> RunRecord | None:
@@ -186,7 +204,10 @@ class History:
             with self._skipping(part.path), _opened(part.path) as member:
                 stored = member("cases.json")
                 records = [CaseRecord.from_dict(case, (part.path, number)) for number, case in enumerate(stored)]
-                cases |= {record.name: record for record in records}
+                # A case that a later part did not get to keeps its earlier result.
+                cases |= {
+                    each.name: each for each in records if each.status != Status.NOT_RUN or each.name not in cases
+                }
                 read.append(part)
         if not read:
             return None

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Self
 
 from memtwin.analysis.compare import Check
 from memtwin.analysis.figures import Figure, Figures
+from memtwin.analysis.labels import version_labels
+from memtwin.analysis.status import Status
 from memtwin.analysis.validate import CaseResult
 
 
@@ -33,14 +35,15 @@ class CaseRecord:
     """None for a case that was never measured."""
     versions: Mapping[str, str]
     figures: Figures
+    status: Status
     failures: Sequence[Check] = ()
     error: str | None = None
+    reason: str | None = None
+    """Why it was skipped or not run, or the cause of an expected failure."""
+    source: str | None = None
+    """Who recorded it, for one of the runs that ship with memtwin."""
     place: tuple[Path, int] | None = field(default=None, compare=False)
     """The history file that holds the job and both profiles, and the case's number in it."""
-
-    @property
-    def status(self) -> str:
-        return "error" if self.error else "fail" if self.failures else "pass"
 
     @property
     def stack(self) -> tuple[tuple[str, str], ...]:
@@ -59,9 +62,20 @@ class CaseRecord:
         if result.estimate and "memtwin" in result.estimate.versions:
             versions["memtwin"] = result.estimate.versions["memtwin"]
         setup = Setup(measured.system, measured.evidence, measured.gpu) if measured else None
-        failures = comparison.failures if comparison else []
-        parallel = result.parallel or ""
-        return cls(case.name, case.hash, case.model, parallel, setup, versions, figures, failures, result.error)
+        return cls(
+            name=case.name,
+            hash=case.hash,
+            model=case.model,
+            parallel=result.parallel or "",
+            setup=setup,
+            versions=versions,
+            figures=figures,
+            status=result.status,
+            failures=comparison.failures if comparison else [],
+            error=result.error,
+            reason=result.reason,
+            source=case.recorded.source if case.recorded else None,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return known(
@@ -72,7 +86,10 @@ class CaseRecord:
                 "parallel": self.parallel,
                 **(self.setup._asdict() if self.setup else {}),
                 "versions": dict(self.versions),
+                "status": self.status,
                 "error": self.error,
+                "reason": self.reason,
+                "source": self.source,
                 "failures": [known(asdict(check)) for check in self.failures],
                 **self.figures.to_dict(),
             }
@@ -80,6 +97,7 @@ class CaseRecord:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], place: tuple[Path, int] | None = None) -> Self:
+        status_in_format_1 = "error" if stored.get("error") else "fail" if stored["failures"] else "pass"
         return cls(
             name=str(stored["name"]),
             hash=str(stored["hash"]),
@@ -89,7 +107,10 @@ class CaseRecord:
             versions={name: str(version) for name, version in stored["versions"].items()},
             figures=Figures(stored["figures"], stored["estimated"], stored["measured"]),
             failures=[Check(**{"estimated": None, "measured": None} | check) for check in stored["failures"]],
+            status=Status(stored.get("status", status_in_format_1)),
             error=stored.get("error"),
+            reason=stored.get("reason"),
+            source=stored.get("source"),
             place=place,
         )
 
@@ -114,12 +135,21 @@ class RunRecord:
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        return {name: version for case in self.cases for name, version in case.versions.items()}
+        return version_labels(case.versions for case in self.cases)
+
+    @property
+    def has_figures(self) -> bool:
+        return any(case.figures for case in self.cases)
+
+    @property
+    def imported(self) -> bool:
+        """Whether it is a user's own record, and not a validation against the recorded runs that ship with memtwin."""
+        return self.evidence == "recorded" and not any(case.source for case in self.cases)
 
     @cached_property
     def series(self) -> tuple[str, ...]:
-        """Runs of one series follow each other: those of a probe, on one GPU if it uses any, or one job's records."""
-        if self.evidence == "recorded":
+        """Runs of one series follow each other: those of a probe, on one GPU if it uses any, or one job's imports."""
+        if self.imported:
             return (self.evidence, *self.gpus, *sorted(case.name for case in self.cases))
         used = {case.setup.gpu for case in self.cases if case.setup and case.setup.evidence == "cuda"}
         return (self.evidence, *sorted(used))

@@ -8,13 +8,16 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import IO
 
-from memtwin.analysis.history import current_commit
+from memtwin.analysis import history
+from memtwin.analysis.history import Shard, current_commit
 from memtwin.analysis.storage import MALFORMED
-from memtwin.analysis.validate import CaseResult
+from memtwin.analysis.validate import CaseResult, Run
 from memtwin.cases import Case, digest
 from memtwin.errors import InputError
 from memtwin.probes import launch
@@ -56,6 +59,26 @@ class Journal:
 
     def close(self) -> None:
         self._file.close()
+
+
+class Draft:
+    """A run in the history while it goes on: a file for each case as it ends, and the other cases as not run.
+
+    So a run that is killed at the end of its time has stored what it did. One that ends discards these files.
+    """
+
+    def __init__(self, reports: Path, probe: str, cases: Sequence[Case], shard: Shard | None, name: str | None) -> None:
+        self._add = partial(history.add, reports, shard=shard, name=name or uuid.uuid4().hex)
+        self._run = Run(probe, [CaseResult(case, not_run="The run was stopped before it.") for case in cases])
+        self._files = [self._add(self._run)]
+
+    def keep(self, result: CaseResult) -> None:
+        if not result.not_run:
+            self._files.append(self._add(replace(self._run, results=[result])))
+
+    def discard(self) -> None:
+        for path in self._files:
+            path.unlink(missing_ok=True)
 
 
 def _claim(path: Path) -> IO[bytes] | None:

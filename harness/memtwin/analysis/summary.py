@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from memtwin.analysis.status import UNJUDGED, Status
 from memtwin.analysis.validate import Run
 
 _CHECK_COLUMNS = {
@@ -19,11 +20,12 @@ _CHECK_COLUMNS = {
     "error": "Float64",
     "tolerance": "Float64",
     "negligible": "bool",
-    "passed": "bool",
+    "passed": "boolean",
     "module": "string",
     "problem": "string",
 }
 _COLUMNS = {"case": "string", "parallel": "string", "rank": "Int64", "stage": "Int64", **_CHECK_COLUMNS}
+_COLUMNS |= {"status": "string", "reason": "string"}
 _PREFIXES = {
     "peak_bytes": "peak",
     "first_step_peak_bytes": "first_step_peak",
@@ -37,6 +39,7 @@ _PREFIXES = {
 class Summary:
     """The tables of one run. docs/validation.md lists their columns."""
 
+    cases: pd.DataFrame
     checks: pd.DataFrame
     ranks: pd.DataFrame
     module_types: pd.DataFrame
@@ -51,6 +54,7 @@ def summarize(run: Run) -> Summary:
     of_modules = ["activation_bytes", "forward_peak_bytes"]
     by_rank = _grouped(compared, ["case", "parallel", "rank", "stage"], list(_PREFIXES))
     return Summary(
+        cases=_cases(run),
         checks=checks,
         ranks=by_rank.drop(columns=["cases", *by_rank.filter(regex="_case$")]),
         module_types=_grouped(modules, ["module_type"], of_modules),
@@ -59,15 +63,34 @@ def summarize(run: Run) -> Summary:
     )
 
 
+def _cases(run: Run) -> pd.DataFrame:
+    rows = [
+        {
+            "case": result.case.name,
+            "parallel": result.parallel,
+            "status": result.status,
+            "reason": result.error or result.reason,
+            "gpu": result.measured and result.measured.gpu,
+            "versions": result.measured and ", ".join(map(" ".join, result.measured.versions.items())),
+            "source": result.case.recorded and result.case.recorded.source,
+        }
+        for result in run.results
+    ]
+    return pd.DataFrame(rows, dtype="string")
+
+
 def _checks(run: Run) -> pd.DataFrame:
     """One row per check, and one for each case that was not compared."""
     rows: list[dict[str, object]] = []
     for result in run.results:
         case = {"case": result.case.name, "parallel": result.parallel}
+        case |= {"status": result.status, "reason": result.reason}
         if not result.comparison or not result.measured:
-            rows.append(case | {"negligible": False, "passed": False, "problem": result.error})
+            passed = None if result.status in UNJUDGED else False
+            rows.append(case | {"negligible": False, "passed": passed, "problem": result.error})
             continue
-        stages = {rank.rank: rank.stage for rank in result.measured.ranks}
+        sides = (profile for profile in (result.estimate, result.measured) if profile)
+        stages = {rank.rank: rank.stage for profile in sides for rank in profile.ranks if rank.stage is not None}
         for check in result.comparison.checks:
             place = {"rank": check.rank, "stage": stages.get(check.rank)}
             rows.append(case | place | {name: getattr(check, name) for name in _CHECK_COLUMNS})
@@ -76,19 +99,24 @@ def _checks(run: Run) -> pd.DataFrame:
 
 
 def _worst_first(checks: pd.DataFrame, counts: "pd.Series[bool] | bool" = True) -> pd.DataFrame:
-    """Failures, then differences past the slack, by the size of their error; equals by the memory at stake.
+    """Failures, then expected ones, then differences past the slack, each by the size of their error.
 
-    Only the rows in `counts` are ranked by their figures.
+    Equals go by the memory at stake. Only the rows in `counts` are ranked by their figures.
     """
     keys = pd.DataFrame(
         {
-            "failed": ~checks["passed"],
+            "unexpected": _unexpected(checks),
+            "failed": ~checks["passed"].fillna(True),
             "notable": ~checks["negligible"] & counts,
             "error": checks["error"].abs().where(pd.Series(counts, checks.index), 0),
             "bytes": checks["measured"].where(checks["quantity"].isin(list(_PREFIXES)) & counts, 0),
         }
     ).fillna(0)
     return checks.loc[keys.sort_values(list(keys.columns), ascending=False, kind="stable").index]
+
+
+def _unexpected(checks: pd.DataFrame) -> "pd.Series[bool]":
+    return ~checks["passed"].fillna(True) & checks["status"].ne(Status.EXPECTED_FAILURE)
 
 
 def _grouped(checks: pd.DataFrame, keys: list[str], quantities: Sequence[str]) -> pd.DataFrame:
@@ -109,4 +137,6 @@ def _grouped(checks: pd.DataFrame, keys: list[str], quantities: Sequence[str]) -
             details.append("module_type")
         figures = worst[keys].assign(**{f"{_PREFIXES[quantity]}_{name}": worst[name] for name in details})
         table = table.merge(figures, on=keys, how="left")
-    return table
+    # Behind the figures, so that these keep their places.
+    as_expected = (~_unexpected(checks)).groupby([checks[key] for key in keys], sort=False, dropna=False).all()
+    return table.assign(as_expected=as_expected.to_numpy())

@@ -1,19 +1,23 @@
 """Runs the probe and the twin on each case. Whatever goes wrong with one case stays in its result."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from queue import SimpleQueue
 
 from memtwin import systems
-from memtwin.analysis.compare import Comparison, compare
-from memtwin.analysis.labels import parallel_label
+from memtwin.analysis import verdict
+from memtwin.analysis.budget import Budget, widest_first
+from memtwin.analysis.compare import Check, Comparison, compare_within, tolerance_of
+from memtwin.analysis.kinds import kind_of
+from memtwin.analysis.labels import parallel_label, version_labels
+from memtwin.analysis.status import FAILING, Status, nothing_judged
 from memtwin.cases import Case
-from memtwin.errors import MemtwinError, ProbeError
-from memtwin.job import GPUS
+from memtwin.errors import CannotRunHere, InputError, MemtwinError, ProbeError
+from memtwin.job import GPUS, Job
 from memtwin.profile import Profile
 
 
@@ -27,17 +31,46 @@ class CaseResult:
     estimate: Profile | None = None
     comparison: Comparison | None = None
     error: str | None = None
-    """Why there is no comparison."""
+    """What went wrong, so that there is no comparison."""
     probe_failed: bool = False
     seconds: float = 0.0
+    skipped: str | None = None
+    """Why this machine cannot run the case."""
+    not_run: str | None = None
+    """Why the case was not started."""
+
+    @property
+    def status(self) -> Status:
+        if self.skipped:
+            return Status.SKIPPED
+        if self.not_run:
+            return Status.NOT_RUN
+        if self.error or not self.comparison:
+            return Status.ERROR
+        expected = self.case.recorded and self.case.recorded.expected_failure
+        if not expected:
+            return Status.PASS if self.comparison.passed else Status.FAIL
+        if self.comparison.passed:
+            return Status.UNEXPECTED_PASS
+        failures = self.comparison.failures
+        known = all(check.quantity.endswith("peak_bytes") and expected.covers(check.error or 0) for check in failures)
+        return Status.EXPECTED_FAILURE if known else Status.FAIL
 
     @property
     def passed(self) -> bool:
-        return self.comparison is not None and self.comparison.passed
+        return self.status == Status.PASS
 
     @property
-    def status(self) -> str:
-        return "error" if self.error else "pass" if self.passed else "fail"
+    def reason(self) -> str | None:
+        """Why the case was skipped or not run, or how it stands to the failure that is expected of it."""
+        expected = self.case.recorded and self.case.recorded.expected_failure
+        if not expected or not self.comparison:
+            return self.skipped or self.not_run
+        if self.status == Status.EXPECTED_FAILURE:
+            return expected.cause
+        if self.status == Status.UNEXPECTED_PASS:
+            return "It is within tolerance now. Take it out of memtwin/recorded/expected_failures.toml."
+        return "It is expected to fail only by {:+g}% to {:+g}% of its peak.".format(*expected.percent)
 
     @property
     def parallel(self) -> str | None:
@@ -46,7 +79,8 @@ class CaseResult:
     @property
     def warnings(self) -> list[str]:
         sources = (source.warnings for source in (self.job, self.measured, self.estimate) if source)
-        return list(dict.fromkeys(warning for warnings in sources for warning in warnings))
+        hints = [self.comparison.hint] if self.comparison and self.comparison.hint else []
+        return list(dict.fromkeys([*hints, *(warning for warnings in sources for warning in warnings)]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +93,11 @@ class Run:
 
     @property
     def passed(self) -> bool:
-        return all(result.passed for result in self.results)
+        return not self.nothing_judged and not any(result.status in FAILING for result in self.results)
+
+    @property
+    def nothing_judged(self) -> bool:
+        return nothing_judged(result.status for result in self.results)
 
     @property
     def probe_never_ran(self) -> bool:
@@ -71,7 +109,7 @@ class Run:
 
     @property
     def versions(self) -> Mapping[str, str]:
-        return {name: version for profile in self._measurements for name, version in profile.versions.items()}
+        return version_labels(profile.versions for profile in self._measurements)
 
     @property
     def _measurements(self) -> list[Profile]:
@@ -84,35 +122,55 @@ def validate(
     *,
     time_limit: float = 600,
     finished: Mapping[str, Profile] | None = None,
+    budget: Budget | None = None,
     on_result: Callable[[CaseResult], None] = lambda result: None,
 ) -> Run:
     """Measure, estimate and compare every case, on as many probers as the machine has room for.
 
     A case whose name is in `finished` takes its measurement from there. `on_result` is called in the caller's thread
-    as each case ends. Raises ProbeError if the probe cannot start.
+    as each case ends. Under a `budget` the widest cases go first. Raises ProbeError if the probe cannot start.
     """
-    evidence, _ = systems.choose_for_all(probe, (case.system for case in cases))
-    run = Run(evidence, [CaseResult(case, measured=(finished or {}).get(case.name)) for case in cases])
+    evidence, lacking = systems.choose_for_all(probe, (case.system for case in cases))
+    results = {
+        case.name: CaseResult(case, measured=(finished or {}).get(case.name), skipped=lacking.get(case.system))
+        for case in cases
+    }
+    run = Run(evidence, list(results.values()))
+    runnable = [case for case in cases if case.system not in lacking]
     idle: SimpleQueue[systems.Probers] = SimpleQueue()
 
     def work(result: CaseResult) -> CaseResult:
+        measuring = result.measured is None
+        if budget and measuring and not budget.allows_another():
+            result.not_run = f"The budget of {budget.seconds:g} s left no time for it."
+            return result
         prober = idle.get()
         try:
             _run_case(result, prober)
         finally:
             idle.put(prober)
+        if budget and measuring and (result.measured or result.probe_failed):
+            budget.spent(result.seconds)
         return result
 
-    slots = min(systems.slots(evidence, cases[0].system), len(cases)) if cases else 1
+    for result in (result for result in run.results if result.skipped):
+        on_result(result)
+    slots = min(systems.slots(evidence, runnable[0].system), len(runnable)) if runnable else 1
+    order = widest_first(runnable) if budget else runnable
     with ExitStack() as stack:
         for slot in range(slots):
             idle.put(stack.enter_context(systems.Probers(evidence, slot, time_limit)))
         pool = ThreadPoolExecutor(slots)
         # On Ctrl-C no further case starts, and closing the probers ends those that run.
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        for future in as_completed([pool.submit(work, result) for result in run.results]):
+        for future in as_completed([pool.submit(work, results[case.name]) for case in order]):
             on_result(future.result())
     return run
+
+
+def validate_recorded(cases: Iterable[Case]) -> Run:
+    """Hold today's twin against recorded runs that ship with memtwin."""
+    return Run("recorded", [compare_stored(case, case.recorded.measured) for case in cases if case.recorded])
 
 
 def compare_stored(case: Case, measured: Profile) -> CaseResult:
@@ -132,12 +190,58 @@ def _run_case(result: CaseResult, prober: systems.Probers | None) -> None:
             step = "probe"
             result.measured = prober.measure(result.job)
         step, measured = "twin", result.measured
-        job = case.job(gpu=measured.gpu if measured.gpu in GPUS else None, versions=measured.versions)
-        result.job = result.job or job
+        job = result.job = _job_as_measured(case, measured)
         estimate = systems.estimate(job, [rank.rank for rank in measured.ranks])
-        result.estimate, result.comparison = estimate, compare(estimate, measured)
+        if case.recorded:
+            # There are no measured modules to set the twin's beside, and they would be most of the time and the file.
+            estimate = replace(estimate, ranks=[replace(rank, modules=None) for rank in estimate.ranks])
+            result.comparison = _compare_recorded(job, estimate, measured)
+        else:
+            _require_room(job, estimate, measured)
+            result.comparison = compare_within(estimate, measured, tolerance_of(measured))
+        result.estimate = estimate
+    except CannotRunHere as error:
+        result.skipped = str(error)
     except MemtwinError as error:
         result.error, result.probe_failed = str(error), isinstance(error, ProbeError)
     except Exception as error:  # A defect, but one that must not cost the other cases their results.
         result.error = f"The {step} crashed with {type(error).__name__}: {error}"
     result.seconds = time.monotonic() - start
+
+
+def _job_as_measured(case: Case, measured: Profile) -> systems.AnyJob:
+    """The case's job on the stack and the GPU that really ran it."""
+    own = case.job(versions=measured.versions)
+    if measured.gpu == own.gpu:
+        return own
+    if measured.gpu not in GPUS:
+        unknown = f"memtwin does not know the GPU {measured.gpu}, so the estimate is for {own.gpu}."
+        return replace(own, warnings=(*own.warnings, unknown))
+    try:
+        return case.job(gpu=measured.gpu, versions=measured.versions)
+    except InputError as error:
+        raise CannotRunHere(str(error)) from error
+
+
+def _require_room(job: systems.AnyJob, estimate: Profile, measured: Profile) -> None:
+    """Running out of memory counts against the twin only if the twin said that the job fits this GPU."""
+    ran_out = any(rank.out_of_memory_in_step is not None for rank in measured.ranks)
+    if ran_out and measured.evidence == "cuda" and isinstance(job, Job) and job.gpu == measured.gpu:
+        answer = verdict.judge(job, estimate).as_modelled
+        if answer != verdict.FITS:
+            raise CannotRunHere(f"The job ran out of memory on this {job.gpu}, where the twin's verdict is '{answer}'.")
+
+
+def _compare_recorded(job: systems.AnyJob, estimate: Profile, measured: Profile) -> Comparison:
+    """A run that ran out of memory is judged by the peak that it did report, and by the twin's verdict."""
+    comparison = compare_within(estimate, measured, kind_of(job).tolerance)
+    checks = list(comparison.checks)
+    for rank in measured.ranks:
+        if (step := rank.out_of_memory_in_step) is not None and isinstance(job, Job):
+            foreseen = verdict.judge(job, estimate)
+            expected = {"resident state": 1, "step 1": 1, "step 2": 2}.get(foreseen.fails_in or "")
+            wrong = foreseen.as_modelled == verdict.FITS or expected not in (None, min(step, 2))
+            said = foreseen.as_modelled + (f" in {foreseen.fails_in}" if foreseen.fails_in else "")
+            problem = f"the run ran out of memory in step {step}, and the twin's verdict is '{said}'" if wrong else None
+            checks.append(Check(rank.rank, "out_of_memory_in_step", expected, min(step, 2), 0.0, problem=problem))
+    return replace(comparison, checks=tuple(checks))

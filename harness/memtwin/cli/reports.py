@@ -48,7 +48,7 @@ def _history(reports: Path) -> "History":
 @click.option(
     "--evidence",
     type=click.Choice([kind for kind in text.EVIDENCE if kind != "twin"]),
-    help="Take the newest run of this kind.  [default: any but recorded, unless there is no other]",
+    help="Take the newest run of this kind.  [default: a probe's newest, and the newest of --probe recorded]",
 )
 def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: bool, evidence: str | None) -> None:
     """Hold the newest run against the baseline; exit with 1 if it regressed.
@@ -58,6 +58,7 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     """
     from memtwin.analysis import baseline as baselines
     from memtwin.analysis import gate as gating
+    from memtwin.analysis.status import FAILING
     from memtwin.analysis.storage import write_text
     from memtwin.report import markdown
     from memtwin.report.gate import describe_run, gate_lines, gate_report, junit
@@ -66,22 +67,25 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     if accept:
         if patterns:
             raise click.UsageError("--accept takes the whole run, so it takes no CASE.")
-        run, path = history.newest(evidence), baseline or reports / "baseline.json"
+        runs, path = history.current(evidence), baseline or reports / "baseline.json"
         warn(history.damaged)
-        baselines.accept(path, run)
-        click.echo(f"Accepted {text.plural(len(run.cases), 'case')} into {path}: {describe_run(run)}.")
-        warn(f"{case.name} does not pass, and is accepted as it is." for case in run.cases if case.status != "pass")
+        baselines.accept(path, runs)
+        for run in runs:
+            click.echo(f"Accepted {text.plural(len(run.cases), 'case')} into {path}: {describe_run(run)}.")
+            failing = [case.name for case in run.cases if case.status in FAILING]
+            warn(f"{name} does not pass, and is accepted as it is." for name in failing)
         return
 
     for stale in (reports / "gate.md", reports / "gate.xml"):
         stale.unlink(missing_ok=True)
-    verdict = gating.gate(history, baseline, patterns, evidence)
+    verdicts = gating.gate(history, baseline, patterns, evidence)
     warn(history.damaged)
-    write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(verdict, history.damaged)))
-    write_text(reports / "gate.xml", junit(verdict))
-    click.echo("\n".join(gate_lines(verdict)))
-    if not verdict.passed:
-        if not (verdict.run.absent_shards or history.lost_since(verdict.run)):
+    write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(verdicts, history.damaged)))
+    write_text(reports / "gate.xml", junit(verdicts))
+    click.echo("\n".join(gate_lines(verdicts)))
+    if not all(verdict.passed for verdict in verdicts):
+        runs = [verdict.run for verdict in verdicts]
+        if all(run.has_figures and not (run.absent_shards or history.lost_since(run)) for run in runs):
             click.echo("Where the change is meant, `memtwin gate --accept` makes this run the baseline.")
         raise click.exceptions.Exit(1)
 

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from memtwin.cli.options import probe_option, time_limit_option
+from memtwin.cli.options import time_limit_option
 from memtwin.cli.reports import reports_option, warn
 from memtwin.errors import InputError, ProbeError
 
 if TYPE_CHECKING:
+    from memtwin.analysis.history import Shard
     from memtwin.analysis.validate import Run
     from memtwin.cases import Case
 
@@ -28,8 +29,25 @@ def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tu
 
 @click.command()
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
-@probe_option
+@click.option(
+    "--probe",
+    type=click.Choice(["auto", "cuda", "trace", "cpu", "recorded"]),
+    default="auto",
+    show_default=True,
+    help=(
+        "cuda runs on a GPU; trace runs the same code on a CPU; cpu runs DeepSpeed and FasterTransformer jobs on a "
+        "CPU; auto takes cuda where it can. recorded runs nothing, and takes the runs on real GPUs that ship with "
+        "memtwin."
+    ),
+)
+@click.option("--with-recorded", is_flag=True, help="Judge all the recorded runs as well as the probe's cases.")
 @time_limit_option
+@click.option(
+    "--budget",
+    type=click.FloatRange(0, 10**6, min_open=True),
+    metavar="SECONDS",
+    help="Run first the cases that cover the most, and start none that would end after this long.",
+)
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -44,7 +62,9 @@ def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tu
 def validate(
     patterns: Sequence[str],
     probe: str,
+    with_recorded: bool,
     time_limit: float,
+    budget: float | None,
     out: Path,
     shard: tuple[int, int] | None,
     name: str | None,
@@ -55,49 +75,71 @@ def validate(
     A CASE is a built-in case's name, a glob of names, a case file or a folder of them. Without one, every built-in
     case runs. After an interruption, the same command goes on from the finished cases.
     """
-    from memtwin.cases import digest, find_cases
+    from memtwin.cases import find_cases, recorded_cases
 
-    suite = find_cases(patterns)
-    if not list_only:
-        chosen, suite = _measurable(probe, suite)
-    cases = suite[shard[0] - 1 :: shard[1]] if shard else suite
+    if probe == "recorded":
+        suite, recorded = [], recorded_cases(patterns)
+    else:
+        suite, recorded = find_cases(patterns), recorded_cases() if with_recorded else []
     if list_only:
-        click.echo("".join(f"{case.name}\n" for case in cases), nl=False)
+        click.echo("".join(f"{case.name}\n" for case in [*_share(suite, shard), *_share(recorded, shard)]), nl=False)
         return
 
     from memtwin import probes
     from memtwin.analysis import history, resume
     from memtwin.analysis import validate as validation
-    from memtwin.report import terminal, text
+    from memtwin.analysis.budget import Budget
+    from memtwin.report import outcomes, terminal, text
     from memtwin.report.validation import progress_line
 
+    allowed = Budget(budget) if budget else None
+    chosen, suite, lacks = _measurable(probe, suite) if suite else (probe, suite, [])
+    cases = _share(suite, shard)
     if not probes.is_leader():
         # The leader's status speaks for the run: torchrun would end it mid-report if another process failed first.
-        validation.validate(cases, chosen, time_limit=time_limit, finished=resume.agreed(cases, {}))
+        if suite:
+            validation.validate(cases, chosen, time_limit=time_limit, finished=resume.agreed(cases, {}), budget=allowed)
         return
 
-    title = f"Validating {text.plural(len(cases), 'case')} with the {chosen} probe"
-    title += ", which --probe auto took." if probe == "auto" else "."
-    with _writing_to(out):  # Found out now, and not after minutes of measuring.
-        journal = resume.Journal(out, cases, chosen)
-    if journal.measured:
-        title += f" Resuming: an interrupted run measured {len(journal.measured)} of them."
-    with closing(journal), terminal.progress(title, len(cases)) as advance:
+    if suite:
+        counts = {chosen: len(cases), "recorded": len(_share(recorded, shard))}
+        click.echo("\n".join([outcomes.rests_on(counts), *lacks]), err=True)
+    # This comes first, since it takes seconds and a budget must count them.
+    against_recorded = validation.validate_recorded(_share(recorded, shard))
+    stored: list[tuple[Run, Path]] = []
+    if suite:
+        title = f"Validating {text.plural(len(cases), 'case')} with the {chosen} probe"
+        title += ", which --probe auto took." if probe == "auto" else "."
+        part = _part(suite, shard)
+        with _writing_to(out):  # Found out now, and not after minutes of measuring.
+            journal = resume.Journal(out, cases, chosen)
+        if journal.measured:
+            title += f" Resuming: an interrupted run measured {len(journal.measured)} of them."
+        draft = resume.Draft(out, chosen, cases, part, name) if budget else None
+        with closing(journal), terminal.progress(title, len(cases)) as advance:
 
-        def on_result(result: validation.CaseResult) -> None:
-            with _writing_to(out):
-                journal.keep(result)
-            advance(progress_line(result))
+            def on_result(result: validation.CaseResult) -> None:
+                with _writing_to(out):
+                    journal.keep(result)
+                if draft:
+                    draft.keep(result)
+                advance(progress_line(result))
 
-        finished = resume.agreed(cases, journal.measured)
-        run = validation.validate(cases, chosen, time_limit=time_limit, finished=finished, on_result=on_result)
-        part = history.Shard(*shard, digest([(case.name, case.hash) for case in suite])) if shard else None
-        stored = history.add(out, run, shard=part, name=name or None)
-        journal.discard()
-    if not cases:
+            done = resume.agreed(cases, journal.measured)
+            run = validation.validate(
+                cases, chosen, time_limit=time_limit, finished=done, budget=allowed, on_result=on_result
+            )
+            stored.append((run, history.add(out, run, shard=part, name=name or None)))
+            journal.discard()
+            if draft:
+                draft.discard()
+    if recorded:
+        path = history.add(out, against_recorded, shard=_part(recorded, shard), name=name or None)
+        stored.append((against_recorded, path))
+    if stored := [(run, path) for run, path in stored if run.results]:
+        _conclude(stored, out / "latest" / (f"shard-{shard[0]}-of-{shard[1]}" if shard else ""))
+    else:
         click.echo("This shard has no cases.", err=True)
-        return
-    _conclude(run, stored, out / "latest" / (f"shard-{shard[0]}-of-{shard[1]}" if shard else ""))
 
 
 @click.command()
@@ -110,48 +152,78 @@ def recompare(files: Sequence[Path], reports: Path) -> None:
     """
     from memtwin.analysis import history
     from memtwin.analysis.validate import Run, compare_stored
+    from memtwin.cases import recorded_cases
 
     stored = history.History(reports, files or None)
     earlier = stored.newest()
     if files and len(list(stored)) > 1:
         raise InputError("These files are of several runs. Give one run's at a time.")
+    # A recorded run that ships with memtwin is judged by its kind, and by today's list of expected failures.
+    shipped = {case.name: case for case in recorded_cases()} if any(case.source for case in earlier.cases) else {}
     results = [
-        compare_stored(result.case, result.measured) if result.measured else result
+        compare_stored(shipped.get(result.case.name, result.case), result.measured) if result.measured else result
         for result in filter(None, map(stored.details, earlier.cases))
     ]
     warn(stored.damaged)
     if not any(result.measured for result in results):
         raise InputError(f"The run in {', '.join(earlier.files)} has no measurement to compare.")
     run = Run(earlier.evidence, results)
-    _conclude(run, history.add(reports, run, measured_at=earlier.measured_at or earlier.started), reports / "latest")
+    path = history.add(reports, run, measured_at=earlier.measured_at or earlier.started)
+    _conclude([(run, path)], reports / "latest")
 
 
-def _measurable(probe: str, suite: list["Case"]) -> tuple[str, list["Case"]]:
-    """The probe of this run, and the cases that it can measure."""
+def _share(suite: list["Case"], shard: tuple[int, int] | None) -> list["Case"]:
+    return suite[shard[0] - 1 :: shard[1]] if shard else suite
+
+
+def _part(suite: list["Case"], shard: tuple[int, int] | None) -> "Shard | None":
+    from memtwin.analysis.history import Shard
+    from memtwin.cases import digest
+
+    return Shard(*shard, digest([(case.name, case.hash) for case in suite])) if shard else None
+
+
+def _measurable(probe: str, suite: list["Case"]) -> tuple[str, list["Case"], list[str]]:
+    """The probe of this run, the cases that it is for, and a sentence on each thing that the machine lacks."""
     from memtwin import systems
+    from memtwin.probes import machine
     from memtwin.report.text import plural
 
     chosen, left_out = systems.choose_for_all(probe, (case.system for case in suite))
+    has_megatron = any(case.system == "megatron" and case.system not in left_out for case in suite)
+    lacks = machine.missing(probe) if has_megatron else []
     for system, reason in left_out.items():
         count = sum(case.system == system for case in suite)
-        click.echo(f"Left out {plural(count, f'{system} case')}. {reason}", err=True)
-    return chosen, [case for case in suite if case.system not in left_out]
+        lacks.append(f"Left out {plural(count, f'{system} case')}. {reason}")
+        try:
+            systems.choose(chosen, system)
+        except InputError:
+            suite = [case for case in suite if case.system != system]
+        except ProbeError:
+            pass  # The probe is for these cases and only the machine falls short, so the run keeps them as skipped.
+    return chosen, suite, lacks
 
 
-def _conclude(run: "Run", stored: Path, folder: Path) -> None:
+def _conclude(stored: Sequence[tuple["Run", Path]], folder: Path) -> None:
     from memtwin.analysis.summary import summarize
-    from memtwin.report import terminal
+    from memtwin.report import outcomes, terminal
     from memtwin.report.files import write_reports
     from memtwin.report.validation import short_report
 
-    summary = summarize(run)
-    write_reports(run, summary, folder)
-    terminal.show(short_report(run, summary))
-    click.echo(f"The full report is {folder / 'report.md'}, with CSV and JSON beside it. The run is kept in {stored}.")
-    if run.probe_never_ran:
-        reason = next(result.error for result in run.results if result.probe_failed)
-        raise ProbeError(f"The {run.evidence} probe measured no case. {reason}")
-    if not run.passed:
+    runs = [run for run, _ in stored]
+    summarized = [(run, summarize(run)) for run in runs]
+    write_reports(summarized, folder)
+    tables = [block for run, summary in reversed(summarized) for block in short_report(run, summary)]
+    terminal.show([outcomes.rested_on(runs), *tables, "\n".join(map(outcomes.verdict, reversed(runs)))])
+    kept = " and ".join(str(path) for _, path in stored)
+    click.echo(f"The full report is {folder / 'report.md'}, with CSV and JSON beside it. The run is kept in {kept}.")
+    for run in runs:
+        if run.probe_never_ran:
+            reason = next(result.error for result in run.results if result.probe_failed)
+            raise ProbeError(f"The {run.evidence} probe measured no case. {reason}")
+        if run.nothing_judged:
+            raise ProbeError(f"The {run.evidence} probe could run no case here. {run.results[0].reason}")
+    if not all(run.passed for run in runs):
         raise click.exceptions.Exit(1)
 
 

@@ -1,6 +1,7 @@
 """Writes a validation run to a folder: JSON with both sides' raw figures, CSV tables, and a Markdown report."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -8,26 +9,39 @@ from typing import Any
 import pandas as pd
 
 from memtwin.analysis.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
+from memtwin.analysis.kinds import kind_of
 from memtwin.analysis.records import known
+from memtwin.analysis.status import Status
 from memtwin.analysis.storage import write_text
 from memtwin.analysis.summary import Summary
 from memtwin.analysis.validate import CaseResult, Run
-from memtwin.report import markdown
+from memtwin.report import markdown, outcomes
 from memtwin.report.validation import full_report
 
-SCHEMA = 1
+SCHEMA = 2
+_STATUSES_OF_SCHEMA_1 = (Status.PASS, Status.FAIL, Status.ERROR)
 
 
-def write_reports(run: Run, summary: Summary, folder: Path) -> None:
-    write_text(folder / "results.json", json.dumps(_run_record(run), separators=(",", ":")) + "\n")
-    for table in fields(summary):
-        write_text(folder / f"{table.name}.csv", _csv(getattr(summary, table.name), run.evidence))
-    write_text(folder / "report.md", markdown.document(f"The twin against {run.evidence}", full_report(run, summary)))
+def write_reports(runs: Sequence[tuple[Run, Summary]], folder: Path) -> None:
+    """Takes one run, or a probe's and then that against the recorded runs. They share each table."""
+    first, *others = (_run_record(run) for run, _ in runs)
+    if others:
+        first |= {"schema": SCHEMA, "passed": all(run.passed for run, _ in runs), "recorded": others[0]}
+    write_text(folder / "results.json", json.dumps(first, separators=(",", ":")) + "\n")
+    for table in fields(Summary):
+        parts = [_with_evidence(getattr(summary, table.name), run.evidence) for run, summary in runs]
+        write_text(folder / f"{table.name}.csv", _csv(pd.concat(parts)))
+    opening = outcomes.rested_on(run for run, _ in runs).splitlines()
+    opening += [outcomes.verdict(run) for run, _ in runs if others]
+    pages = [markdown.document(f"The twin against {run.evidence}", full_report(run, summary)) for run, summary in runs]
+    write_text(folder / "report.md", "\n".join([markdown.document("memtwin validate", opening), *pages]))
 
 
 def _run_record(run: Run) -> dict[str, Any]:
+    # Programs read this file. One that knows only format 1 is turned away only by a run that it would misread.
+    is_plain = all(result.status in _STATUSES_OF_SCHEMA_1 and not result.case.recorded for result in run.results)
     return {
-        "schema": SCHEMA,
+        "schema": 1 if is_plain else SCHEMA,
         "evidence": run.evidence,
         "started": run.started.isoformat(timespec="seconds"),
         "gpus": run.gpus,
@@ -39,11 +53,16 @@ def _run_record(run: Run) -> dict[str, Any]:
 
 
 def _case_record(result: CaseResult) -> dict[str, Any]:
-    comparison = result.comparison
+    comparison, recorded = result.comparison, result.case.recorded
+    kind = kind_of(result.job) if recorded and result.job else None
     record = {
         "name": result.case.name,
         "status": result.status,
         "error": result.error,
+        "reason": result.reason,
+        "source": recorded and recorded.source,
+        "kind": kind and kind.name,
+        "peak_tolerance": kind and kind.tolerance.peak,
         "seconds": round(result.seconds, 2),
         "parallel": result.parallel,
         "job": result.case.definition,
@@ -60,9 +79,11 @@ def _tolerances(run: Run) -> dict[str, float]:
     return asdict(OTHER_SYSTEMS) | own if others else own
 
 
-def _csv(table: pd.DataFrame, evidence: str) -> str:
-    table = table.copy()
-    table.insert(0, "evidence", evidence)
+def _with_evidence(table: pd.DataFrame, evidence: str) -> pd.DataFrame:
+    return table.assign(evidence=evidence)[["evidence", *table.columns]]
+
+
+def _csv(table: pd.DataFrame) -> str:
     for column in map(str, table.select_dtypes("string")):
         # A spreadsheet would run text that starts like a formula.
         table[column] = table[column].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)

@@ -7,27 +7,41 @@ from xml.etree import ElementTree
 
 from memtwin.analysis.gate import BOTH, TWIN, Finding, Move, Verdict
 from memtwin.analysis.records import RunRecord
-from memtwin.report import text
+from memtwin.analysis.status import Status
+from memtwin.report import outcomes, text
 from memtwin.report.text import UNKNOWN, Block, Table, figure
 
 LABELS = {
     "tolerance": "past tolerance",
     "error": "not compared",
+    "unexpected pass": "unexpected pass",
+    "nothing judged": "nothing judged",
     "missing": "missing",
     "growth": "memory grew",
     "drift": "factor drifted",
     "redefined": "job changed",
     "moved": "moved",
+    "skipped": "skipped",
+    "not run": "not run",
+    "expected failure": "expected failure",
     "new": "new case",
     "unlike": "unlike the baseline",
 }
+_NO_PASS = (Status.SKIPPED, Status.NOT_RUN, Status.EXPECTED_FAILURE)
+"""JUnit has one word, skipped, for all that is neither a pass nor a failure."""
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def gate_report(verdict: Verdict, warnings: Sequence[str]) -> Iterator[Block]:
+def gate_report(verdicts: Sequence[Verdict], warnings: Sequence[str]) -> Iterator[Block]:
     """For Markdown."""
-    yield from _preamble(verdict)
+    yield from _conclusions(verdicts)
     yield from (f"Warning: {warning}" for warning in warnings)
+    for verdict in verdicts:
+        yield from _facts(verdict)
+        yield from _tables(verdict)
+
+
+def _tables(verdict: Verdict) -> Iterator[Table]:
     for title, groups, note in _sections(verdict, 100):
         rows = [
             {
@@ -42,19 +56,25 @@ def gate_report(verdict: Verdict, warnings: Sequence[str]) -> Iterator[Block]:
         yield Table(title, rows, list(rows[0]), note)
 
 
-def gate_lines(verdict: Verdict) -> Iterator[str]:
+def gate_lines(verdicts: Sequence[Verdict]) -> Iterator[str]:
     """For a terminal or a CI log, where a table's cells would break the names that people search for."""
-    conclusion, *facts = _preamble(verdict)
-    yield from facts
-    for title, groups, note in _sections(verdict, 20):
-        yield f"\n{title}:"
-        yield from (f"  {_subject(group)}\n      {detail(group[0])}" for group in groups)
-        yield from filter(None, [note])
-    yield f"\n{conclusion}"
+    for verdict in verdicts:
+        yield from _facts(verdict)
+        for title, groups, note in _sections(verdict, 20):
+            yield f"\n{title}:"
+            yield from (f"  {_subject(group)}\n      {detail(group[0])}" for group in groups)
+            yield from filter(None, [note])
+        yield ""
+    yield from _conclusions(verdicts)
 
 
-def _preamble(verdict: Verdict) -> Iterator[str]:
-    yield f"{'PASSED' if verdict.passed else 'FAILED'}: {headline(verdict)}"
+def _conclusions(verdicts: Sequence[Verdict]) -> Iterator[str]:
+    for verdict in verdicts:
+        which = f" ({verdict.run.evidence})" if verdicts[1:] else ""
+        yield f"{'PASSED' if verdict.passed else 'FAILED'}{which}: {headline(verdict)}"
+
+
+def _facts(verdict: Verdict) -> Iterator[str]:
     yield from (text.evidence(kind) for kind in evidence_kinds(verdict.run))
     yield f"Run: {describe_run(verdict.run)}."
     yield f"Baseline: {describe_baseline(verdict)}."
@@ -69,7 +89,7 @@ def _sections(verdict: Verdict, limit: int) -> Iterator[tuple[str, list[list[Fin
 
 
 def _cases(group: Sequence[Finding]) -> str:
-    return group[0].case + (f" and {len(group) - 1} more" if group[1:] else "")
+    return text.first_of([finding.case for finding in group])
 
 
 def _subject(group: Sequence[Finding]) -> str:
@@ -79,12 +99,15 @@ def _subject(group: Sequence[Finding]) -> str:
 
 
 def headline(verdict: Verdict) -> str:
+    statuses = [case.status for case in verdict.run.cases]
     if failures := verdict.failures:
         counts = Counter(kind for kind, _ in dict.fromkeys((each.kind, each.case) for each in failures))
         counts["drift"] = sum(finding.kind == "drift" for finding in failures)
         phrases = {
             "tolerance": "{} past tolerance",
             "error": "{} not compared",
+            "unexpected pass": "{} passed against expectation",
+            "nothing judged": "no case was judged",
             "missing": "{} missing",
             "growth": "measured memory grew in {}",
             "drift": "{} drifted",
@@ -97,10 +120,13 @@ def headline(verdict: Verdict) -> str:
             for kind, phrase in phrases.items()
             if counts[kind]
         )
-        return "; ".join(parts) + "."
+        return "; ".join([*parts, *outcomes.aside(status for status in statuses if status in _NO_PASS)]) + "."
     cases = text.plural(len(verdict.run.cases), "case")
     known = len({finding.case for finding in verdict.findings if finding.kind in ("tolerance", "error")})
-    state = f"{known} of {cases} failing as accepted" if known else f"{cases} within tolerance"
+    passes = statuses.count(Status.PASS)
+    within = cases if passes == len(statuses) else f"{passes} of {cases}"
+    state = f"{known} of {cases} failing as accepted" if known else f"{within} within tolerance"
+    state = "; ".join([state, *outcomes.aside(statuses)])
     if redefined := sum(finding.kind == "redefined" for finding in verdict.findings):
         state += f"; the job of {text.plural(redefined, 'case')} changed"
         largest = max(verdict.findings, key=lambda finding: abs(finding.peak_change or 0))
@@ -150,7 +176,7 @@ def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 
 def label(finding: Finding) -> str:
-    accepted = not finding.fails and finding.kind in ("tolerance", "error")
+    accepted = not finding.fails and finding.kind in ("tolerance", "error", "unexpected pass")
     return LABELS[finding.kind] + (", as accepted" if accepted else "")
 
 
@@ -159,7 +185,7 @@ def side(finding: Finding) -> str:
 
 
 def detail(finding: Finding) -> str:
-    parts = [finding.remark] if finding.remark else []
+    parts = []
     if check := finding.check:
         amount = text.size if check.quantity.endswith("_bytes") else "{:,}".format
         parts.append(
@@ -171,7 +197,8 @@ def detail(finding: Finding) -> str:
         parts.append(_sides(finding.move))
     place = finding.check or finding.move
     factors = "factor {:.4f} → {:.4f}; ".format(*finding.factors) if finding.factors else ""
-    return factors + (f"rank {place.rank}: " if place else "") + "; ".join(parts)
+    figures = factors + (f"rank {place.rank}: " if place else "") + "; ".join(parts)
+    return ". ".join(filter(None, [figures, finding.remark]))
 
 
 def _sides(move: Move) -> str:
@@ -184,17 +211,26 @@ def _sides(move: Move) -> str:
     return f"twin {twin}" if move.side == TWIN else f"measured {real}"
 
 
-def junit(verdict: Verdict) -> str:
+def junit(verdicts: Sequence[Verdict]) -> str:
+    """A suite for each run."""
+    suites = [_suite(verdict) for verdict in verdicts]
+    root = ElementTree.Element("testsuites")
+    root.extend(suites)
+    for element in (root, *suites):
+        for name, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            element.set(name, str(len(element.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
+
+
+def _suite(verdict: Verdict) -> ElementTree.Element:
     """A test for each case, missing ones included, and one for the factors."""
     factors = "calibration factors"
     tests: dict[str, list[Finding]] = {name: [] for name in (*(case.name for case in verdict.run.cases), factors)}
     for finding in verdict.findings:
         tests.setdefault(factors if finding.kind == "drift" else finding.case, []).append(finding)
-    failed = sum(any(finding.fails for finding in findings) for findings in tests.values())
-    counts = {"tests": str(len(tests)), "failures": str(failed), "errors": "0"}
-    root = ElementTree.Element("testsuites", counts)
     started = f"{verdict.run.started:%Y-%m-%dT%H:%M:%S}"
-    suite = ElementTree.SubElement(root, "testsuite", counts, name="memtwin gate", timestamp=started)
+    suite = ElementTree.Element("testsuite", name="memtwin gate", timestamp=started)
     properties = ElementTree.SubElement(suite, "properties")
     facts = {"run": describe_run(verdict.run), "baseline": describe_baseline(verdict)} | verdict.run.versions
     for name, value in facts.items():
@@ -207,10 +243,11 @@ def junit(verdict: Verdict) -> str:
         if failures := [_sentence(finding) for finding in findings if finding.fails]:
             failure = ElementTree.SubElement(test, "failure", type=findings[0].kind, message=failures[0])
             failure.text = "\n".join([*failures, *_versions(verdict)])
+        elif aside := next((finding for finding in findings if finding.kind in _NO_PASS), None):
+            ElementTree.SubElement(test, "skipped", type=aside.kind, message=f"{label(aside)}: {detail(aside)}")
         if others := [_sentence(finding) for finding in findings if not finding.fails]:
             ElementTree.SubElement(test, "system-out").text = "\n".join(others)
-    ElementTree.indent(root)
-    return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
+    return suite
 
 
 def _sentence(finding: Finding) -> str:

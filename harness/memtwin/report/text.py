@@ -12,7 +12,7 @@ EVIDENCE = {
     "trace": "real Megatron and TE code on meta tensors, not a GPU measurement",
     "cuda": "real Megatron and TE, measured on a GPU",
     "cpu": "the real model on a CPU, not a GPU measurement",
-    "recorded": "totals imported from a run on GPUs elsewhere",
+    "recorded": "totals recorded by a run on GPUs elsewhere",
 }
 QUANTITIES = {
     "peak_bytes": "peak",
@@ -79,6 +79,10 @@ def percent(error: float | None) -> str:
     if math.isinf(error):
         return "twin only"
     return f"{error:+.{3 if abs(error) < 0.1 else 1}%}" if error else "0"
+
+
+def first_of(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 def plural(count: int, noun: str) -> str:

@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 
 from memtwin.analysis.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
+from memtwin.analysis.status import FAILING, Status
 from memtwin.analysis.summary import Summary
 from memtwin.analysis.validate import CaseResult, Run
-from memtwin.report import text
+from memtwin.report import outcomes, text
 from memtwin.report.text import UNKNOWN, Block, Table, percent
 
 Row = dict[Any, Any]
@@ -18,12 +19,23 @@ _WORDS = ("Case", "Parallel", "Module type", "Worst case", "Worst type", "Result
 _LEGEND = "TP tensor, SP sequence, CP context, PP pipeline, DP data parallel; VP chunks per interleaved stage."
 
 
+_NOT_PASSING = {
+    Status.ERROR: "Cases that could not be compared",
+    Status.FAIL: "Expected failures that fail in another way",
+    Status.UNEXPECTED_PASS: "Expected failures that pass now",
+    Status.SKIPPED: "Cases skipped, since this machine cannot run them",
+    Status.NOT_RUN: "Cases not run",
+    Status.EXPECTED_FAILURE: "Expected failures",
+}
+
+
 def full_report(run: Run, summary: Summary) -> Iterator[Block]:
-    yield f"{_verdict(run)} {_headline(summary)}"
+    yield f"{outcomes.verdict(run)} {_headline(summary)}"
     yield from _preamble(run)
     tables = [
-        _not_compared(run),
         _failures(run, summary.checks, "Failed checks"),
+        outcomes.kinds(run),
+        *(outcomes.reasons(run, status, title) for status, title in _NOT_PASSING.items()),
         _module_types(run, summary),
         _parallel(run, summary),
         _matrix(run, summary),
@@ -38,24 +50,31 @@ def short_report(run: Run, summary: Summary) -> Iterator[Block]:
     real = run.evidence.capitalize()
     worst_ranks = _ranks(run, summary.ranks.drop_duplicates("case"), "case, on its worst rank")
     worst_checks = summary.checks.drop_duplicates(["module_type", "quantity"])
-    tables = [
-        _cut(worst_ranks, 10, "Case", "Rank", f"{real} peak", "Peak error", "Activation error", "Result"),
-        _cut(_module_types(run, summary), 30, "Module type", "Cases", f"{real} kept", "Activation error", "Result"),
-        _cut(_parallel(run, summary), 30, "Parallel", "Cases", "Peak error", "Activation error", "Result"),
-        _cut(_crossed(run, summary), 10),
-        _cut(_warnings(run), 5),
-        _cut(_failures(run, worst_checks, "The worst failure of each kind"), 10),
-        _not_compared(run),
-    ]
+    if _is_shipped(run):
+        # Totals alone say little by parallel setting, and each run that fails is worth its line.
+        tables = [outcomes.kinds(run), _cut(_failures(run, summary.checks, "Failed checks"), 30)]
+    else:
+        tables = [
+            _cut(worst_ranks, 10, "Case", "Rank", f"{real} peak", "Peak error", "Activation error", "Result"),
+            _cut(_module_types(run, summary), 30, "Module type", "Cases", f"{real} kept", "Activation error", "Result"),
+            _cut(_parallel(run, summary), 30, "Parallel", "Cases", "Peak error", "Activation error", "Result"),
+            _cut(_crossed(run, summary), 10),
+            _cut(_warnings(run), 5),
+            _cut(_failures(run, worst_checks, "The worst failure of each kind"), 10),
+        ]
+    for status, title in _NOT_PASSING.items():
+        tables.append(outcomes.reasons(run, status, title, brief=status not in FAILING))
     yield from (table for table in tables if table.rows)
-    yield f"{_headline(summary)}\n{_verdict(run)}".strip()
+    if headline := _headline(summary):
+        yield headline
 
 
 def progress_line(result: CaseResult) -> str:
-    line = f"{result.status if result.passed else result.status.upper():5} {result.case.name:46}"
-    peaks = [check for check in result.comparison.checks if check.quantity == "peak_bytes"] if result.comparison else []
-    if peaks:
-        line += f" peak {percent(max(peaks, key=lambda check: check.severity).error):>8}"
+    line = f"{result.status.upper() if result.status in FAILING else result.status:7} {result.case.name:46}"
+    if result.reason:
+        return f"{line} {result.reason}"
+    if result.comparison:
+        line += f" peak {percent(outcomes.peak_error(result)):>8}"
     return f"{line} {result.seconds:4.0f} s"
 
 
@@ -70,15 +89,8 @@ def _headline(summary: Summary) -> str:
     )
 
 
-def _verdict(run: Run) -> str:
-    statuses = [result.status for result in run.results]
-    cases = text.plural(len(statuses), "case")
-    if run.passed:
-        return f"PASSED: the twin is within tolerance of the {run.evidence} probe on {len(statuses)} of {cases}."
-    return (
-        f"FAILED: of {cases} against the {run.evidence} probe, {statuses.count('pass')} passed, "
-        f"{statuses.count('fail')} failed a check and {statuses.count('error')} could not be compared."
-    )
+def _is_shipped(run: Run) -> bool:
+    return any(result.case.recorded for result in run.results)
 
 
 def _preamble(run: Run) -> Iterator[str]:
@@ -86,6 +98,13 @@ def _preamble(run: Run) -> Iterator[str]:
     yield text.evidence(run.evidence)
     if run.gpus:
         yield text.stack(run.gpus, run.versions)
+    if _is_shipped(run):
+        yield outcomes.credit(run)
+        yield (
+            "Error is twin / recorded - 1. To pass, every rank needs its peak within the tolerance of the run's kind, "
+            "and its parameters exact where they were recorded. An expected failure is no pass."
+        )
+        return
     megatron = {result.case.system == "megatron" for result in run.results}
     bars = [f"its peak within {tolerance.peak * 100:g}%"] * (True in megatron)
     if False in megatron:
@@ -186,7 +205,7 @@ def _matrix(run: Run, summary: Summary) -> Table:
 
 
 def _failures(run: Run, checks: pd.DataFrame, title: str) -> Table:
-    failed = checks[~checks["passed"] & checks["rank"].notna()]
+    failed = checks[checks["rank"].notna() & ~checks["passed"] & checks["status"].ne(Status.EXPECTED_FAILURE)]
     rows = [
         {"Case": row["case"], "Rank": str(row["rank"]), "What differs": _difference(row)} for row in _records(failed)
     ]
@@ -205,27 +224,19 @@ def _difference(check: Row) -> str:
     )
 
 
-def _not_compared(run: Run) -> Table:
-    rows = [{"Case": result.case.name, "Why": result.error} for result in run.results if result.error]
-    return Table("Cases that could not be compared", rows, _WORDS)
-
-
 def _warnings(run: Run) -> Table:
     cases: dict[str, list[str]] = {}
     for result in run.results:
         for warning in result.warnings:
             cases.setdefault(warning, []).append(result.case.name)
-    rows = [
-        {"Case": first + (f" and {len(others)} more" if others else ""), "Warning": warning}
-        for warning, (first, *others) in cases.items()
-    ]
+    rows = [{"Case": text.first_of(names), "Warning": warning} for warning, names in cases.items()]
     return Table("Warnings", rows, _WORDS)
 
 
 def _result(row: Row) -> dict[str, str]:
     return {
         "Parameters": "exact" if row["parameters_exact"] else "differ",
-        "Result": "pass" if row["passed"] else "FAIL",
+        "Result": "pass" if row["passed"] else "expected failure" if row["as_expected"] else "FAIL",
     }
 
 

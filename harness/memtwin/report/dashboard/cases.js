@@ -14,9 +14,15 @@ function worstError(each) {
   return errors.length ? largest(errors, Math.abs) : NaN;
 }
 
+/** The colour and the words of each status but a pass. */
+const STATUS_TAGS = {
+  fail: ["bad", "past tolerance"], error: ["bad", "not compared"], "unexpected pass": ["bad", "unexpected pass"],
+  "expected failure": ["changed", "expected failure"], skipped: ["plain", "skipped"], "not run": ["plain", "not run"],
+};
+
 function statusTag(each) {
-  if (each.status !== "pass") return h("span.tag.bad", {}, each.status === "fail" ? "past tolerance" : "not compared");
-  return each.regressed ? h("span.tag.bad", {}, "regressed") : h("span.tag.good", {}, "pass");
+  const [colour, words] = STATUS_TAGS[each.status] ?? (each.regressed ? ["bad", "regressed"] : ["good", "pass"]);
+  return h(`span.tag.${colour}`, {}, words);
 }
 
 function openCase(each, rank = null, quantity = null) {
@@ -30,7 +36,8 @@ function openCase(each, rank = null, quantity = null) {
 
 function drawCases() {
   const gravity = (each) => 4 * each.regressed + 2 * (each.status !== "pass") + Boolean(each.side);
-  const cases = shownCases().sort((a, b) => gravity(b) - gravity(a) || Math.abs(worstError(b)) - Math.abs(worstError(a)));
+  const errorSize = (each) => (each.ranks.length ? Math.abs(worstError(each)) : Number.MAX_VALUE);
+  const cases = shownCases().sort((a, b) => gravity(b) - gravity(a) || errorSize(b) - errorSize(a));
   const current = cases.includes(opened.case) ? opened.case : cases[0];
   const choose = (each) => () => { Object.assign(opened, { case: each, rank: null, quantity: null }); drawCases(); };
   const rows = cases.map((each) => pickRow(each === current, choose(each),
@@ -60,6 +67,7 @@ function caseDetail(each) {
     h("h3", {}, each.name, " ", statusTag(each)),
     h("p.dim", {}, badge(evidence), ` ${data.evidence[evidence] ?? ""}`),
     h("p.sub", {}, [when(each.time), gpu, each.parallel, ...versions].filter(Boolean).join(" · ")),
+    each.source && h("p.sub", {}, `Source: ${each.source}`),
     findings.length > 0 && listed(findings.slice(0, 4)),
     findings.length > 4 && h("details.more", {}, h("summary", {}, `${findings.length - 4 + each.more} more`), listed(findings.slice(4))),
     rank && [h("h4", {}, "Stages"), stages(each), peakParts(each)],

@@ -26,7 +26,7 @@ _FINDINGS_PER_CASE = 30
 
 def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Data], Data]:
     """The verdict on the newest run of each series, in the gate's order of choice, and the scripts' data."""
-    history.newest()
+    gated = [run.files for run in history.current()]
     runs: list[Data] = []
     standings = []
     trends: defaultdict[Scope, defaultdict[tuple[str, str], list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -39,8 +39,14 @@ def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Dat
                     trends[scope][figure] += len(runs), *millionths, cases
         runs.append(_run(step))
         standings += [step.standing] if step.standing else []
-    standings.sort(key=lambda verdict: (verdict.run.evidence != "recorded", verdict.run.started), reverse=True)
-    standings[0] = with_lost_runs(standings[0], history)
+    standings = [with_lost_runs(each, history) if each.run.files in gated else each for each in standings]
+
+    def prominence(verdict: Verdict) -> tuple[object, ...]:
+        """The banner shows the first, which must fail if the gate does."""
+        is_gated = verdict.run.files in gated
+        return is_gated, is_gated and not verdict.passed, verdict.run.evidence != "recorded", verdict.run.started
+
+    standings.sort(key=prominence, reverse=True)
     data = {
         "runs": runs,
         "trends": [
@@ -148,6 +154,7 @@ def _cases(verdict: Verdict, history: History) -> Iterator[Data]:
             "time": verdict.run.started.timestamp(),
             "versions": case.versions,
             "status": case.status,
+            "source": case.source,
             "regressed": any(finding.fails for finding in own),
             "side": _side({gate.side(finding) for finding in own} - {""}),
             "findings": [_finding([finding]) for finding in own[:_FINDINGS_PER_CASE]],
