@@ -3,6 +3,7 @@
 import argparse
 import glob
 import json
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,6 +21,17 @@ BASELINE = "reports/baseline.json"
 GATED_CASES = 14
 DISTRIBUTIONS = {"megatron": "megatron-core"}
 
+# NVIDIA's PyTorch container has torch, TE and Apex built for each other. An environment there is laid over them, and
+# filled by pip, since uv does not see them and would install others.
+IN_CONTAINER = "NVIDIA_PYTORCH_VERSION" in os.environ
+PROBE_ENVIRONMENT = {"venv_backend": "venv", "venv_params": ["--system-site-packages"]} if IN_CONTAINER else {}
+CUDA_NEEDS = """\
+This machine has an NVIDIA driver, but the CUDA probe also needs Transformer Engine compiled for torch.
+That takes a CUDA toolkit with cuDNN's and NCCL's headers, so nox does not try. Either
+- run this command inside NVIDIA's PyTorch container (nvcr.io/nvidia/pytorch), or
+- in an environment that has a working Transformer Engine, run `pip install nox '.[trace]'` and then
+  `nox -s validate --no-venv`."""
+
 
 def install(session: nox.Session, *requirements: str, groups: tuple[str, ...] = ()) -> None:
     # uv compiles nothing, and without bytecode every probe process takes three times as long to import torch.
@@ -27,23 +39,42 @@ def install(session: nox.Session, *requirements: str, groups: tuple[str, ...] = 
     session.install(*requirements, *nox.project.dependency_groups(PROJECT, *groups))
 
 
-def probe_extra(probe: str = "auto") -> str:
-    if probe == "cpu":
-        return "deepspeed"
-    return "cuda" if probe == "cuda" or (probe == "auto" and shutil.which("nvidia-smi")) else "trace"
+def install_probe(session: nox.Session, project: str, groups: tuple[str, ...] = ()) -> None:
+    """Installs wheels only. What the CUDA probe needs beyond the trace must be there already."""
+    if session.venv_backend != "none":
+        install(session, "-e", project, *container_pins(session), groups=groups)
 
 
-@nox.session(python=PYTHON, default=False)
+def container_pins(session: nox.Session) -> list[str]:
+    """With these, pip reports a container that is too old, and does not put other builds in front of its own."""
+    if not IN_CONTAINER:
+        return []
+    listed = session.run_install("python", "-m", "pip", "list", "--format=json", silent=True, stderr=None)
+    versions = {each["name"].lower().replace("_", "-"): each["version"] for each in json.loads(listed or "[]")}
+    return [f"{name}=={versions[name]}" for name in ("torch", "transformer-engine") if name in versions]
+
+
+def has_only_a_driver(session: nox.Session) -> bool:
+    return bool(shutil.which("nvidia-smi")) and not IN_CONTAINER and session.venv_backend != "none"
+
+
+@nox.session(python=PYTHON, default=False, **PROBE_ENVIRONMENT)
 def validate(session: nox.Session) -> None:
-    """Hold the twin against the real model and write the dashboard. Arguments after -- go to `memtwin validate`."""
+    """Hold the twin against the recorded runs and the real model. Arguments after -- go to `memtwin validate`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--probe", default="auto")
     parser.add_argument("--out", type=Path, default="reports")
     options, _ = parser.parse_known_args(session.posargs)
-    install(session, "-e", f".[{probe_extra(options.probe)}]")
+    arguments = ["--with-recorded", *session.posargs]
+    if options.probe == "cuda" and has_only_a_driver(session):
+        session.error(CUDA_NEEDS)
+    if options.probe == "auto" and has_only_a_driver(session):
+        session.warn(f"{CUDA_NEEDS}\nThis run takes the trace.")
+        arguments += ["--probe", "trace"]
+    install_probe(session, {"recorded": ".", "cpu": ".[deepspeed]"}.get(options.probe, ".[trace]"))
     earlier = set(options.out.glob("history/*.zip"))
     try:
-        session.run("memtwin", "validate", *session.posargs)
+        session.run("memtwin", "validate", *arguments)
     finally:
         if set(options.out.glob("history/*.zip")) - earlier:
             session.run("memtwin", "dashboard", "--reports", options.out)
@@ -71,7 +102,7 @@ def gate(session: nox.Session) -> None:
 @nox.session(python=PYTHON, default=False, reuse_venv=False)
 def baseline(session: nox.Session) -> None:
     """Trace every built-in case on the newest stack and, if all pass, make that the committed baseline."""
-    install(session, "-e", f".[{probe_extra('trace')}]")
+    install(session, "-e", ".[trace]")
     reports = tempfile.mkdtemp(dir=session.create_tmp())
     session.run("memtwin", "validate", "--probe", "trace", "--out", reports)
     session.run("memtwin", "gate", "--accept", "--reports", reports, "--baseline", BASELINE)
@@ -93,10 +124,13 @@ def scripts(session: nox.Session) -> None:
     session.run("shellcheck", ".ci/run", "examples/validate.sbatch")
 
 
-@nox.session(python=PYTHON)
+@nox.session(python=PYTHON, **PROBE_ENVIRONMENT)
 def tests(session: nox.Session) -> None:
     """Run the tests on the newest torch, Megatron and TE. Arguments after -- go to pytest."""
-    install(session, "-e", f".[{probe_extra()}]", groups=("test",))
+    if has_only_a_driver(session):
+        session.warn(f"{CUDA_NEEDS}\nThe tests that need a GPU are skipped.")
+        session.env["CUDA_VISIBLE_DEVICES"] = ""
+    install_probe(session, ".[trace]", groups=("test",))
     session.run("pytest", "--ignore=tests/benchmarks", *session.posargs)
 
 

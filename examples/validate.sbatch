@@ -17,6 +17,9 @@ set -euo pipefail
 reports=${REPORTS:-$SLURM_SUBMIT_DIR/reports}
 leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
+# The last case starts well before --time above ends the job. The others are listed as not run.
+budget=${BUDGET:-6000}
+
 shard=()
 if [[ -n ${SLURM_ARRAY_JOB_ID:-} ]]; then
     shard=(--shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_MAX" --run "slurm-$SLURM_ARRAY_JOB_ID")
@@ -24,4 +27,4 @@ fi
 
 srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$leader:29500" \
-    -m -- memtwin validate --probe cuda --out "$reports" "${shard[@]}" "$@"
+    -m -- memtwin validate --probe cuda --with-recorded --budget "$budget" --out "$reports" "${shard[@]}" "$@"

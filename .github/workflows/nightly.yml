@@ -1,4 +1,5 @@
-# Validates the twin on a GPU every night, gates the run and publishes the dashboard. docs/nightly.md has the set-up.
+# Holds the twin against a GPU and the recorded runs every night, gates that and publishes the dashboard.
+# docs/nightly.md has the set-up.
 name: nightly
 
 on:
@@ -39,9 +40,12 @@ jobs:
       # The gate decides, since it knows which failures were accepted. But it must have tonight's run to decide on.
       - name: Validate
         if: ${{ !inputs.accept }}
+        env:
+          # No case starts that would end later, so a slow night still has time to report.
+          BUDGET: ${{ vars.BUDGET_SECONDS || 10800 }}
         run: |
           touch "$RUNNER_TEMP/started"
-          nox -s validate --no-venv --no-install -- --probe cuda --out /reports ||
+          nox -s validate --no-venv -- --probe cuda --budget "$BUDGET" --out /reports ||
             find /reports/history -name '*.zip' -newer "$RUNNER_TEMP/started" | grep .
 
       - name: Accept the newest run
