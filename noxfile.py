@@ -30,7 +30,7 @@ This machine has an NVIDIA driver, but the CUDA probe also needs Transformer Eng
 That takes a CUDA toolkit with cuDNN's and NCCL's headers, so nox does not try. Either
 - run this command inside NVIDIA's PyTorch container (nvcr.io/nvidia/pytorch), or
 - in an environment that has a working Transformer Engine, run `pip install nox '.[trace]'` and then
-  `nox -s validate --no-venv`."""
+  `nox -s validate --no-venv`"""
 
 
 def install(session: nox.Session, *requirements: str, groups: tuple[str, ...] = ()) -> None:

@@ -1,7 +1,8 @@
-"""A year of nightly runs of 200 cases through the gate and the dashboard. docs/dashboard.md has today's figures.
+"""A year of nightly runs of 200 cases and of the recorded runs through the gate and the dashboard.
 
-The history is synthetic: the built-in cases at several batch sizes, with the twin's figures standing in for measured
-ones. Every measured figure jitters every night, so that no run can be passed over as equal to the one before.
+docs/dashboard.md has today's figures. The history is synthetic: the built-in cases at several batch sizes, with the
+twin's figures standing in for measured ones. Every measured figure jitters every night, so that no run can be passed
+over as equal to the one before.
 """
 
 import itertools
@@ -19,8 +20,8 @@ import pytest
 
 from memtwin import estimate
 from memtwin.analysis import history
-from memtwin.analysis.validate import Run, compare_stored
-from memtwin.cases import find_cases
+from memtwin.analysis.validate import Run, compare_stored, validate_recorded
+from memtwin.cases import find_cases, recorded_cases
 
 NIGHTS, CASES = 365, 200
 
@@ -44,22 +45,27 @@ def remeasured(case, night, jitter):
     return case | {"measured": measured, "versions": case["versions"] | {"torch": f"2.{night // 30}.0"}}
 
 
-@pytest.fixture(scope="module")
-def year(tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("year")
-    template = history.add(scratch, Run("cuda", list(one_night())))
+def every_night(scratch, run, changed):
+    """Stores the run for each night of a year, with `changed(case, night)` in the place of each case."""
+    template = history.add(scratch, run)
     with ZipFile(template) as source, ZipFile(scratch / "profiles.zip", "w", ZIP_DEFLATED) as profiles:
         header, cases = (json.loads(source.read(name)) for name in ("run.json", "cases.json"))
         for name in (name for name in source.namelist() if name.startswith("profiles/")):
             profiles.writestr(name, source.read(name))
     template.unlink()
-    jitter = random.Random(0)
     for night in range(NIGHTS):
         started = datetime(2001, 1, 1, tzinfo=UTC) + timedelta(days=night)
-        path = shutil.copy(scratch / "profiles.zip", scratch / "history" / f"{night}.zip")
+        path = shutil.copy(scratch / "profiles.zip", scratch / "history" / f"{night}-{run.evidence}.zip")
         with ZipFile(path, "a", ZIP_DEFLATED) as archive:
             archive.writestr("run.json", json.dumps(header | {"started": started.isoformat()}))
-            archive.writestr("cases.json", json.dumps([remeasured(case, night, jitter) for case in cases]))
+            archive.writestr("cases.json", json.dumps([changed(case, night) for case in cases]))
+
+
+@pytest.fixture(scope="module")
+def year(tmp_path_factory):
+    scratch, jitter = tmp_path_factory.mktemp("year"), random.Random(0)
+    every_night(scratch, Run("cuda", list(one_night())), lambda case, night: remeasured(case, night, jitter))
+    every_night(scratch, validate_recorded(recorded_cases()), lambda case, night: case)
     yield scratch
     shutil.rmtree(scratch / "history")
 

@@ -138,6 +138,14 @@ def test_either_of_the_two_fails_command_gate_and_dashboard(
     assert "<title>memtwin: gate failed" in (tmp_path / "reports/dashboard.html").read_text()
 
 
+def test_the_recorded_runs_do_not_take_the_place_of_a_users_import(run_cli, record, night, result):
+    night(result("mine", real={"peak_bytes": 11 * GIB}, evidence="recorded"))
+    assert run_cli("validate", "--probe", "recorded").exit_code == 0
+    for options in ([], ["--evidence", "recorded"]):
+        gate = run_cli("gate", *options)
+        assert (gate.exit_code, "peak in mine" in gate.stdout, "2 of 3 cases" in gate.stdout) == (1, True, True)
+
+
 def test_shards_divide_the_recorded_runs_too(run_cli, record, case_file, tmp_path):
     for index in (1, 2):
         assert run_cli("validate", case_file(), "--with-recorded", "--shard", f"{index}/2").exit_code == 0

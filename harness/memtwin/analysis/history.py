@@ -151,19 +151,19 @@ class History:
         return self.current(evidence)[0]
 
     def current(self, evidence: str | None = None) -> list[RunRecord]:
-        """The newest run of `evidence`. Without one: the newest of a probe, and the newest against the recorded runs
-        that ship with memtwin. An imported run then counts only where there is neither.
+        """The newest run of a probe, or else the newest imported one; and the newest against the recorded runs that
+        ship with memtwin. `evidence` leaves out those of any other kind.
         """
 
-        def newest_first(wanted: Callable[[str], bool]) -> Iterator[RunRecord]:
-            return filter(None, (self._merged(parts) for parts in reversed(self._runs) if wanted(parts[0].evidence)))
+        def newest_first(*, recorded: bool) -> Iterator[RunRecord]:
+            runs = (parts for parts in reversed(self._runs) if evidence in (None, parts[0].evidence))
+            return filter(
+                None, (self._merged(parts) for parts in runs if (parts[0].evidence == "recorded") == recorded)
+            )
 
-        if evidence:
-            found = [next(newest_first(lambda kind: kind == evidence), None)]
-        else:
-            shipped = (run for run in newest_first(lambda kind: kind == "recorded") if not run.imported)
-            found = [next(newest_first(lambda kind: kind != "recorded"), None), next(shipped, None)]
-            found = found if any(found) else [next(reversed(self), None)]
+        imported = (run for run in newest_first(recorded=True) if run.imported)
+        shipped = (run for run in newest_first(recorded=True) if not run.imported)
+        found = [next(newest_first(recorded=False), None) or next(imported, None), next(shipped, None)]
         if any(found):
             return list(filter(None, found))
         kind = f"{evidence} run" if evidence else "run"
