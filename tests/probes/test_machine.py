@@ -5,20 +5,22 @@ import subprocess
 import pytest
 
 from memtwin.errors import ProbeError
-from memtwin.probes import machine
+from memtwin.probes import machine, needs
 
 
 @pytest.fixture
 def packages(monkeypatch):
     """The packages of a machine with one GPU, whose Transformer Engine loads unless `broken` is among them."""
     present = {"torch", "megatron", "transformer_engine", "triton", "emerging_optimizers", "flash_attn", "deep_ep"}
+    present.add("fused_weight_gradient_mlp_cuda")
 
     def import_engine(code):
         said = "Traceback:\nRuntimeError: curand shared object not found.\n"
         return subprocess.CompletedProcess(code, int("broken" in present), "", said)
 
     monkeypatch.setattr(machine, "find_spec", lambda name: name in present or None)
-    monkeypatch.setattr(machine.shutil, "which", lambda name, path: name)
+    monkeypatch.setattr(needs, "find_spec", lambda name: name in present or None)
+    monkeypatch.setattr(needs.shutil, "which", lambda name, path: name)
     monkeypatch.setattr(machine, "gpu_count", lambda: 1)
     monkeypatch.setattr(machine, "_ask_python", import_engine)
     machine._cuda_obstacle.cache_clear()
@@ -38,7 +40,7 @@ def test_each_lack_is_named_with_its_remedy_for_the_probe_that_it_bears_on(packa
 
 def test_an_engine_that_does_not_load_stops_cuda_and_auto_says_why_it_traces(packages):
     packages.add("broken")
-    with pytest.raises(ProbeError, match=r"--no-build-isolation.*curand shared object not found"):
+    with pytest.raises(ProbeError, match=r"curand shared object not found.*container"):
         machine.choose("cuda")
     assert machine.choose("auto") == "trace"
     assert "curand" in machine.missing("auto")[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from memtwin.errors import ProbeError
+from memtwin.errors import CannotRunHere
 from memtwin.job.arguments import Args, is_set, parse_arguments
 from memtwin.job.checks import uses_torch_norm
 from memtwin.job.derive import vocabulary
@@ -29,7 +29,7 @@ def flags_for_probe(job: Job, installed: str) -> list[str]:
         if flag.versions.covers(target):
             argv += [flag.name, *job.flags[flag.name]]
         elif is_set(values, flag.dest, target) and target < flag.versions.since:
-            raise ProbeError(
+            raise CannotRunHere(
                 f"{flag.name} needs Megatron {format_version(flag.versions.since)}, but {installed} is installed. "
                 "Upgrade megatron-core, or drop the flag."
             )
@@ -39,6 +39,9 @@ def flags_for_probe(job: Job, installed: str) -> list[str]:
     if args.sft:
         # The same packing, without the conversations and their tokenizer.
         argv.append("--dataloader-inter-document-masking")
+    if job.settings.cuda_graph_impl == "full_iteration":
+        # Megatron 0.19 insists on it. It moves no memory, so it is not among the flags above.
+        argv.append("--no-check-for-nan-in-loss-and-grad")
     if uses_torch_norm(args) and not args.no_persist_layer_norm:
         argv.append("--no-persist-layer-norm")
     return argv

@@ -1,15 +1,17 @@
 """Hands the user's flags to Megatron's own parser, changed only so that two short steps run on synthetic data."""
 
+import io
 import os
 import sys
+from contextlib import redirect_stderr
 from typing import Any
 
 import megatron.core
 from megatron.training import arguments
 
-from memtwin.errors import InputError
+from memtwin.errors import CannotRunHere, InputError
 from memtwin.job import Job, flags_for_probe
-from memtwin.probes import optimizers
+from memtwin.probes import needs, optimizers
 
 _RUN_FLAGS = (
     "--train-iters 3 --lr 1e-6 --eval-iters 0 --eval-interval 1000 --log-interval 1000 --initial-loss-scale 1 "
@@ -47,8 +49,13 @@ def parse(job: Job, warnings: list[str], capped: bool) -> Any:
     installed = ".".join(megatron.core.__version__.split(".")[:2])
     sys.argv = ["memtwin", *flags_for_probe(job, installed), *_RUN_FLAGS.split()]
     try:
-        return arguments.parse_and_validate_args()
+        with redirect_stderr(io.StringIO()) as usage:
+            return arguments.parse_and_validate_args()
+    except SystemExit:
+        cause = usage.getvalue().strip().rpartition("error: ")[2]
+        raise CannotRunHere(f"Megatron {megatron.core.__version__} does not know this job's flags: {cause}") from None
     except (AssertionError, ValueError) as refusal:
+        needs.blame_machine(refusal)
         raise InputError(f"Megatron {megatron.core.__version__} refuses this job: {refusal}") from refusal
 
 

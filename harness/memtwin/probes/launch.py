@@ -3,13 +3,15 @@
 import itertools
 import json
 import os
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
-from memtwin.errors import InputError, MemtwinError, ProbeError
+from memtwin.errors import CannotRunHere, InputError, MemtwinError, ProbeError
 from memtwin.profile import Profile
 
+_ERRORS: dict[str, type[MemtwinError]] = {kind.__name__: kind for kind in (InputError, CannotRunHere)}
 _rounds = itertools.count()
 
 
@@ -52,22 +54,42 @@ def connect() -> None:
     _store()
 
 
-def share(key: str, outcome: list[Profile] | MemtwinError, patience: float) -> list[Profile]:
-    """Every process's profiles. If any process failed, all raise the error of the first that did."""
+def ran_out(profile: Profile) -> bool:
+    return profile.ranks[0].out_of_memory_in_step is not None
+
+
+def has_broken(key: str) -> bool:
+    """Whether one of the job's real ranks has stopped early, so that the others would wait for it for ever."""
+    return _store().check([f"{key}/first"])
+
+
+def share(key: str, outcome: list[Profile] | MemtwinError, patience: float, real_ranks: bool = False) -> list[Profile]:
+    """Every process's profiles. If any process failed, all raise the error of the first that did.
+
+    Real ranks fail once a peer is gone. Where that peer ran out of memory, this is the result and those are no errors.
+    """
     import torch.distributed as dist
 
     if isinstance(outcome, MemtwinError):
-        message = {"error": str(outcome), "bad_input": isinstance(outcome, InputError)}
+        message: dict[str, Any] = {"error": str(outcome), "kind": type(outcome).__name__}
     else:
         message = {"profiles": [profile.to_dict() for profile in outcome]}
     names = [f"{key}/result/{process}" for process in range(size())]
     try:
+        if real_ranks and (isinstance(outcome, MemtwinError) or ran_out(outcome[0])):
+            _store().compare_set(f"{key}/first", "", str(position()))
         _store().set(names[position()], json.dumps(message))
         _store().wait(names, timedelta(seconds=patience))
         messages = [json.loads(text) for text in _store().multi_get(names)]
+        first = int(_store().get(f"{key}/first")) if has_broken(key) else None
     except dist.DistError as problem:
         raise ProbeError(f"Another process of this launch did not report: {problem}") from problem
-    for other in messages:
-        if "error" in other:
-            raise (InputError if other["bad_input"] else ProbeError)(other["error"])
-    return [Profile.from_dict(stored) for other in messages for stored in other["profiles"]]
+    profiles = [Profile.from_dict(stored) for other in messages for stored in other.get("profiles", ())]
+    failed = [process for process, other in enumerate(messages) if "error" in other]
+    if not failed:
+        return profiles
+    if real_ranks and any(map(ran_out, profiles)):
+        warning = f"{len(failed)} of {size()} ranks have no figures: they stopped when another ran out of memory."
+        return [replace(profile, warnings=(*profile.warnings, warning)) for profile in profiles]
+    cause = messages[failed[0] if first is None else first]
+    raise _ERRORS.get(cause["kind"], ProbeError)(cause["error"])

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-import torch
+from memtwin.probes import peers
 
 _FSDP = "megatron.core.distributed.fsdp"
 
@@ -23,7 +23,7 @@ def allow_fsdp(args: Any) -> None:
     if args.use_megatron_fsdp:
         # It insists on several connections, for speed's sake.
         os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
-        if torch.distributed.get_backend() == "fake":
+        if peers.are_absent():
             # It checks that the ranks' pieces of a parameter fit together, which those of clones do not.
             members = vars(importlib.import_module(f"{_FSDP}.src.megatron_fsdp.param_and_grad_buffer"))
             make = members["make_fsdp_dtensor"]

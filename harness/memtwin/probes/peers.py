@@ -148,3 +148,7 @@ def install() -> None:
 
 def join(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def are_absent() -> bool:
+    return dist.get_backend() == "fake"

@@ -3,27 +3,40 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 from memtwin.errors import MemtwinError
 from memtwin.job import Job
-from memtwin.probes import launch, machine
+from memtwin.probes import launch, machine, needs
 from memtwin.probes.process import START_UP_SECONDS, Worker
-from memtwin.probes.request import Request
+from memtwin.probes.request import Request, Target
+from memtwin.probes.targets import MEGATRON
 from memtwin.profile import Profile
 
+if TYPE_CHECKING:
+    from memtwin.systems.job import SystemJob
+
 TIME_LIMIT = 600.0
-_JOB_VARIABLES = ("NVTE_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
-"""These reach a probe through the job alone, so that it sees what the twin sees."""
+_WITHOUT_GPU = {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+_WITH_GPU = {
+    # Asking CUDA itself whether there is a GPU would start it before the fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # A pool of compilers takes longer to start, in every rank, than Megatron's few kernels take to compile.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    # Compiled kernels are kept on disk anyway. This keeps which variant of each was the fastest.
+    "TRITON_CACHE_AUTOTUNING": "1",
+}
 
 
 class Prober:
-    """Measures jobs one after another. Use one per thread, each with its own `slot`."""
+    """Measures the jobs of one system one after another. Use one per thread, each with its own `slot`."""
 
-    def __init__(self, probe: str, slot: int = 0, time_limit: float = TIME_LIMIT) -> None:
-        self.probe, self.slot, self.time_limit = machine.choose(probe), slot, time_limit
-        self._worker: Worker | None = None
-        self._worker_serves: object = None
+    def __init__(self, probe: str, slot: int = 0, time_limit: float = TIME_LIMIT, target: Target = MEGATRON) -> None:
+        self.probe, self.slot, self.time_limit, self.target = machine.choose(probe, target), slot, time_limit, target
+        self._shell = {**os.environ, "PATH": needs.search_path()}
+        self._workers: dict[bool, tuple[Worker, object]] = {}
+        """By whether the other ranks are absent: a worker, and what was fixed as it imported."""
 
     def __enter__(self) -> Self:
         return self
@@ -32,18 +45,18 @@ class Prober:
         self.close()
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
+        for worker, _ in list(self._workers.values()):
+            worker.close()
 
-    def measure(self, job: Job, ranks: Sequence[int] | None = None, *, capped: bool = True) -> Profile:
-        """The given ranks, or else one per stage; under a launch of the job's own size, every rank."""
-        wanted = job.parallel.select(list(ranks or ()))
-        request = Request(job, 0, self.time_limit, capped=capped)
+    def measure(self, job: "Job | SystemJob", ranks: Sequence[int] | None = None, *, capped: bool = True) -> Profile:
+        """The given ranks, or else those that can differ; under a launch of the job's own size, every rank."""
+        wanted = job.parallel.select(list(ranks or ())) if isinstance(job, Job) else job.select(ranks)
+        request = Request(self.target, self.probe, job, 0, self.time_limit, capped=capped)
         if launch.size() == 1:
             profiles = [self._ask(replace(request, rank=rank)) for rank in wanted]
         else:
             profiles = self._measure_together(request, wanted)
-            profiles = [profile for profile in profiles if not ranks or profile.ranks[0].rank in wanted]
+            profiles = [each for each in profiles if not ranks or each.ranks[0].rank in wanted or launch.ran_out(each)]
         warnings = [*job.warnings, *(warning for profile in profiles for warning in profile.warnings)]
         return replace(
             profiles[0],
@@ -54,48 +67,43 @@ class Prober:
     def _measure_together(self, request: Request, wanted: list[int]) -> list[Profile]:
         launch.connect()
         key = launch.next_round()
-        if request.job.world_size == launch.size():
-            mine = [replace(request, rank=launch.position(), rendezvous=key if self.probe == "cuda" else None)]
-        else:
-            mine = [replace(request, rank=rank) for rank in wanted[launch.position() :: launch.size()]]
+        is_whole = request.job.world_size == launch.size()
+        is_real = is_whole and self.probe == "cuda" and self.target is MEGATRON
+        mine = [launch.position()] if is_whole else wanted[launch.position() :: launch.size()]
         outcome: list[Profile] | MemtwinError
         try:
-            outcome = [self._ask(each) for each in mine]
+            outcome = [self._ask(replace(request, rank=rank, rendezvous=key if is_real else None)) for rank in mine]
         except MemtwinError as error:
             outcome = error
-        return launch.share(key, outcome, patience=START_UP_SECONDS + self.time_limit * len(wanted))
+        return launch.share(key, outcome, START_UP_SECONDS + self.time_limit * len(wanted), real_ranks=is_real)
 
     def _ask(self, request: Request) -> Profile:
-        # A worker's machine and environment are fixed as it imports TE.
-        job = request.job
-        serves = (job.gpu, job.megatron_version, _variables(job))
-        if self._worker is None or self._worker_serves != serves or not self._worker.alive:
-            self.close()
-            self._worker = Worker("memtwin.probes.worker", self.probe, self._environment(job))
-            self._worker_serves = serves
-        return self._worker.ask(request, self.time_limit)
+        job, key = request.job, request.rendezvous
+        environment = self._environment(job)
+        fixed = environment, (job.gpu, job.megatron_version) if self.probe == "trace" else None
+        worker, was_fixed = self._workers.get(key is None, (None, None))
+        if worker is None or was_fixed != fixed or not worker.alive:
+            if worker:
+                worker.close()
+            worker = Worker(self.probe, environment)
+            self._workers[key is None] = worker, fixed
+        return worker.ask(request, self.time_limit, partial(launch.has_broken, key) if key else None)
 
-    def _environment(self, job: Job) -> dict[str, str]:
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_JOB_VARIABLES)}
-        environment = inherited | _variables(job)
-        # Megatron insists on this for speed's sake; it moves no memory.
-        environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-        if self.probe == "trace":
-            environment |= {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        elif launch.size() == 1:
-            environment["LOCAL_RANK"] = str(self.slot)
-        return environment
-
-
-def _variables(job: Job) -> dict[str, str]:
-    """Megatron refuses fine-grained offload unless TE is told to mark its weights in the earlier way."""
-    needed = {"NVTE_CPU_OFFLOAD_V1": "1"} if job.settings.fine_grained_activation_offloading else {}
-    return needed | dict(job.env)
+    def _environment(self, job: object) -> dict[str, str]:
+        environment = self.target.environment(self._shell, job)
+        if self.probe != "cuda":
+            return environment | _WITHOUT_GPU
+        device = os.environ["LOCAL_RANK"] if launch.size() > 1 else str(self.slot)
+        return _WITH_GPU | environment | {"LOCAL_RANK": device}
 
 
 def measure(
-    job: Job, probe: str = "auto", ranks: Sequence[int] | None = None, time_limit: float = TIME_LIMIT
+    job: "Job | SystemJob",
+    probe: str = "auto",
+    ranks: Sequence[int] | None = None,
+    time_limit: float = TIME_LIMIT,
+    target: Target = MEGATRON,
 ) -> Profile:
     """Run the real model of `job` for two steps. `time_limit` is in seconds for each rank."""
-    with Prober(probe, time_limit=time_limit) as prober:
+    with Prober(probe, time_limit=time_limit, target=target) as prober:
         return prober.measure(job, ranks)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,18 +15,20 @@ from memtwin.errors import MemtwinError, ProbeError
 from memtwin.profile import Profile
 
 START_UP_SECONDS = 300.0
+GRACE_SECONDS = 3.0
+"""Ranks that are alike run out of memory at about the same time, and each should be heard."""
 
 
 class Worker:
-    """Runs `python -m module probe DESCRIPTOR`, and talks to it over that descriptor."""
+    """Starts worker.py, and talks to it over a pipe."""
 
-    def __init__(self, module: str, probe: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, probe: str, environment: Mapping[str, str]) -> None:
         self._probe = probe
         self._connection, theirs = Pipe()
         output = sys.__stderr__ if os.environ.get("MEMTWIN_DEBUG") else subprocess.DEVNULL
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, probe, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "memtwin.probes.worker", str(theirs.fileno())],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -45,11 +48,16 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def ask(self, request: object, time_limit: float) -> Profile:
+    def ask(self, request: object, time_limit: float, is_hopeless: Callable[[], bool] | None = None) -> Profile:
+        """Once `is_hopeless`, as when the rank waits for a peer that is gone, the worker is soon ended."""
+        deadline = time.monotonic() + START_UP_SECONDS + time_limit
         try:
             self._connection.send(request)
-            if not self._connection.poll(START_UP_SECONDS + time_limit):
-                raise TimeoutError
+            while not self._connection.poll(0.5):
+                if is_hopeless and is_hopeless():
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                if time.monotonic() > deadline:
+                    raise TimeoutError
             reply: Profile | MemtwinError = self._connection.recv()
         except (EOFError, OSError) as problem:
             self.close()

@@ -1,5 +1,6 @@
 """Watches a training run from the inside and turns what the meter saw into a rank's figures."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -104,6 +105,14 @@ class Recorder:
             for buffers in _fsdp_groups(chunk):
                 yield from _with_role("weights", _data(buffers.model_weight_buffer, buffers.transpose_weight_buffer))
                 yield from _with_role("gradients", _data(buffers.main_grad_buffer))
+
+
+def is_out_of_memory(problem: BaseException | None) -> bool:
+    """torch has an exception for its own allocator only. cuBLAS, NCCL, Triton and the compiler say it in words."""
+    if problem is None:
+        return False
+    says_so = re.search(r"out of memory|_ALLOC_FAILED", str(problem))
+    return isinstance(problem, torch.OutOfMemoryError) or bool(says_so) or is_out_of_memory(problem.__cause__)
 
 
 def unwrapped(chunk: Any) -> Any:

@@ -1,13 +1,36 @@
 """What a probe's worker is asked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from memtwin.job import Job
+from memtwin.profile import RankProfile
+
+Run = Callable[["Request"], tuple[RankProfile, list[str]]]
+"""Measures one rank, and gives its figures and warnings. A process can do this once."""
+
+
+class Target(NamedTuple):
+    """A system as its probes see it. It travels to the worker, so its functions are those of a module."""
+
+    system: str
+    without_gpu: str
+    """The probe that it has besides `cuda`."""
+    packages: tuple[str, ...]
+    environment: Callable[[dict[str, str], Any], dict[str, str]]
+    """The worker's variables, from the shell's and a job."""
+    load: Callable[["Request"], Run]
+    """Does the imports. A worker calls it once, before it forks."""
+    versions: Callable[[tuple[str, ...]], dict[str, str]]
+    """Those of the packages that ran."""
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    job: Job
+    target: Target
+    probe: str
+    job: Any
+    """A job of the target's system."""
     rank: int
     time_limit: float
     rendezvous: str | None = None

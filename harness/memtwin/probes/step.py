@@ -18,9 +18,9 @@ from megatron.training import argument_utils, global_vars, training
 
 from memtwin.errors import ProbeError
 from memtwin.job import Job
-from memtwin.probes import arguments, offload, routing, stage_shapes
+from memtwin.probes import arguments, needs, offload, peers, routing, stage_shapes
 from memtwin.probes.meter import Meter
-from memtwin.probes.recorder import Recorder, unwrapped
+from memtwin.probes.recorder import Recorder, is_out_of_memory, unwrapped
 from memtwin.profile import RankProfile
 
 STEPS = 2
@@ -43,7 +43,7 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     recorder = Recorder(meter, rank)
 
     def prepare(chunks: Sequence[Any]) -> None:
-        alone = torch.distributed.get_backend() == "fake"
+        alone = peers.are_absent()
         routing.steer(chunks, job.settings.expert_imbalance, alone)
         if alone and job.settings.mtp_stage is not None:
             stage_shapes.announce(args, chunks, job.settings.mtp_stage)
@@ -53,11 +53,17 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
         _send_single_rows(args)
     if args.fine_grained_activation_offloading:
         offload.keep_place(warnings)
+    if args.cuda_graph_impl == "transformer_engine":
+        # Nothing can be captured from the default stream. Megatron leaves it only where it makes the process group.
+        torch.cuda.set_stream(torch.cuda.Stream())
     try:
         training.pretrain(config, _datasets, ModelType.encoder_or_decoder, partial(_forward, args))
     except _Finished:
         figures = recorder.finish()
-    except torch.OutOfMemoryError:
+    except Exception as problem:
+        if not is_out_of_memory(problem):
+            needs.blame_machine(problem)
+            raise
         figures = recorder.out_of_memory()
     else:
         raise ProbeError(f"Megatron stopped after {recorder.steps_done} of {STEPS} optimizer steps.")
@@ -143,16 +149,29 @@ def _batch(args: Any, chunk: Any) -> dict[str, Any]:
     predicts_ahead = getattr(chunk, "mtp_process", False)
     batch = {}
     if chunk.pre_process or predicts_ahead:
-        batch["tokens"] = torch.randint(chunk.vocab_size, shape, device="cuda")
+        batch["tokens"] = torch.randint(*_token_range(chunk), shape, device="cuda")
         batch["position_ids"] = torch.arange(args.seq_length, device="cuda").repeat(args.micro_batch_size, 1)
     if chunk.post_process or predicts_ahead:
-        batch["labels"] = torch.randint(chunk.vocab_size, shape, device="cuda")
+        batch["labels"] = torch.randint(*_token_range(chunk), shape, device="cuda")
         batch["loss_mask"] = torch.ones(shape, device="cuda")
     if batch and args.create_attention_mask_in_dataloader:
         square = (args.micro_batch_size, 1, args.seq_length, args.seq_length)
         batch["attention_mask"] = torch.ones(square, dtype=torch.bool, device="cuda").triu_(1)
     batch = get_batch_on_this_cp_rank(batch, False, cp_group=parallel_state.get_context_parallel_group())
     return {name: rows.view(1, -1) for name, rows in batch.items()} if args.dataloader_inter_document_masking else batch
+
+
+def _token_range(chunk: Any) -> tuple[int, int]:
+    """A lone tensor rank draws from its own part of the vocabulary.
+
+    Other tokens would embed as zeros, with no peer to add its share, and every norm multiplies the gradient of a row
+    of zeros by 1/sqrt(epsilon), until it overflows.
+    """
+    if not peers.are_absent():
+        return 0, chunk.vocab_size
+    part = chunk.vocab_size // parallel_state.get_tensor_model_parallel_world_size()
+    first = part * parallel_state.get_tensor_model_parallel_rank()
+    return first, first + part
 
 
 def _documents(args: Any) -> Any:

@@ -1,24 +1,86 @@
-"""The CUDA probe: real kernels on a real GPU, read from the allocator's own counters and records."""
+"""The CUDA probe: real kernels on a real GPU, read from the allocator's own counters and records.
+
+CUDA does not survive a fork, and imports take longer than most ranks do. So the worker imports without starting CUDA,
+and each rank starts it in a fork of its own.
+"""
 
 import importlib
 import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
-from memtwin.errors import ProbeError
+from memtwin.errors import CannotRunHere
 from memtwin.job import GPUS
-from memtwin.probes.cuda.allocator import AllocatorMeter
-from memtwin.probes.meter import Meter
+from memtwin.probes.request import Request, Run
+from memtwin.profile import RankProfile
+
+_IMPORTS_STARTED_CUDA = 75
+"""An exit status."""
 
 
-def start() -> Meter:
-    """Begin recording before anything is allocated, and import Megatron and TE."""
-    if not torch.cuda.is_available():
-        raise ProbeError("torch sees no CUDA GPU. Use --probe trace on this machine.")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    meter = AllocatorMeter(torch.cuda)
-    importlib.import_module("memtwin.probes.step")
-    return meter
+def load(request: Request) -> Run:
+    loaded = _load_without_cuda(request, _in_fork(_properties))
+
+    def run(request: Request) -> tuple[RankProfile, list[str]]:
+        _select_gpu()
+        figures, warnings = (loaded or request.target.load(request))(request)
+        if not loaded:
+            warnings.append(
+                "A package starts CUDA as it is imported, so every rank imports anew. This costs only time."
+            )
+        return figures, warnings
+
+    return run
+
+
+def _load_without_cuda(request: Request, properties: SimpleNamespace) -> Run | None:
+    """A fork imports, and goes on as the worker. If that started CUDA after all, this process goes on without."""
+    if child := os.fork():
+        if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != _IMPORTS_STARTED_CUDA:
+            os._exit(0)
+        return None
+    # This binds the two functions below as it is imported, and must get the real ones.
+    importlib.import_module("torch._dynamo")
+    # TE and Megatron ask which GPU this is as they are imported.
+    with patch.multiple(torch.cuda, current_device=_device, get_device_properties=lambda device=None: properties):
+        loaded = request.target.load(request)
+    try:
+        _in_fork(_use_gpu)
+    except RuntimeError:
+        os._exit(_IMPORTS_STARTED_CUDA)
+    return loaded
+
+
+def _in_fork[T](function: Callable[[], T]) -> T:
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        return pool.submit(function).result()
+
+
+def _device() -> int:
+    return int(os.environ["LOCAL_RANK"])
+
+
+def _select_gpu() -> None:
+    if _device() >= (count := torch.cuda.device_count()):
+        raise CannotRunHere(f"Process {_device()} on this node has no GPU: torch sees {count}. Start one per GPU.")
+    torch.cuda.set_device(_device())
+
+
+def _use_gpu() -> None:
+    _select_gpu()
+    torch.empty(1, device="cuda")
+
+
+def _properties() -> SimpleNamespace:
+    _select_gpu()
+    found = torch.cuda.get_device_properties(_device())
+    members = {name: getattr(found, name) for name in dir(found) if not name.startswith("_")}
+    return SimpleNamespace(**{name: value for name, value in members.items() if isinstance(value, int | str)})
 
 
 def gpu_name() -> str:

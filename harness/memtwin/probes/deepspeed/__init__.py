@@ -1,11 +1,11 @@
 """The probe of DeepSpeed: the real engine around a real `transformers` model."""
 
-from memtwin.probes.huggingface.prober import ModelProber
+from functools import partial
 
+from memtwin.probes import machine, prober
+from memtwin.probes.targets import DEEPSPEED
 
-class Prober(ModelProber):
-    system = "deepspeed"
-    packages = ("torch", "transformers", "deepspeed")
-
-
-choose, slots, measure = Prober.choose, Prober.slots, Prober.measure_once
+Prober = partial(prober.Prober, target=DEEPSPEED)
+measure = partial(prober.measure, target=DEEPSPEED)
+choose = partial(machine.choose, target=DEEPSPEED)
+slots = partial(machine.slots, target=DEEPSPEED)

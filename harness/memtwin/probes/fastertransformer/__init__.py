@@ -1,11 +1,11 @@
 """The probe of FasterTransformer, which is not run itself: the weights and KV cache of the real BLOOM."""
 
-from memtwin.probes.huggingface.prober import ModelProber
+from functools import partial
 
+from memtwin.probes import machine, prober
+from memtwin.probes.targets import FASTERTRANSFORMER
 
-class Prober(ModelProber):
-    system = "fastertransformer"
-    packages = ("torch", "transformers")
-
-
-choose, slots, measure = Prober.choose, Prober.slots, Prober.measure_once
+Prober = partial(prober.Prober, target=FASTERTRANSFORMER)
+measure = partial(prober.measure, target=FASTERTRANSFORMER)
+choose = partial(machine.choose, target=FASTERTRANSFORMER)
+slots = partial(machine.slots, target=FASTERTRANSFORMER)

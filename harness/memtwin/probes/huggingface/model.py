@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ def model_class(config: Mapping[str, Any]) -> Any:
     if family not in transformers.CONFIG_MAPPING:
         raise ProbeError(f"transformers has no {family} model, and the probe runs no code from a model's repository.")
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
+
+
+def preload(config: Mapping[str, Any]) -> None:
+    """Import the model's code, so that no fork has to. The fork reports a model that `transformers` lacks."""
+    with suppress(Exception):
+        model_class(config)
 
 
 def build(config: Mapping[str, Any], dtype: str, attention: str, bytes_per_parameter: int) -> Any:
@@ -43,6 +50,4 @@ def start(probe: str) -> tuple[Meter, Any]:
     """A meter that has begun to record, and the device it watches."""
     if probe == "cpu":
         return StorageMeter().__enter__(), torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    return AllocatorMeter(torch.cuda), device
+    return AllocatorMeter(torch.cuda), torch.device("cuda", torch.cuda.current_device())

@@ -1,25 +1,35 @@
 """The trace probe: real Megatron and TE code on meta tensors, with shape rules for their native calls."""
 
-import gc
 import importlib
-import sys
 from importlib.metadata import version
 
 import torch
 
 from memtwin.job import GPUS, Job
 from memtwin.job.versions import parse_version
-from memtwin.probes import optimizers, peers
+from memtwin.probes import needs, optimizers, peers
 from memtwin.probes.meter import Meter
+from memtwin.probes.request import Request, Run
 from memtwin.probes.trace import graphs, kernels, native, runtime, tensors
 from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.ledger import Ledger
+from memtwin.profile import RankProfile
+
+
+def load(request: Request) -> Run:
+    meter = start(request.job)
+    from memtwin.probes import step
+
+    def run(request: Request) -> tuple[RankProfile, list[str]]:
+        needs.require(needs.OF_TRACE, request.job)
+        peers.join(request.rank, request.job.world_size)
+        return step.run(request.job, request.rank, meter, request.capped)
+
+    return run
 
 
 def start(job: Job) -> Meter:
     """Turn this process into a host with the job's GPU, and import Megatron and TE. There is no way back."""
-    # Megatron would import this for its tokenizers, which takes seconds. It copes without.
-    sys.modules["transformers"] = None  # type: ignore[assignment]
     # These look at the real machine as they are imported.
     for module in ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"):
         importlib.import_module(module)
@@ -37,5 +47,4 @@ def start(job: Job) -> Meter:
     tensors.install_type_names()
     kernels.install_in_megatron()
     graphs.install_in_libraries()
-    gc.freeze()
     return tracer.ledger

@@ -1,0 +1,99 @@
+"""The systems that a probe can measure. Importing this module does not import torch."""
+
+import os
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from memtwin.job import Job
+from memtwin.probes.request import Request, Run, Target
+
+_JOB_VARIABLES = ("NVTE_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
+"""These reach a probe through the job alone, so that it sees what the twin sees."""
+_MACHINE_VARIABLES = ("NVTE_CUDA_INCLUDE_DIR", "NVTE_FRAMEWORK")
+"""These only tell TE how it is installed."""
+
+
+def _megatron_environment(shell: dict[str, str], job: Job) -> dict[str, str]:
+    environment = {
+        name: value
+        for name, value in shell.items()
+        if name in _MACHINE_VARIABLES or not name.startswith(_JOB_VARIABLES)
+    }
+    if job.settings.fine_grained_activation_offloading:
+        # Megatron refuses it unless TE is told to mark its weights in the earlier way.
+        environment["NVTE_CPU_OFFLOAD_V1"] = "1"
+    # Megatron insists on one connection for speed's sake; it moves no memory.
+    return {**environment, **job.env, "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+
+
+def _transformers_environment(shell: dict[str, str], _job: object) -> dict[str, str]:
+    return {**shell, "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def _load_megatron(request: Request) -> Run:
+    # Megatron would import this for its tokenizers, which takes seconds. It copes without.
+    sys.modules["transformers"] = None  # type: ignore[assignment]
+    if request.probe == "trace":
+        from memtwin.probes import trace
+
+        return trace.load(request)
+    from memtwin.probes.cuda import training
+
+    return training.load(request)
+
+
+def _load_deepspeed(request: Request) -> Run:
+    os.environ["DS_ACCELERATOR"] = request.probe
+    from memtwin.probes.deepspeed import step
+    from memtwin.probes.huggingface import model
+
+    model.preload(request.job.hf_config)
+    return lambda each: step.run(each.job, each.rank, each.probe)
+
+
+def _load_fastertransformer(request: Request) -> Run:
+    from memtwin.probes.fastertransformer import step
+    from memtwin.probes.huggingface import model
+
+    model.preload(request.job.hf_config)
+    return lambda each: step.run(each.job, each.rank, each.probe)
+
+
+def _megatron_versions(_packages: tuple[str, ...]) -> dict[str, str]:
+    import megatron.core
+    import torch
+
+    release = megatron.core.__version__
+    if "site-packages" in Path(megatron.core.__file__).parts:
+        # Megatron appends the commit of whichever repository holds its files: for a virtual environment, not its own.
+        release = release.partition("+")[0]
+    versions = {"torch": str(torch.__version__), "megatron": release}
+    if engine := getattr(sys.modules.get("transformer_engine"), "__version__", None):
+        versions["transformer_engine"] = engine
+    return versions
+
+
+def _installed_versions(packages: tuple[str, ...]) -> dict[str, str]:
+    return {name: version(name) for name in packages}
+
+
+MEGATRON = Target(
+    system="megatron",
+    without_gpu="trace",
+    packages=("torch", "megatron"),
+    environment=_megatron_environment,
+    load=_load_megatron,
+    versions=_megatron_versions,
+)
+DEEPSPEED = Target(
+    system="deepspeed",
+    without_gpu="cpu",
+    packages=("torch", "transformers", "deepspeed"),
+    environment=_transformers_environment,
+    load=_load_deepspeed,
+    versions=_installed_versions,
+)
+FASTERTRANSFORMER = DEEPSPEED._replace(
+    system="fastertransformer", packages=("torch", "transformers"), load=_load_fastertransformer
+)
