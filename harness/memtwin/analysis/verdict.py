@@ -26,10 +26,10 @@ _CACHE = Band(1, 5)
 # Routing changes the size of the experts' tensors from one micro-batch to the next.
 _CACHE_WITH_EXPERTS = Band(1, 9)
 _PARTLY_USED_SEGMENTS = 256 * MIB
-_CONTEXT = 2970 * MIB
+_CONTEXT = Band(2970 * MIB, 2970 * MIB)
+# No job on a B200 or B300 was seen to hold less than 4.1 GiB outside the allocator, one communicator included.
+_CONTEXT_ON_BLACKWELL = Band(2970 * MIB, 3720 * MIB)
 _COMMUNICATOR = Band(500 * 10**6, 700 * 10**6)
-# nvidia-smi counts what the driver keeps from CUDA. The capacity of gh200, and one that the user gives, do not.
-_DRIVER = Band(256 * MIB, 512 * MIB)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +122,7 @@ def uses_expandable_segments(job: Job) -> bool:
 
 
 def outside_allocator(job: Job) -> Band:
-    """The driver, the CUDA context, NCCL's buffers for each group of ranks that talk, and the job's own features."""
+    """The CUDA context, NCCL's buffers for each group of ranks that talk, and the job's own features."""
     parallel = job.parallel
     tensor, context, pipeline, data = (
         size > 1 for size in (parallel.tensor, parallel.context, parallel.pipeline, parallel.data)
@@ -132,8 +132,6 @@ def outside_allocator(job: Job) -> Band:
     # These carry only sums and counts, or exist only in some jobs: all model ranks, the embedding's two stages,
     # data with context, and the experts' own data, tensor and joint groups.
     quiet = (tensor and pipeline) + pipeline + (context and data) + 3 * (experts and job.world_size > 1)
-    driver = _DRIVER if job.gpu != "gh200" and job.gpu_memory_bytes == GPUS[job.gpu].memory_bytes else Band(0, 0)
-    fixed = _CONTEXT + outside_bytes(job)
-    return Band(
-        driver.low + fixed + busy * _COMMUNICATOR.low, driver.high + fixed + (busy + quiet) * _COMMUNICATOR.high
-    )
+    cuda = _CONTEXT_ON_BLACKWELL if GPUS[job.gpu].capability[0] == 10 else _CONTEXT
+    own = outside_bytes(job)
+    return Band(cuda.low + own + busy * _COMMUNICATOR.low, cuda.high + own + (busy + quiet) * _COMMUNICATOR.high)

@@ -18,6 +18,7 @@ from memtwin.profile import SCHEMA
 @options.gpu_option()
 @options.gpu_memory_option
 @options.megatron_options
+@options.stack_options
 @options.imbalance_option
 @options.json_option
 def fit(

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from memtwin.job import GPUS
 from memtwin.job.flags import flag_table
+from memtwin.job.gpus import GPUS, gpu_named
 from memtwin.systems import SYSTEMS
 
 _POSITIVE = click.IntRange(min=1)
@@ -69,8 +69,14 @@ def world_size_option() -> Decorator:
 
 
 def gpu_option(default: str | None = "h100") -> Decorator:
-    choice = click.Choice(list(GPUS), case_sensitive=False)
-    return click.option("--gpu", type=choice, default=default, show_default=True, help="The kind of GPU.")
+    return click.option(
+        "--gpu",
+        metavar="NAME",
+        default=default,
+        show_default=True,
+        callback=lambda context, option, text: text and gpu_named(text).name,
+        help=f"{', '.join(GPUS)}, or the name that nvidia-smi prints.",
+    )
 
 
 def with_options(flags: Sequence[str], vocab_size: int | None, expert_imbalance: float | None = None) -> list[str]:
@@ -114,6 +120,10 @@ imbalance_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the tables.")
 
+stack_options = _together(
+    click.option("--torch-version", metavar="X.Y", help="[default: the usual one for the Megatron version]"),
+    click.option("--te-version", metavar="X.Y", help="Transformer Engine's.  [default: the same]"),
+)
 job_options = _together(
     source_argument,
     click.option(
@@ -127,6 +137,7 @@ job_options = _together(
     gpu_option(),
     gpu_memory_option,
     megatron_options,
+    stack_options,
     imbalance_option,
     click.option(
         "--rank",

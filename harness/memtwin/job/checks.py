@@ -14,7 +14,7 @@ from memtwin.job.job import Parallel
 from memtwin.job.optimizer import optimizer_problems
 from memtwin.job.overlap import overlap_cautions, overlap_problems
 from memtwin.job.precision import precision_problems
-from memtwin.job.versions import Version
+from memtwin.stack import Stack
 
 # Megatron looks at --recompute-modules only under selective recompute, so these are not the flag's choices.
 _RECOMPUTABLE = (
@@ -24,38 +24,40 @@ _RECOMPUTABLE = (
 )
 
 
-def check(args: Args, parallel: Parallel, version: Version) -> None:
+def check(args: Args, parallel: Parallel, stack: Stack) -> None:
     problems = [
-        *_model(args, version),
-        *_tensor_parallelism(args, parallel, version),
+        *_model(args, stack),
+        *_tensor_parallelism(args, parallel, stack),
         *_attention(args, parallel),
         *expert_problems(args, parallel),
-        *_latent_attention(args, version),
+        *_latent_attention(args, stack),
         *_batches(args, parallel),
         *_pipeline(args, parallel),
         *_recompute(args, parallel),
-        *optimizer_problems(args, parallel, version),
+        *optimizer_problems(args, parallel, stack),
         *precision_problems(args, parallel),
-        *overlap_problems(args, parallel, version),
-        *_crashes(args, parallel, version),
+        *overlap_problems(args, parallel, stack),
+        *_crashes(args, parallel, stack),
     ]
     if problems:
         raise InputError("\n".join(problems))
 
 
-def cautions(args: Args, version: Version) -> Iterator[str]:
+def cautions(args: Args, stack: Stack) -> Iterator[str]:
     """What stops a real run for reasons other than memory, or does not do what it seems to."""
     yield from expert_cautions(args)
     yield from overlap_cautions(args)
     te_loss = args.cross_entropy_loss_fusion and args.cross_entropy_fusion_impl == "te"
-    if te_loss and versions.TE_CROSS_ENTROPY_DISABLED.covers(version):
+    is_unstable = stack.megatron > (0, 19) and not versions.TE_HAS_STABLE_CROSS_ENTROPY.holds(stack)
+    if te_loss and (versions.TE_CROSS_ENTROPY_DISABLED.holds(stack) or is_unstable):
         yield (
-            f"Megatron {versions.format_version(version)} turns --cross-entropy-fusion-impl te away as unstable. "
-            "The figures are those of a run with that refusal lifted."
+            f"Megatron {versions.format_version(stack.megatron)} with Transformer Engine "
+            f"{versions.format_version(stack.transformer_engine)} turns --cross-entropy-fusion-impl te away as "
+            "unstable. The figures are those of a run with that refusal lifted."
         )
     if uses_torch_norm(args) and not args.no_persist_layer_norm:
         yield "Megatron runs --transformer-impl local with --normalization RMSNorm only with --no-persist-layer-norm."
-    if uses_torch_norm(args) and args.num_experts and versions.LOCAL_EXPERTS_NEED_LAYER_NORM.covers(version):
+    if uses_torch_norm(args) and args.num_experts and versions.LOCAL_EXPERTS_NEED_LAYER_NORM.holds(stack):
         yield "Megatron fails on --num-experts with --transformer-impl local and --normalization RMSNorm."
     if not args.group_query_attention and args.num_query_groups not in (1, args.num_attention_heads):
         yield "--num-query-groups does nothing without --group-query-attention."
@@ -76,14 +78,14 @@ def _query_groups(args: Args) -> int:
     return int(args.num_query_groups if args.group_query_attention else args.num_attention_heads)
 
 
-def _model(args: Args, version: Version) -> Iterator[str]:
+def _model(args: Args, stack: Stack) -> Iterator[str]:
     if args.num_attention_heads % _query_groups(args):
         yield (
             f"--num-attention-heads {args.num_attention_heads} must be a multiple of "
             f"--num-query-groups {args.num_query_groups}."
         )
     learned = args.position_embedding_type == "learned_absolute"
-    bounded = learned or versions.POSITIONS_BOUND_EVERY_EMBEDDING.covers(version)
+    bounded = learned or versions.POSITIONS_BOUND_EVERY_EMBEDDING.holds(stack)
     if bounded and args.max_position_embeddings < args.seq_length:
         yield (
             f"--max-position-embeddings {args.max_position_embeddings} must be at least --seq-length {args.seq_length}."
@@ -115,13 +117,13 @@ def _model(args: Args, version: Version) -> Iterator[str]:
                 )
 
 
-def _tensor_parallelism(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
+def _tensor_parallelism(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     tensor = f"--tensor-model-parallel-size {parallel.tensor}"
     groups = _query_groups(args)
     if args.num_attention_heads % parallel.tensor:
         yield f"--num-attention-heads {args.num_attention_heads} must be a multiple of {tensor}."
     elif groups % parallel.tensor:
-        if versions.QUERY_GROUPS_NEED_ONE_RANK.covers(version):
+        if versions.QUERY_GROUPS_NEED_ONE_RANK.holds(stack):
             yield f"--num-query-groups {groups} must be a multiple of {tensor} in this version of Megatron."
         elif parallel.tensor % groups:
             yield f"--num-query-groups {groups} must be a multiple or a divisor of {tensor}."
@@ -181,7 +183,7 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
         )
 
 
-def _latent_attention(args: Args, version: Version) -> Iterator[str]:
+def _latent_attention(args: Args, stack: Stack) -> Iterator[str]:
     if not args.multi_latent_attention:
         return
     for name, is_set in (
@@ -193,7 +195,7 @@ def _latent_attention(args: Args, version: Version) -> Iterator[str]:
     if args.transformer_impl == "local":
         yield "Megatron fails on --multi-latent-attention with --transformer-impl local. Use transformer_engine."
     uneven = args.qk_head_dim + args.qk_pos_emb_head_dim != args.v_head_dim
-    if uneven and args.attention_backend == "flash" and versions.FLASH_NEEDS_EVEN_HEADS.covers(version):
+    if uneven and args.attention_backend == "flash" and versions.FLASH_NEEDS_EVEN_HEADS.holds(stack):
         yield "Megatron fails on --attention-backend flash where --v-head-dim differs from the keys' width. Use fused."
     if args.apply_rope_fusion and args.rope_type == "rope":
         yield "--multi-latent-attention fuses only YaRN. Add --no-rope-fusion, or use --rope-type yarn."
@@ -279,7 +281,7 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
             yield "--distribute-saved-activations cannot be used with --sequence-parallel. Keep one."
 
 
-def _crashes(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
+def _crashes(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     """What passes Megatron's checks, and then stops it as it builds the model or takes a step."""
     uneven_ends = args.decoder_first_pipeline_num_layers and args.decoder_last_pipeline_num_layers
     if uneven_ends and parallel.pipeline == 2 and parallel.virtual > 1:
@@ -296,7 +298,7 @@ def _crashes(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
                 "Raise --wgrad-deferral-limit or --global-batch-size."
             )
     has_no_sparse_layer = args.num_experts and isinstance(args.moe_layer_freq, tuple) and 1 not in args.moe_layer_freq
-    if has_no_sparse_layer and versions.EXPERTS_NEED_A_LAYER.covers(version):
+    if has_no_sparse_layer and versions.EXPERTS_NEED_A_LAYER.holds(stack):
         yield "Megatron fails on --num-experts with a --moe-layer-freq of zeros. Drop both, or make a layer 1."
     recomputes_mlp = args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ())
     if recomputes_mlp and args.add_bias_linear and has_dense_layers(args):
@@ -313,5 +315,5 @@ def _crashes(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
             "Add --accumulate-allreduce-grads-in-fp32."
         )
     te_loss = args.cross_entropy_loss_fusion and args.cross_entropy_fusion_impl == "te"
-    if te_loss and versions.TE_CROSS_ENTROPY_REFUSES_FP16.covers(version):
+    if te_loss and versions.TE_HAS_STABLE_CROSS_ENTROPY.holds(stack):
         yield "Megatron fails on --fp16 logits with --cross-entropy-fusion-impl te. Use native."

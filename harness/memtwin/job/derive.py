@@ -54,7 +54,7 @@ def derive(args: Args, world_size: int | None, version: Version) -> None:
     if args.moe_layer_recompute and args.recompute_granularity != "full":
         args.recompute_granularity = "selective"
         args.recompute_modules = tuple(dict.fromkeys((*(args.recompute_modules or ["core_attn"]), "moe")))
-    derive_optimizer(args, version)
+    derive_optimizer(args)
 
 
 def parallel_sizes(args: Args, chunks: int) -> Parallel:

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from memtwin.errors import InputError
 
 # Probes put these into their own environment, so a job file must not be able to add others, such as LD_PRELOAD.
-_FROM_SHELL = re.compile(r"NVTE_\w+|PYTORCH_(CUDA_)?ALLOC_CONF|CUBLAS_WORKSPACE_CONFIG", re.ASCII)
+_FROM_SHELL = re.compile(
+    r"NVTE_\w+|PYTORCH_(CUDA_)?ALLOC_CONF|CUBLAS_WORKSPACE_CONFIG|TORCH_CUBLAS_WORKSPACE_CACHE", re.ASCII
+)
 _FROM_FILE_ONLY = ("CUDA_DEVICE_MAX_CONNECTIONS", "NCCL_ALGO")
 
 

@@ -98,7 +98,7 @@ def _entries(line: str, effect: Effect, gates: tuple[str, ...]) -> dict[str, Fla
         choices=items("choices"),
         modelled=items("modelled"),
         gates=gates,
-        versions=Span(**{end: parse_version(attributes[end]) for end in Span._fields if end in attributes}),
+        versions=Span(parse_version(attributes.get("since", "0.0")), parse_version(attributes.get("until", "999.0"))),
         for_probe=attributes.get("probe") != "no",
     )
     return dict.fromkeys((name, *items("alias")), flag)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from memtwin.errors import InputError
+from memtwin.stack import Stack, stack_of
 
 DType = Literal["fp32", "bf16", "fp16", "fp8"]
 
@@ -239,6 +240,13 @@ class Job:
     """Transformer layers in each chunk of each stage: `layers[stage][chunk]`."""
     unmodelled: tuple[str, ...]
     warnings: tuple[str, ...]
+    torch_version: str | None = None
+    te_version: str | None = None
+    """None: those that usually go with the Megatron version."""
+
+    @property
+    def stack(self) -> Stack:
+        return stack_of(self.megatron_version, self.torch_version, self.te_version)
 
     @property
     def micro_batches(self) -> int:

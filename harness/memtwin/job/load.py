@@ -14,11 +14,12 @@ from memtwin.job.derive import derive, parallel_sizes
 from memtwin.job.description import Description
 from memtwin.job.environment import job_environment
 from memtwin.job.flags import flag_table
-from memtwin.job.gpus import capacity
+from memtwin.job.gpus import capacity, gpu_named
 from memtwin.job.job import Job, Settings
 from memtwin.job.pipeline import split_layers
 from memtwin.job.source import Source, read_source
 from memtwin.job.versions import NEWEST_VERSION, OLDEST_VERSION, Version, format_version, parse_version
+from memtwin.stack import stack_of
 
 
 def load_job(
@@ -29,6 +30,8 @@ def load_job(
     gpu: str = "h100",
     gpu_memory: float | None = None,
     megatron_version: str | None = None,
+    torch_version: str | None = None,
+    te_version: str | None = None,
     environ: Mapping[str, str] | None = None,
 ) -> Job:
     """Read a job as the named version of Megatron would, or raise `InputError` where that would refuse it.
@@ -36,14 +39,15 @@ def load_job(
     `source` is a file in one of the forms of docs/inputs.md, a configuration as a mapping, or a built-in model's name.
     `flags` are words of Megatron's command line, and override it. `world_size` defaults to the source's or to one
     model replica, and `gpu_memory`, in GiB, to the capacity of `gpu`. `environ` stands for the shell's variables, and
-    defaults to them.
+    defaults to them. `torch_version` and `te_version` default to those that usually go with the Megatron version.
     """
-    gpu = gpu.lower()
+    gpu = gpu_named(gpu).name
     gpu_memory_bytes = capacity(gpu, gpu_memory)
     description = read_source(source)
     if megatron_version is None:
         megatron_version = description.megatron_version
-    version = parse_version(NEWEST_VERSION if megatron_version is None else str(megatron_version))
+    stack = stack_of(megatron_version, torch_version, te_version)
+    version = stack.megatron
     if world_size is None:
         world_size = description.world_size
 
@@ -59,7 +63,7 @@ def load_job(
     parallel = parallel_sizes(args, chunks=len(layers[0]))
     # Only the interleaved schedule can overlap its sends and receives.
     args.overlap_p2p_comm &= parallel.virtual > 1
-    check(args, parallel, version)
+    check(args, parallel, stack)
 
     return Job(
         flags=given,
@@ -72,7 +76,9 @@ def load_job(
         settings=Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}),
         layers=layers,
         unmodelled=parsed.unmodelled,
-        warnings=(*warnings, *cautions(args, version)),
+        warnings=(*warnings, *cautions(args, stack)),
+        torch_version=None if torch_version is None else format_version(stack.torch),
+        te_version=None if te_version is None else format_version(stack.transformer_engine),
     )
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from memtwin.job import versions
 from memtwin.job.arguments import Args
 from memtwin.job.job import Parallel
-from memtwin.job.versions import Version
+from memtwin.stack import Stack
 
 
-def derive_optimizer(args: Args, version: Version) -> None:
+def derive_optimizer(args: Args) -> None:
     if args.use_megatron_fsdp:
         args.use_distributed_optimizer = True
     deals_out = args.optimizer == "dist_muon" or args.use_distributed_optimizer
@@ -17,11 +17,11 @@ def derive_optimizer(args: Args, version: Version) -> None:
         args.optimizer, args.use_distributed_optimizer = args.optimizer.removeprefix("dist_"), False
 
 
-def optimizer_problems(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
+def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     instances = args.num_distributed_optimizer_instances
     yield from _other_optimizers(args)
     if args.use_megatron_fsdp:
-        yield from _fsdp(args, parallel, version)
+        yield from _fsdp(args, parallel, stack)
     if not args.use_distributed_optimizer and args.optimizer in ("adam", "sgd"):
         for name, is_set in (
             ("--overlap-param-gather", args.overlap_param_gather),
@@ -68,14 +68,10 @@ def _other_optimizers(args: Args) -> Iterator[str]:
             yield f"--optimizer-offload-fraction must be from 0 to 1, not {args.optimizer_offload_fraction}."
 
 
-def _fsdp(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
+def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     strategy, instances = args.data_parallel_sharding_strategy, args.num_distributed_optimizer_instances
     is_wide = args.megatron_fsdp_main_grads_dtype == "fp32" and args.megatron_fsdp_grad_comm_dtype in ("fp32", "auto")
-    if (
-        args.accumulate_allreduce_grads_in_fp32
-        and not is_wide
-        and versions.FSDP_REFUSES_NARROW_GRADIENTS.covers(version)
-    ):
+    if args.accumulate_allreduce_grads_in_fp32 and not is_wide and versions.FSDP_REFUSES_NARROW_GRADIENTS.holds(stack):
         yield (
             "--use-megatron-fsdp accumulates gradients in fp32 only with --megatron-fsdp-main-grads-dtype fp32 and no "
             "narrower --megatron-fsdp-grad-comm-dtype. Add that, or --grad-reduce-in-bf16."

@@ -6,7 +6,7 @@ from memtwin.job import versions
 from memtwin.job.arguments import Args
 from memtwin.job.experts import has_dense_layers
 from memtwin.job.job import Parallel
-from memtwin.job.versions import Version
+from memtwin.stack import Stack
 
 
 def derive_graphs(args: Args) -> None:
@@ -19,11 +19,11 @@ def derive_graphs(args: Args) -> None:
     args.cuda_graph_modules = tuple(module for module in modules if not module.startswith("full"))
 
 
-def overlap_problems(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
+def overlap_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     if args.tp_comm_overlap and not parallel.sequence:
         yield "--tp-comm-overlap needs --sequence-parallel and --tensor-model-parallel-size 2 or more."
     yield from _expert_overlap(args, parallel)
-    yield from _offload(args, parallel, version)
+    yield from _offload(args, parallel, stack)
     yield from _op_fuser(args, parallel)
     yield from _graphs(args)
     if args.transformer_impl == "local":
@@ -55,7 +55,7 @@ def _expert_overlap(args: Args, parallel: Parallel) -> Iterator[str]:
         yield f"{name} cannot be used with --recompute-modules moe. Keep one."
 
 
-def _offload(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
+def _offload(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     if layers := args.cpu_offloading_num_layers:
         name = f"--cpu-offloading-num-layers {layers}"
         if layers >= args.num_layers:
@@ -76,7 +76,7 @@ def _offload(args: Args, parallel: Parallel, version: Version) -> Iterator[str]:
     if "attn_proj" in modules and "core_attn" not in modules:
         yield "--offload-modules attn_proj needs core_attn too, which saves the same tensor."
     has_own_keys = args.multi_latent_attention or args.qk_layernorm or args.position_embedding_type == "rope"
-    if "core_attn" in modules and not has_own_keys and versions.OFFLOAD_REFUSES_VIEWS.covers(version):
+    if "core_attn" in modules and not has_own_keys and versions.OFFLOAD_REFUSES_VIEWS.holds(stack):
         yield "Megatron fails on --offload-modules core_attn without RoPE or --qk-layernorm. Offload other modules."
     recomputes_moe = args.recompute_granularity == "selective" and "moe" in (args.recompute_modules or ())
     if recomputes_moe and {"expert_fc1", "moe_act"}.intersection(modules):

@@ -6,8 +6,8 @@ from memtwin.job.arguments import Args
 from memtwin.job.gpus import GPUS
 from memtwin.job.job import Parallel
 
-_FIRST_GENERATION = {"mxfp8": 10, "nvfp4": 10}
-"""The compute capability that a recipe needs, where that is above Hopper's 9."""
+_CAPABILITIES = {"blockwise": ((9, 0), (99, 0)), "mxfp8": ((10, 0), (12, 0)), "nvfp4": ((10, 0), (99, 0))}
+"""The compute capabilities from which and below which TE runs a recipe. The others run from Ada's 8.9 on."""
 
 
 def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
@@ -17,7 +17,8 @@ def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
         return
     recipe = "nvfp4" if args.fp4 else args.fp8_recipe
     flags = "--fp4-format" if args.fp4 else f"--fp8-format with --fp8-recipe {recipe}"
-    able = [name for name, gpu in GPUS.items() if gpu.capability[0] >= _FIRST_GENERATION.get(recipe, 9)]
+    first, beyond = _CAPABILITIES.get(recipe, ((8, 9), (99, 0)))
+    able = [name for name, gpu in GPUS.items() if first <= gpu.capability < beyond]
     if args.gpu not in able:
         yield f"--gpu {args.gpu} cannot run {flags}. That takes one of {', '.join(able)}."
     if args.fp8_param_gather and not (args.fp8 and (args.use_distributed_optimizer or args.use_torch_fsdp2)):

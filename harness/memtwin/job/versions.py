@@ -1,16 +1,16 @@
-"""Everything about a job's flags that depends on Megatron's version, each rule with its reason.
+"""Everything about a job's flags that depends on a package's version, each rule with its reason.
 
 Which flags a version has is recorded with the flags, in flags.txt.
 """
 
-import re
 from typing import NamedTuple
 
-from memtwin.errors import InputError
+from memtwin.stack import NEWEST, Stack
+from memtwin.stack import Version as Version
+from memtwin.stack import format_version as format_version
+from memtwin.stack import parse_version as parse_version
 
-Version = tuple[int, int]
-
-NEWEST_VERSION = "0.21"
+NEWEST_VERSION = format_version(NEWEST.megatron)
 OLDEST_VERSION = "0.13"
 
 
@@ -19,9 +19,13 @@ class Span(NamedTuple):
 
     since: Version = (0, 0)
     until: Version = (999, 0)
+    package: str = "megatron"
 
     def covers(self, version: Version) -> bool:
         return self.since <= version <= self.until
+
+    def holds(self, stack: Stack) -> bool:
+        return self.covers(getattr(stack, self.package))
 
 
 # NullTokenizer put its end-of-document token after the --vocab-size others; later it became the last of them.
@@ -30,12 +34,12 @@ NULL_TOKENIZER_ADDS_ONE = Span(until=(0, 17))
 QUERY_GROUPS_NEED_ONE_RANK = Span(until=(0, 15))
 # Since 0.21, only a learned position table has to cover the sequence.
 POSITIONS_BOUND_EVERY_EMBEDDING = Span(until=(0, 20))
-# Late 0.18 and 0.19 turn TE's cross entropy away as numerically unstable. Later versions take it with TE 2.19 or newer.
+# Late 0.18 and 0.19 turn TE's cross entropy away as numerically unstable. Later versions take that of TE 2.19 or newer.
 TE_CROSS_ENTROPY_DISABLED = Span(since=(0, 19), until=(0, 19))
-# The cross entropy of those later TE versions takes bf16 and fp32 only.
-TE_CROSS_ENTROPY_REFUSES_FP16 = Span(since=(0, 20))
-# Later versions of TE pad the narrower of keys and values for flash-attn 2.
-FLASH_NEEDS_EVEN_HEADS = Span(until=(0, 19))
+# That cross entropy takes bf16 and fp32 only.
+TE_HAS_STABLE_CROSS_ENTROPY = Span(since=(2, 19), package="transformer_engine")
+# Later versions pad the narrower of keys and values for flash-attn 2.
+FLASH_NEEDS_EVEN_HEADS = Span(until=(2, 16), package="transformer_engine")
 # With experts, local layers end in Apex's norm, which has no RMSNorm.
 LOCAL_EXPERTS_NEED_LAYER_NORM = Span(until=(0, 19))
 # Megatron's logging of router losses divides by the number of MoE layers.
@@ -54,15 +58,3 @@ EARLIER_DEFAULTS: tuple[tuple[str, object, Span], ...] = (
     ("megatron_fsdp_main_grads_dtype", "fp32", Span(until=(0, 18))),
     ("data_parallel_sharding_strategy", "no_shard", Span(until=(0, 17))),
 )
-
-
-def parse_version(text: str) -> Version:
-    """The release series of `0.19`, `0.19.2`, `v0.19.0rc1` or `core_r0.19.0`."""
-    match = re.fullmatch(r"(?:core_)?[vr]?(\d{1,3})\.(\d{1,3})(?:[.+a-z][\w.+]*)?", text.strip())
-    if not match:
-        raise InputError(f"--megatron-version {text!r} is not a version: give one such as {NEWEST_VERSION}.")
-    return int(match[1]), int(match[2])
-
-
-def format_version(version: Version) -> str:
-    return f"{version[0]}.{version[1]}"

@@ -80,7 +80,7 @@ class Prober:
     def _ask(self, request: Request) -> Profile:
         job, key = request.job, request.rendezvous
         environment = self._environment(job)
-        fixed = environment, (job.gpu, job.megatron_version) if self.probe == "trace" else None
+        fixed = environment, job.gpu if self.probe == "trace" else None
         worker, was_fixed = self._workers.get(key is None, (None, None))
         if worker is None or was_fixed != fixed or not worker.alive:
             if worker:

@@ -8,7 +8,7 @@ from pathlib import Path
 from memtwin.job import Job
 from memtwin.probes.request import Request, Run, Target
 
-_JOB_VARIABLES = ("NVTE_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG")
+_JOB_VARIABLES = ("NVTE_", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "TORCH_CUBLAS_")
 """These reach a probe through the job alone, so that it sees what the twin sees."""
 _MACHINE_VARIABLES = ("NVTE_CUDA_INCLUDE_DIR", "NVTE_FRAMEWORK")
 """These only tell TE how it is installed."""

@@ -32,7 +32,7 @@ def verdict_report(job: Job, verdict: Verdict, savings: Sequence[Saving]) -> Ite
     rows = {
         "Allocated at the peak": Band(need.allocated, need.allocated),
         "Reserved: that, with the allocator's cache": need.reserved,
-        "Outside the allocator: driver, CUDA, NCCL": need.outside,
+        "Outside the allocator: CUDA and NCCL": need.outside,
         "Needed in all": need.total,
         "Capacity": Band(verdict.capacity, verdict.capacity),
     }

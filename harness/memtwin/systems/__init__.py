@@ -53,13 +53,14 @@ def load_job(
     """Read a job of `system` from a file or its content, or raise `InputError`.
 
     Every system takes `flags`, the words of its command line; `world_size`; `gpu`; and `gpu_memory`, in GiB.
-    Megatron also takes `megatron_version`, and `environ`, which stands for the shell's variables.
+    Megatron also takes `megatron_version`, `torch_version`, `te_version`, and `environ` for the shell's variables.
     """
     reader = _part(system, "reader")
     if system != "megatron":
         options.pop("environ", None)
-        if options.pop("megatron_version", None):
-            raise InputError(f"--megatron-version has no meaning with --system {system}.")
+        for name in ("megatron", "torch", "te"):
+            if options.pop(f"{name}_version", None):
+                raise InputError(f"--{name}-version has no meaning with --system {system}.")
     return cast(AnyJob, reader.load_job(source, **options))
 
 
@@ -68,7 +69,15 @@ def load_case(
 ) -> AnyJob:
     """The job of a case, as the stack with these `versions` reads it. A case ignores the shell."""
     if system == "megatron":
-        return load_job(config, world_size=world_size, gpu=gpu, megatron_version=versions.get("megatron"), environ={})
+        return load_job(
+            config,
+            world_size=world_size,
+            gpu=gpu,
+            megatron_version=versions.get("megatron"),
+            torch_version=versions.get("torch"),
+            te_version=versions.get("transformer_engine"),
+            environ={},
+        )
     return cast(AnyJob, _part(system, "reader").load_case(config, world_size=world_size, gpu=gpu, versions=versions))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import inf
 
 from memtwin import __version__
-from memtwin.job import NEWEST_VERSION, Job
+from memtwin.job import Job
 from memtwin.profile import Place, Profile, RankProfile
 from memtwin.twin.capture import capture, first_replayed_step, without_graphs
 from memtwin.twin.fsdp import ShardedPlanner
@@ -25,7 +25,7 @@ def estimate(job: Job, ranks: Sequence[int] | None = None) -> Profile:
         if place not in twins:
             twins[place] = _Twin(job, *place)
         figures.append(twins[place].rank(rank))
-    versions = {"memtwin": __version__, "megatron": job.megatron_version or NEWEST_VERSION}
+    versions = {"memtwin": __version__, **job.stack.to_dict()}
     return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings)
 
 

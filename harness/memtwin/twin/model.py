@@ -7,7 +7,7 @@ from typing import Self
 from memtwin.job import Job, Parallel, Settings
 from memtwin.twin.load import Experts
 from memtwin.twin.precision import Recipe
-from memtwin.twin.rules import Rules, key_channels, rules_for
+from memtwin.twin.rules import Rules, key_channels
 
 ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 FUSED_EXPERT_ALIGNMENT = 256
@@ -67,7 +67,7 @@ class Model:
         return cls(
             settings=settings,
             parallel=parallel,
-            rules=(rules := rules_for(job)),
+            rules=(rules := Rules(job)),
             context_rank=context_rank,
             uses_te=settings.transformer_impl != "local",
             item=item,

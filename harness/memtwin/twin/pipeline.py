@@ -109,7 +109,7 @@ class Pipeline:
             passes, needed = self._run(chunk, chunk.is_last and defers and not defers_some, keeps)
             runs.append((passes, number))
             workspaces |= {name: max(size, workspaces.get(name, 0)) for name, size in needed.items()}
-        if settings.optimizer == "muon":
+        if settings.optimizer == "muon" and model.rules.cublas_workspace_lasts:
             # Its products are torch's, in the thread of the forward pass.
             workspaces.setdefault("cublas", model.rules.cublas_workspace)
         if model.parallel.virtual > 1:

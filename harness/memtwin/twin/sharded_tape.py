@@ -21,6 +21,7 @@ class ShardedTape(Tape):
         self._transposes: dict[int, Storage] = {}
         self._gradients: dict[int, Storage] = {}
         self._queue: deque[int] = deque()
+        self._wanted: list[int] = []
         self._owed = [Counter(path for path, _ in bucket.members) for bucket in sharding.buckets]
         self._buckets_of: dict[str, list[int]] = {}
         for index, paths in enumerate(self._owed):
@@ -41,13 +42,20 @@ class ShardedTape(Tape):
             self.before_backward(partial(self._reduce, name))
         output = super().call_at(path, module, *args)
         if (own or name == "output_layer") and self._fuses(name):
-            self.before_backward(partial(self._collect, own or self._buckets_of["embedding.word_embeddings"]))
+            # TE's layers fetch their bucket as backward begins, and Megatron's own after their input's gradient.
+            is_local = name == "output_layer" or ("linear" in name and not sharding.model.uses_te)
+            buckets = own or self._buckets_of["embedding.word_embeddings"]
+            self.before_backward(partial(self._wanted.extend if is_local else self._collect, buckets))
         if unit:
             self.before_backward(partial(self._gather, unit, -1))
             # A layer that is recomputed keeps its weights for the backward pass that follows.
             if self._phase == "forward":
                 self._release(unit)
         return output
+
+    def fetch_main_grad(self) -> None:
+        self._collect(self._wanted)
+        self._wanted.clear()
 
     def move_to(self, path: Path) -> None:
         self._note()

@@ -134,6 +134,9 @@ class Tape:
         if size > self.workspaces.get(name, 0):
             self.workspaces[name] = rounded(size)
 
+    def fetch_main_grad(self) -> None:
+        """A linear layer is about to add to its weight's gradient buffer, which only FSDP has to allocate."""
+
     def remember(self, *storages: Storage, with_graph: bool = False) -> None:
         """A module stores these on itself. One set exists however many micro-batches are in flight."""
         self.attributes += [(storage.bytes, weakref.ref(storage)) for storage in storages]

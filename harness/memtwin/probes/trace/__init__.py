@@ -1,12 +1,10 @@
 """The trace probe: real Megatron and TE code on meta tensors, with shape rules for their native calls."""
 
 import importlib
-from importlib.metadata import version
 
 import torch
 
 from memtwin.job import GPUS, Job
-from memtwin.job.versions import parse_version
 from memtwin.probes import needs, optimizers, peers
 from memtwin.probes.meter import Meter
 from memtwin.probes.request import Request, Run
@@ -34,7 +32,7 @@ def start(job: Job) -> Meter:
     for module in ("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"):
         importlib.import_module(module)
     torch.set_num_threads(1)
-    tracer = Tracer(Ledger(), GPUS[job.gpu], parse_version(job.megatron_version or version("megatron-core")))
+    tracer = Tracer(Ledger(), GPUS[job.gpu])
     tensors.install(tracer)
     runtime.install(tracer)
     kernels.install(tracer)

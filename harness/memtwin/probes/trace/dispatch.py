@@ -15,6 +15,7 @@ from memtwin.job import Gpu
 from memtwin.probes.trace import values
 from memtwin.probes.trace.ledger import Ledger
 from memtwin.probes.trace.values import is_meta, tensors_in
+from memtwin.stack import parse_version
 
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
@@ -83,16 +84,18 @@ def _on_host(value: Any) -> Any:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, ledger: Ledger, gpu: Gpu, megatron_version: tuple[int, int]) -> None:
+    def __init__(self, ledger: Ledger, gpu: Gpu) -> None:
         super().__init__()
-        self.ledger, self.gpu, self.megatron_version = ledger, gpu, megatron_version
+        self.ledger, self.gpu = ledger, gpu
+        self.torch_version = parse_version(torch.__version__)
+        self.keeps_workspaces = self.torch_version < (2, 15) or os.environ.get("TORCH_CUBLAS_WORKSPACE_CACHE") == "1"
         self.inside = False
         """Within an op, tensors must show their true device to torch's own shape functions."""
         self.backward_depth = 0
         self.stream = 0
         self._layouts: dict[Any, Any] = {}
         # DTensor works out the shape of a result on fake tensors, which take no memory.
-        ShardingPropagator._propagate_tensor_meta_non_cached = self._unseen(
+        ShardingPropagator._propagate_tensor_meta_non_cached = self.unseen(
             ShardingPropagator._propagate_tensor_meta_non_cached
         )
 
@@ -100,7 +103,11 @@ class Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def _unseen(self, function: Any) -> Any:
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def unseen(self, function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
             was_inside, self.inside = self.inside, True
             try:
@@ -216,16 +223,19 @@ class Tracer(TorchDispatchMode):
             _mask, _counts = self.ledger.allocate(args[0].numel()), self.ledger.allocate(8 * args[0].numel())
 
     def use_cublas(self) -> None:
-        """torch gives cuBLAS a workspace per thread and stream, and backward has a thread of its own."""
+        """torch gives cuBLAS a workspace for each product, or keeps one per thread and stream."""
         key = ("cublas", self.backward_depth > 0, self.stream)
         numbers = [int(number) for number in os.environ.get("CUBLAS_WORKSPACE_CONFIG", "").split(":")[1:]]
         kibibytes = sum(size * count for size, count in zip(numbers[::2], numbers[1::2], strict=True))
         if not numbers:
-            # torch's default was 32 MiB on Hopper alone until the containers of Megatron 0.18 brought it to Blackwell.
+            # torch's default was 32 MiB on Hopper alone until 2.12 brought it to Blackwell.
             major = self.gpu.capability[0]
-            large = major == 9 or (major > 9 and self.megatron_version >= (0, 18))
+            large = major == 9 or (major > 9 and self.torch_version >= (2, 12))
             kibibytes = 32 * 1024 if large else 2 * 4096 + 8 * 16
-        self.ledger.workspace(key, kibibytes * 1024)
+        if self.keeps_workspaces:
+            self.ledger.workspace(key, kibibytes * 1024)
+        else:
+            self.ledger.allocate(kibibytes * 1024)
 
     def _follow_values(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any], outputs: list[Any]) -> None:
         traits, packet = _traits(op), op.overloadpacket

@@ -1,30 +1,19 @@
 """Code that allocates differently on a GPU than it would on meta tensors."""
 
 import sys
-from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
 import triton.runtime.jit
 
+from memtwin.probes.trace import compiler
 from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.native.norms import FusedNorm
 from memtwin.probes.trace.runtime import always, nothing
 
 
 def install(tracer: Tracer) -> None:
-    def compile_(function: Callable[..., Any] | None = None, **_: Any) -> Any:
-        if function is None:
-            return compile_
-
-        @wraps(function)
-        def compiled(*args: Any, **kwargs: Any) -> Any:
-            with tracer.ledger.compiled():
-                return function(*args, **kwargs)
-
-        return compiled
-
     eager_dropout = torch.nn.functional.dropout
 
     def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -36,7 +25,7 @@ def install(tracer: Tracer) -> None:
     def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
         return FusedNorm.apply(input, weight, None)
 
-    torch.compile = torch.jit.script = compile_
+    compiler.install(tracer)
     torch.nn.functional.dropout, torch.nn.functional.rms_norm = dropout, rms_norm
     # A Triton kernel writes to tensors that its Python caller has allocated.
     triton.runtime.jit.KernelInterface.__getitem__ = always(nothing)
@@ -61,7 +50,7 @@ def install_in_megatron() -> None:
     # Its error cannot be known and reads as 1. Every round allocates alike, so one is enough.
     router.sinkhorn = partial(router.sinkhorn, tol=1)
     vars(sys.modules[random._get_share_storage.__module__])["_get_share_storage"] = always(_share_storage)
-    # The warm-up differentiates compiled functions directly. Compiled they save their inputs; eager, every step.
+    # The warm-up differentiates compiled functions directly. They save only their inputs, so this is the same.
     initialize._warmup_jit_function = torch.no_grad()(initialize._warmup_jit_function)
     gradients = fused_cross_entropy.calculate_gradients
     if not hasattr(gradients, "__wrapped__"):

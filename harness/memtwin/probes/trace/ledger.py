@@ -78,7 +78,6 @@ class Ledger:
         self._made: dict[int, Event] = {}
         self._released: list[Event] = []
         self._compiled_depth = 0
-        self._compiled_nodes: dict[int | None, int] = {}
         self._workspaces: dict[Hashable, Allocation] = {}
 
     def allocate(self, nbytes: int) -> Allocation:
@@ -115,9 +114,8 @@ class Ledger:
         self._kernel = kernel
 
     @contextmanager
-    def compiled(self) -> Iterator[None]:
-        """Count the ops of a `torch.compile`d function as one kernel, and their backward ops as another."""
-        first_node = torch._C._autograd._get_sequence_nr()
+    def one_kernel(self) -> Iterator[None]:
+        """Count the ops inside as one kernel."""
         self._open(object())
         self._compiled_depth += 1
         try:
@@ -125,8 +123,6 @@ class Ledger:
         finally:
             self._compiled_depth -= 1
             self._open(None)
-            nodes = range(first_node, torch._C._autograd._get_sequence_nr())
-            self._compiled_nodes.update(dict.fromkeys(nodes, first_node))
 
     def begin_op(self, accumulates_into: Allocation | None) -> None:
         """Called before each op.
@@ -136,7 +132,7 @@ class Ledger:
         """
         node = torch._C._current_autograd_node()
         self.node = None if node is None else node._sequence_nr()
-        self._open(_Accumulation(accumulates_into.address) if accumulates_into else self._compiled_nodes.get(self.node))
+        self._open(_Accumulation(accumulates_into.address) if accumulates_into else None)
 
     def allocated(self) -> int:
         self._open(None)

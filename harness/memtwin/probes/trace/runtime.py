@@ -102,7 +102,8 @@ def install(tracer: Tracer) -> None:
         multi_processor_count=gpu.sm_count,
     )
     members: dict[str, Any] = dict.fromkeys(_NO_OPS.split(), nothing) | {
-        "is_available": always(True),
+        # torch's compiler would go on to ask the driver.
+        "is_available": lambda: not tracer.inside,
         "is_initialized": always(True),
         "is_bf16_supported": always(True),
         "is_current_stream_capturing": always(False),

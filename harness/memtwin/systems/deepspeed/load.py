@@ -8,7 +8,7 @@ from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.job import Parallel
-from memtwin.job.gpus import capacity
+from memtwin.job.gpus import capacity, gpu_named
 from memtwin.job.limits import MAX_WORLD_SIZE
 from memtwin.systems.deepspeed import specs
 from memtwin.systems.deepspeed.families import read_model
@@ -57,7 +57,7 @@ def load_job(
     named = given.content.get(given.first("--deepspeed", "--deepspeed-config"))
     if not isinstance(named, str):
         raise InputError("Name the DeepSpeed config after a lone '--', as in `-- --deepspeed ds_config.json`.")
-    return _job(model, read_file(Path(named)), given, world_size, gpu.lower(), gpu_memory, warnings)
+    return _job(model, read_file(Path(named)), given, world_size, gpu_named(gpu).name, gpu_memory, warnings)
 
 
 def load_case(
@@ -67,7 +67,7 @@ def load_case(
     measured_with = [f"--{package}-version={versions[package]}" for package in NEWEST if package in versions]
     given = read_flags([*case_flags(case), *measured_with], _FLAGS, warnings)
     model, config = (Values(typed(case.get(key, {})), key) for key in ("HF_CONFIG", "DS_CONFIG"))
-    return _job(model, config, given, world_size, gpu.lower(), None, warnings)
+    return _job(model, config, given, world_size, gpu_named(gpu).name, None, warnings)
 
 
 def _job(

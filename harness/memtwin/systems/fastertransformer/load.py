@@ -6,7 +6,7 @@ from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.job import Parallel
-from memtwin.job.gpus import capacity
+from memtwin.job.gpus import capacity, gpu_named
 from memtwin.systems.fastertransformer.job import ITEM_BYTES, FasterTransformerJob, Model
 from memtwin.systems.fastertransformer.model_files import from_hugging_face, layer_numbers, read_ini
 from memtwin.systems.values import MAX_LAYERS, Source, Values, case_flags, model_source, read_file, read_flags, typed
@@ -81,8 +81,8 @@ def load_job(
         "buffers(moe)": bool(model.expert_layers),
     }
     return FasterTransformerJob(
-        gpu=gpu.lower(),
-        gpu_memory_bytes=capacity(gpu.lower(), gpu_memory),
+        gpu=gpu_named(gpu).name,
+        gpu_memory_bytes=capacity(gpu, gpu_memory),
         parallel=parallel,
         hf_config=hf_config and hf_config | {"vocab_size": model.vocabulary, "tie_word_embeddings": model.tied},
         model=model,

@@ -1,4 +1,4 @@
-"""One call of cuDNN's or flash-attn's attention kernel. cuDNN's workspace is not modelled."""
+"""One call of cuDNN's or flash-attn's attention kernel."""
 
 from typing import NamedTuple
 
@@ -29,11 +29,12 @@ def forward(tape: Tape, model: Model, call: Call) -> tuple[Storage, tuple[Storag
     return output, (tape.floats(model.batch * call.heads * call.queries), tape.storage(RANDOM_STATE_BYTES))
 
 
-def backward(tape: Tape, model: Model, call: Call) -> list[Storage]:
-    """The gradients of Q, K and V."""
+def backward(tape: Tape, model: Model, call: Call, interleaved: bool = False) -> list[Storage]:
+    """The gradients of Q, K and V, which share one storage where those are `interleaved`."""
     channels = model.key_channels
-    grads = [tape.storage(_size(model, call.queries, call.heads, channels))]
-    grads += [tape.storage(_size(model, call.keys, call.groups, each)) for each in (channels, model.value_channels)]
+    sizes = [_size(model, call.queries, call.heads, channels)]
+    sizes += [_size(model, call.keys, call.groups, each) for each in (channels, model.value_channels)]
+    grads = [tape.storage(sum(sizes))] * 3 if interleaved else [tape.storage(size) for size in sizes]
     if model.rules.attention_backend == "flash":
         batch = model.settings.micro_batch_size
         rows = call.queries + 128 * batch if model.settings.packs_sequences else batch * _round_up(call.queries, 128)
@@ -44,4 +45,16 @@ def backward(tape: Tape, model: Model, call: Call) -> list[Storage]:
         # Grouped keys and values first get a gradient for every query head.
         per_head = _size(model, call.keys, call.heads, channels) if call.heads > call.groups else 0
         tape.scratch(row_floats, sums, per_head, per_head)
+    else:
+        tape.scratch(_cudnn_workspace(model, call))
     return grads
+
+
+def _cudnn_workspace(model: Model, call: Call) -> int:
+    """A float for each row, and Q's gradient summed in fp32. If deterministic, every score's gradient instead."""
+    rows = model.batch * call.heads * call.queries
+    if not model.rules.deterministic_kernels:
+        return 4 * rows * (1 + model.key_channels)
+    documents = model.settings.micro_batch_size // model.batch
+    queries, keys = (_round_up(length // documents, 64) for length in (call.queries, call.keys))
+    return 4 * rows + 2 * model.settings.micro_batch_size * call.heads * queries * keys

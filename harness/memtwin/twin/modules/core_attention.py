@@ -66,9 +66,7 @@ def _attend(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor,
     call, interleaved = attention_kernel.Call(model.length, model.length, model.heads, model.groups), query.strided
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        if interleaved:
-            return [tape.storage(3 * model.wide(model.heads * model.settings.kv_channels))] * 3
-        return attention_kernel.backward(tape, model, call)
+        return attention_kernel.backward(tape, model, call, interleaved)
 
     storage, statistics = attention_kernel.forward(tape, model, call)
     context = Tensor(storage, model.context)

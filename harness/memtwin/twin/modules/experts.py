@@ -174,7 +174,7 @@ class OverlappedSharedExpert:
         if self._width:
             self._score = _gate(tape, model, hidden)
             if self._score:
-                tape.keep("cublas on the shared expert's stream", 2 * model.rules.cublas_workspace)
+                linear.use_cublas(tape, model, stream=" on the shared expert's stream")
             self._held = [tape.op(model.full_hidden, hidden) if model.parallel.sequence else hidden]
 
     def first_half(self) -> None:

@@ -11,13 +11,24 @@ from memtwin.twin.tape import Storage, Tape, Tensor
 OVERLAPPING_STREAMS = 3
 
 
-def use_cublas(tape: Tape, model: Model) -> None:
-    tape.keep("cublas", 2 * model.rules.cublas_workspace)
+def use_cublas(tape: Tape, model: Model, stream: str = "") -> None:
+    """A product of torch's own, whose result has just been allocated. Backward runs in a second thread."""
+    if model.rules.cublas_workspace_lasts:
+        tape.keep(f"cublas{stream}", 2 * model.rules.cublas_workspace)
+    else:
+        tape.scratch(model.rules.cublas_workspace)
+
+
+def _local_weight_gradient(tape: Tape, model: Model, rows: int, columns: int) -> Storage | None:
+    if grad := weight_gradient(tape, model, rows, columns):
+        use_cublas(tape, model)
+    return grad
 
 
 def weight_gradient(tape: Tape, model: Model, rows: int, columns: int) -> Storage | None:
     """With accumulation fusion, autograd gets a placeholder that TE keeps for each shape of weight."""
     if model.settings.gradient_accumulation_fusion:
+        tape.fetch_main_grad()
         tape.keep(("placeholder", rows, columns), rows * columns * model.item)
         return None
     return tape.storage(rows * columns * model.item)
@@ -43,7 +54,7 @@ def _quantized(tape: Tape, model: Model, x: Tensor, shape: Shape, **options: boo
     assert model.recipe
     if model.recipe.name == "nvfp4":
         # Its Hadamard matrix is a product that torch computes, in the forward thread.
-        tape.keep("cublas", model.rules.cublas_workspace)
+        tape.keep("cublas", model.rules.cublas_workspace * model.rules.cublas_workspace_lasts)
     if model.overlaps_exchanges:
         _exchanged(tape, model, 0)
     return quantized_linear(tape, model, model.recipe, x, shape, weight_gradients, **options)
@@ -126,26 +137,32 @@ def plain(
 
 def local_column(tape: Tape, model: Model, x: Tensor, width: int, adds_bias: bool, *tied: Tensor) -> Tensor:
     """`ColumnParallelLinear`. The gradient of a `tied` weight waits for that of its other use."""
-    use_cublas(tape, model)
     size, channels = x.size, model.settings.hidden_size * x.size // model.hidden
     if model.parallel.sequence:
         tape.keep("global buffer", size * model.parallel.tensor)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        _all_tokens, grad = _gathered(tape, model, size), tape.storage(size)
+        grad = _gathered(tape, model, size) or tape.storage(size)
+        use_cublas(tape, model)
+        if model.parallel.sequence:
+            _all_tokens, grad = grad, tape.storage(size)
         # Nothing can be added in place to the shared placeholder; an empty storage has the same effect.
-        return grad, weight_gradient(tape, model, width, channels) or placeholder
+        return grad, _local_weight_gradient(tape, model, width, channels) or placeholder
 
     placeholder = tape.storage(0)
     product = tape.op(model.wide(width), x, *tied, saves=(x,), backward=backward)
+    use_cublas(tape, model)
     return tape.copy(product) if adds_bias else product
 
 
 def local_row(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
     def backward(*_: list[Any]) -> Sequence[Any]:
-        return tape.storage(model.wide(width)), weight_gradient(tape, model, model.settings.hidden_size, width)
+        grad = tape.storage(model.wide(width))
+        use_cublas(tape, model)
+        return grad, _local_weight_gradient(tape, model, model.settings.hidden_size, width)
 
     partial_sums = tape.op(model.full_hidden, x, saves=(x,), backward=backward)
+    use_cublas(tape, model)
     return tape.op(model.hidden, partial_sums) if model.parallel.sequence else partial_sums
 
 

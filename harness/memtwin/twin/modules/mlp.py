@@ -32,8 +32,8 @@ def gelu(tape: Tape, x: Tensor) -> Tensor:
 
 
 def squared_relu(tape: Tape, x: Tensor) -> Tensor:
-    """Compiled, so its backward is one kernel."""
-    return tape.op(x.size, x, saves=(tape.storage(x.size),))
+    """Compiled, so it saves its input and its backward is one kernel."""
+    return tape.op(x.size, x, saves=(x,))
 
 
 def swiglu(tape: Tape, x: Tensor, adds_offset: bool) -> Tensor:

@@ -44,21 +44,31 @@ def _for_every_head(tape: Tape, model: Model, x: Tensor) -> Tensor:
 
 
 def _scores(tape: Tape, model: Model, query: Tensor, key: Tensor) -> Tensor:
-    use_cublas(tape, model)
     size = query.size
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         grads = tape.storage(size), tape.storage(size)
+        use_cublas(tape, model)
         # The second product, before it is scaled.
         tape.scratch(size)
         return grads
 
-    return tape.op(_scores_size(model), query, key, saves=(query, key), backward=backward)
+    scores = tape.op(_scores_size(model), query, key, saves=(query, key), backward=backward)
+    use_cublas(tape, model)
+    return scores
 
 
 def _weigh(tape: Tape, model: Model, weights: Tensor, value: Tensor) -> Tensor:
     weights = tape.call("attention_dropout", dropout, model, weights, model.settings.attention_dropout)
-    by_head = tape.op(value.size, weights, value, saves=(weights, value))
+    sizes = weights.size, value.size
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        grads = [tape.storage(size) for size in sizes]
+        use_cublas(tape, model)
+        return grads
+
+    by_head = tape.op(value.size, weights, value, saves=(weights, value), backward=backward)
+    use_cublas(tape, model)
     return tape.copy(by_head) if model.batch * model.heads > 1 else by_head
 
 

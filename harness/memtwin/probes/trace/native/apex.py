@@ -9,7 +9,9 @@ from memtwin.probes.trace.runtime import always
 
 def modules(tracer: Tracer) -> dict[str, dict[str, Any]]:
     def accumulate_weight_gradient(*_: Any) -> None:
-        tracer.use_cublas()
+        # Where torch keeps no workspace, an extension gets cuBLAS's own, which is not the allocator's.
+        if tracer.keeps_workspaces:
+            tracer.use_cublas()
 
     softmax = {
         "forward": lambda scores, *_: scores.new_empty(scores.shape),

@@ -1,6 +1,7 @@
 """What each native call of TE allocates, after the C++ of `transformer-engine-torch`.
 
-The workspaces that cuDNN attention and the norms' backward ask for at run time are not known here.
+The workspace that the norms' backward asks for at run time is not known here, nor what cuDNN's attention kernels add
+to that of cudnn-frontend.
 """
 
 import math
@@ -215,7 +216,7 @@ def get_fused_attn_backend(*arguments: Any) -> Any:
         position = [type(item) for item in arguments].index(float)
         dropout, width, deterministic = arguments[position], arguments[position + 5], arguments[-1]
     major = torch.cuda.get_device_capability()[0]
-    refused = (major > 9 and deterministic and dropout) or (major < 9 and width > 128)
+    refused = (major == 10 and deterministic and dropout) or (major < 9 and width > 128)
     backend = backends.NVTE_No_Backend if refused else backends.NVTE_F16_arbitrary_seqlen
     return (backend, "") if bundled else backend
 
@@ -249,7 +250,21 @@ def fused_attn_bwd(*arguments: Any) -> Any:
     if count:
         shape, axis = inputs[-1].shape, -3 if last_group.endswith("HD") else -2
         grads += inputs[-1].new_empty((*shape[: axis + 1], count, *shape[axis + 1 :])).unbind(axis)
+    _workspace = inputs[0].new_empty(_backward_workspace(arguments, inputs[0], layouts[0]), dtype=torch.uint8)
     return [*grads, None, None]
+
+
+def _backward_workspace(arguments: tuple[Any, ...], query: Any, layout: str) -> int:
+    """After cudnn-frontend: softmax's row sums, and Q's gradient in fp32 or, if deterministic, the scores'."""
+    longest_query, longest_key = arguments[:2]
+    first_tensor = next(index for index, item in enumerate(arguments) if torch.is_tensor(item))
+    deterministic, starts = arguments[first_tensor - 1 : first_tensor + 1]
+    row_sums = query.numel() // query.shape[-1] * 4
+    if not deterministic:
+        return row_sums + query.numel() * 4
+    batch = len(starts) - 1 if layout.startswith("T") else query.shape[layout.index("B")]
+    tiles = math.ceil(longest_query / 64) * math.ceil(longest_key / 64)
+    return row_sums + batch * query.shape[-2] * tiles * 64 * 64 * query.element_size()
 
 
 @rule()
