@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from memtwin import Job
-from memtwin.analysis.baseline import read_baseline
-from memtwin.cases import find_cases, recorded_cases
-from memtwin.job.flags import flag_table
+from memtwin.history.baseline import read_baseline
+from memtwin.megatron.job.flags import flag_table
+from memtwin.validation.cases import find_cases, recorded_cases
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -3,22 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from memtwin.version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from memtwin.analysis.compare import compare
     from memtwin.errors import MemtwinError
-    from memtwin.job import Job
+    from memtwin.megatron.job import Job
     from memtwin.profile import Profile
     from memtwin.systems import estimate, load_job, measure
+    from memtwin.validation.compare import compare
 
-__version__ = "0.1.0"
 __all__ = ["Job", "MemtwinError", "Profile", "compare", "estimate", "load_job", "measure"]
 
 # Each name is imported on first use, so that a command pays only for what it runs.
 _HOMES = {
-    "Job": "job",
+    "Job": "megatron.job",
     "MemtwinError": "errors",
     "Profile": "profile",
-    "compare": "analysis.compare",
+    "compare": "validation.compare",
     "estimate": "systems",
     "load_job": "systems",
     "measure": "systems",

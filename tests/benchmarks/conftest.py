@@ -3,7 +3,7 @@
 import pytest
 
 from memtwin import load_job
-from memtwin.cases import find_cases
+from memtwin.validation.cases import find_cases
 
 
 @pytest.fixture

@@ -19,9 +19,9 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import pytest
 
 from memtwin import estimate
-from memtwin.analysis import history
-from memtwin.analysis.validate import Run, compare_stored, validate_recorded
-from memtwin.cases import find_cases, recorded_cases
+from memtwin.history import store as history
+from memtwin.validation.cases import find_cases, recorded_cases
+from memtwin.validation.run import Run, compare_stored, validate_recorded
 
 NIGHTS, CASES = 365, 200
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from memtwin.cases import find_cases
+from memtwin.validation.cases import find_cases
 
 pytestmark = pytest.mark.probe
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from memtwin import estimate, load_job
-from memtwin.cases import find_cases
+from memtwin.validation.cases import find_cases
 
 (LLAMA,) = find_cases(["llama3-70b-tp8-sp-pp4-vp5-dp16"])
 

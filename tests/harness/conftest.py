@@ -10,14 +10,15 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from memtwin import probes, twin
-from memtwin.analysis import history
-from memtwin.analysis.compare import compare
-from memtwin.analysis.validate import CaseResult, Run
-from memtwin.cases import Case
+from memtwin import probes
 from memtwin.cli import main
+from memtwin.history import store as history
+from memtwin.megatron import twin
 from memtwin.probes import machine
 from memtwin.profile import ModuleRow, Place, Profile, RankProfile
+from memtwin.validation.cases import Case
+from memtwin.validation.compare import compare
+from memtwin.validation.run import CaseResult, Run
 
 MIB, GIB = 2**20, 2**30
 TINY = {

@@ -3,11 +3,11 @@ import random
 
 import pytest
 
-from memtwin.analysis.calibrate import calibrate
-from memtwin.analysis.calibration import apply_calibration
-from memtwin.analysis.factors import fit
-from memtwin.analysis.history import History
-from memtwin.analysis.validate import CaseResult
+from memtwin.history.calibrate import calibrate
+from memtwin.history.calibration import apply_calibration
+from memtwin.history.factors import fit
+from memtwin.history.store import History
+from memtwin.validation.run import CaseResult
 
 MIB, GIB = 2**20, 2**30
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from memtwin.cases import find_cases, read_cases
 from memtwin.errors import InputError
+from memtwin.validation.cases import find_cases, read_cases
 
 ROOT = Path(__file__).parents[2]
 
@@ -129,7 +129,8 @@ def test_a_wheel_built_from_the_sdist_has_the_cases_and_the_recorded_runs(tmp_pa
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
 
-    code = "from memtwin.cases import *; print(builtin_folder(), *(case.name for case in find_cases()), sep='\\n')"
+    code = "from memtwin.validation.cases import *\n"
+    code += "print(builtin_folder(), *(case.name for case in find_cases()), sep='\\n')"
     listed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "site", text=True).splitlines()
     assert listed == [str(tmp_path / "site/memtwin/builtin_cases"), *names()]
 

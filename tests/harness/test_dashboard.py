@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import sync_playwright
 
-from memtwin.analysis.validate import CaseResult
 from memtwin.profile import RankProfile
+from memtwin.validation.run import CaseResult
 
 GIB = 2**30
 SCRIPT = "</script><script>alert(1)</script><img src=x onerror=alert(2)>"

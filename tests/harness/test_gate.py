@@ -5,12 +5,12 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from memtwin.analysis.baseline import read_baseline
-from memtwin.analysis.gate import gate
-from memtwin.analysis.history import History, Shard
-from memtwin.analysis.validate import CaseResult, compare_stored
-from memtwin.cases import find_cases
+from memtwin.history.baseline import read_baseline
+from memtwin.history.gate import gate
+from memtwin.history.store import History, Shard
 from memtwin.profile import Profile, RankProfile
+from memtwin.validation.cases import find_cases
+from memtwin.validation.run import CaseResult, compare_stored
 
 MIB, GIB = 2**20, 2**30
 

@@ -11,12 +11,13 @@ import pytest
 
 import memtwin
 from memtwin import probes
-from memtwin.analysis import history, resume
-from memtwin.analysis.history import History, Shard
-from memtwin.analysis.validate import CaseResult, Run, compare_stored
-from memtwin.cases import Case, find_cases, read_cases
 from memtwin.errors import InputError
+from memtwin.history import resume
+from memtwin.history import store as history
+from memtwin.history.store import History, Shard
 from memtwin.profile import Profile, RankProfile
+from memtwin.validation.cases import Case, find_cases, read_cases
+from memtwin.validation.run import CaseResult, Run, compare_stored
 
 GIB = 2**30
 

@@ -9,14 +9,16 @@ from xml.etree import ElementTree
 import pytest
 
 from memtwin import probes
-from memtwin.analysis import budget, resume, validate
-from memtwin.analysis.baseline import read_baseline
-from memtwin.analysis.history import History
-from memtwin.analysis.validate import CaseResult
-from memtwin.cases import find_cases
 from memtwin.errors import CannotRunHere, ProbeError
+from memtwin.history import resume
+from memtwin.history.baseline import read_baseline
+from memtwin.history.store import History
 from memtwin.probes import launch, machine
 from memtwin.profile import RankProfile
+from memtwin.validation import budget
+from memtwin.validation import run as validate
+from memtwin.validation.cases import find_cases
+from memtwin.validation.run import CaseResult
 
 GIB = 2**30
 WHY = "This job needs a Blackwell GPU."

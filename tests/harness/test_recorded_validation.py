@@ -6,12 +6,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from memtwin import twin
-from memtwin.analysis.history import History
-from memtwin.analysis.kinds import kind_of
-from memtwin.analysis.validate import compare_stored
-from memtwin.cases import read_cases, recorded_cases
+from memtwin.history.store import History
+from memtwin.megatron import twin
 from memtwin.recorded import builtin
+from memtwin.validation.cases import read_cases, recorded_cases
+from memtwin.validation.kinds import kind_of
+from memtwin.validation.run import compare_stored
 
 GIB = 2**30
 SET = """

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 from markdown_it import MarkdownIt
 
-from memtwin.analysis.summary import summarize
-from memtwin.analysis.validate import validate
-from memtwin.cases import read_cases
 from memtwin.errors import InputError
 from memtwin.profile import Profile
 from memtwin.report.files import write_reports
 from memtwin.report.modules import module_report
+from memtwin.validation.cases import read_cases
+from memtwin.validation.run import validate
+from memtwin.validation.summary import summarize
 
 MIB = 2**20
 TABLES = ["checks", "ranks", "module_types", "parallel", "module_types_by_parallel"]

@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from memtwin.analysis.summary import summarize
-from memtwin.analysis.validate import validate
-from memtwin.cases import find_cases
 from memtwin.errors import ProbeError
 from memtwin.profile import RankProfile
+from memtwin.validation.cases import find_cases
+from memtwin.validation.run import validate
+from memtwin.validation.summary import summarize
 
 MIB = 2**20
 

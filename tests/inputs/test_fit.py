@@ -11,12 +11,12 @@ import pytest
 from sample_logs import FLAGS, VOCABULARY, dump
 
 from memtwin import estimate, load_job
-from memtwin.analysis.layouts import Layout, Space
-from memtwin.analysis.search import search
-from memtwin.analysis.verdict import judge
 from memtwin.errors import InputError
-from memtwin.job.argv import join_argv
-from memtwin.job.source import read_source
+from memtwin.fit.layouts import Layout, Space
+from memtwin.fit.search import search
+from memtwin.fit.verdict import judge
+from memtwin.megatron.job.argv import join_argv
+from memtwin.megatron.readers.source import read_source
 
 CLUSTERS = [("llama3-70b", 64, []), ("qwen2.5-7b", 6, []), ("gpt2-1.5b", 5, []), ("mixtral-8x22b", 128, [])]
 CLUSTERS += [("deepseek-v3", 1024, ["--mtp-num-layers", "1"]), ("llama3-8b", 16, ["--seq-length", "131072"])]

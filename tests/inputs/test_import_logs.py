@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from sample_logs import FLAGS, HEAD, LOG, SAVED_FORMS, VOCABULARY, cut_everywhere, dump, prefixed, report, step
 
-from memtwin.job.log import Report, read_runs
+from memtwin.megatron.readers.log import Report, read_runs
 
 MIB = 2**20
 RANKS = [

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from sample_logs import ARGUMENTS, FLAGS
 
-from memtwin.analysis.imported import Given, import_recording
+from memtwin.history.imported import Given, import_recording
 from memtwin.recorded.find import find_recordings
 
 RECORDED = Path(__file__).parents[3] / "shared" / "recorded"

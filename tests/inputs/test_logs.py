@@ -5,7 +5,7 @@ from sample_logs import FLAGS, HEAD, LOG, SAVED_FORMS, VOCABULARY, cut_everywher
 
 from memtwin import load_job
 from memtwin.errors import InputError
-from memtwin.job import log
+from memtwin.megatron.readers import log
 
 EXPECTED = load_job(flags=FLAGS.split(), world_size=16, environ={})
 

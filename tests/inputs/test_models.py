@@ -6,7 +6,7 @@ import pytest
 
 from memtwin import estimate, load_job
 from memtwin.errors import InputError
-from memtwin.job.models import MODELS
+from memtwin.inputs.models import MODELS
 
 SMALL = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
 SMALL |= {"num_key_value_heads": 2, "vocab_size": 1024}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from memtwin import estimate, load_job
-from memtwin.analysis.verdict import judge, reserved_band
+from memtwin.fit.verdict import judge, reserved_band
 
 RECORDED = Path(__file__).parents[3] / "shared" / "recorded"
 needs_recorded = pytest.mark.skipif(not RECORDED.is_dir(), reason="needs the recorded runs in ../shared/recorded")

@@ -3,7 +3,7 @@
 import pytest
 
 from memtwin import MemtwinError, estimate, load_job
-from memtwin.job.gpus import GPUS, find_gpu
+from memtwin.gpus import GPUS, find_gpu
 
 MIB = 2**20
 SMALL = "--num-layers 2 --seq-length 1024 --global-batch-size 2"

@@ -14,9 +14,11 @@ from typing import NamedTuple
 import pytest
 
 from memtwin.errors import InputError
-from memtwin.job import Job, flags_for_probe, load_job
-from memtwin.job.flags import REFUSED, defaults, flag_table
-from memtwin.job.versions import parse_version
+from memtwin.megatron.job import Job
+from memtwin.megatron.job.flags import REFUSED, defaults, flag_table
+from memtwin.megatron.job.probe_flags import flags_for_probe
+from memtwin.megatron.job.versions import parse_version
+from memtwin.megatron.load import load_job
 
 pytestmark = pytest.mark.probe
 

@@ -3,8 +3,9 @@
 import pytest
 
 from memtwin.errors import InputError, ProbeError
-from memtwin.job import flags_for_probe, load_job
-from memtwin.job.flags import defaults, flag_table
+from memtwin.megatron.job.flags import defaults, flag_table
+from memtwin.megatron.job.probe_flags import flags_for_probe
+from memtwin.megatron.load import load_job
 
 SHAPE = (
     "--num-layers 12 --hidden-size 512 --num-attention-heads 8 --seq-length 1024 --max-position-embeddings 1024 "

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from memtwin.errors import InputError
-from memtwin.job import GPUS, flags_for_probe, load_job
-from memtwin.job.limits import MAX_FILE_BYTES
+from memtwin.gpus import GPUS
+from memtwin.inputs.limits import MAX_FILE_BYTES
+from memtwin.megatron.job.probe_flags import flags_for_probe
+from memtwin.megatron.load import load_job
 
 RECORDED = Path(__file__).resolve().parents[3] / "shared" / "recorded"
 
@@ -240,7 +242,7 @@ def test_a_bad_variable_is_named(read, line):
 
 
 def test_importing_needs_only_the_standard_library():
-    code = "import sys, memtwin.job; print(sorted({'yaml', 'torch', 'difflib'} & set(sys.modules)))"
+    code = "import sys, memtwin.megatron.job; print(sorted({'yaml', 'torch', 'difflib'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 

@@ -12,8 +12,8 @@ from unittest import mock
 
 import pytest
 
-from memtwin.systems.deepspeed.layouts import Dealer, fused
-from memtwin.systems.deepspeed.sharding import Sharder
+from memtwin.deepspeed.layouts import Dealer, fused
+from memtwin.deepspeed.sharding import Sharder
 
 pytestmark = [pytest.mark.deepspeed, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from memtwin import estimate
-from memtwin.systems.deepspeed import estimator, zero
-from memtwin.systems.deepspeed.forward.ops import Pass
-from memtwin.systems.deepspeed.sharding import Sharder
+from memtwin.deepspeed import estimator, zero
+from memtwin.deepspeed.forward.ops import Pass
+from memtwin.deepspeed.sharding import Sharder
 
 OLD = "--deepspeed-version 0.18.9 --transformers-version 4.57.6"
 BF16 = {"bf16": {"enabled": True}}

@@ -11,9 +11,9 @@ import pytest
 
 from memtwin import compare, estimate, load_job
 from memtwin.errors import InputError, ProbeError
+from memtwin.fastertransformer.checkpoint import import_checkpoint
+from memtwin.fastertransformer.job import RUNTIME_BYTES
 from memtwin.probes.fastertransformer import Prober
-from memtwin.systems.fastertransformer.checkpoint import import_checkpoint
-from memtwin.systems.fastertransformer.job import RUNTIME_BYTES
 
 RECORDED = Path(__file__).parents[3] / "shared/recorded/fastertransformer.csv"
 BLOOM_7B = {"hidden_size": 4096, "n_head": 32, "n_layer": 30, "vocab_size": 250_880}

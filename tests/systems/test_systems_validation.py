@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from memtwin import estimate, probes
-from memtwin.cases import Case, find_cases, read_cases
 from memtwin.errors import InputError
 from memtwin.probes import machine
 from memtwin.probes.huggingface.prober import ModelProber
+from memtwin.validation.cases import Case, find_cases, read_cases
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 from collections import deque
 from types import SimpleNamespace
 
-from memtwin.twin.tape import Tape
+from memtwin.tape.autograd import Tape
 
 
 def simulate(chunks, size, stage, stages, micro_batches, group, overlaps, prefetches):

@@ -6,10 +6,10 @@ import pytest
 import random_jobs
 
 from memtwin import compare, estimate, load_job
-from memtwin.analysis.summary import summarize
-from memtwin.analysis.validate import validate
-from memtwin.cases import find_cases
-from memtwin.twin.modules import mlp
+from memtwin.megatron.twin.modules import mlp
+from memtwin.validation.cases import find_cases
+from memtwin.validation.run import validate
+from memtwin.validation.summary import summarize
 
 pytestmark = pytest.mark.probe
 

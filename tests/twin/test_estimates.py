@@ -10,7 +10,7 @@ from random_jobs import random_job
 
 import memtwin
 from memtwin import estimate
-from memtwin.cases import find_cases
+from memtwin.validation.cases import find_cases
 
 PACKAGE = Path(memtwin.__file__).parent
 
@@ -45,12 +45,12 @@ def imports_of(folder):
 
 
 def test_the_twin_and_the_probes_share_no_arithmetic():
-    assert not [name for name in imports_of("probes") if name.startswith("memtwin.twin")]
-    assert not [name for name in imports_of("twin") if name.startswith("memtwin.probes")]
+    assert not [name for name in imports_of("probes") if name.startswith("memtwin.megatron.twin")]
+    assert not [name for name in imports_of("megatron/twin") if name.startswith("memtwin.probes")]
 
 
 def test_the_twin_needs_the_standard_library_only():
-    assert {name.split(".")[0] for name in imports_of("twin")} <= {"memtwin", *sys.stdlib_module_names}
+    assert {name.split(".")[0] for name in imports_of("megatron/twin")} <= {"memtwin", *sys.stdlib_module_names}
 
 
 def test_an_estimate_imports_neither_torch_nor_pandas():
@@ -58,5 +58,5 @@ def test_an_estimate_imports_neither_torch_nor_pandas():
     command = [sys.executable, "-X", "importtime", "-m", "memtwin", "estimate", case]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "memtwin.twin.tape" in imported
+    assert "memtwin.tape.autograd" in imported
     assert not imported & {"torch", "pandas"}

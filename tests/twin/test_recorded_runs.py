@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from memtwin import estimate, load_job
-from memtwin.analysis.kinds import FIXED_SIZES, FREE_ROUTING, kind_of
-from memtwin.analysis.status import FAILING
-from memtwin.analysis.validate import validate_recorded
-from memtwin.cases import recorded_cases
 from memtwin.recorded.builtin import expected_failures
 from memtwin.report.outcomes import peak_error
+from memtwin.validation.cases import recorded_cases
+from memtwin.validation.kinds import FIXED_SIZES, FREE_ROUTING, kind_of
+from memtwin.validation.run import validate_recorded
+from memtwin.validation.status import FAILING
 
 ORIGINALS = Path(__file__).parents[3] / "shared" / "recorded"
 

@@ -9,14 +9,14 @@ import pytest
 from random_jobs import random_job, random_sparse_job
 from schedule_simulation import simulate
 
-from memtwin.twin.buckets import START_ALIGNMENT, ParameterList, round_up, shard
-from memtwin.twin.folding import FoldingTape
-from memtwin.twin.layout import chunks_of
-from memtwin.twin.model import Model
-from memtwin.twin.pipeline import run_chunk
-from memtwin.twin.schedule import Interleaved, Order, Passes
-from memtwin.twin.structure import Parameter
-from memtwin.twin.tape import Span, Tape
+from memtwin.megatron.twin.layout import chunks_of
+from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.state.buckets import START_ALIGNMENT, ParameterList, round_up, shard
+from memtwin.megatron.twin.step.pipeline import run_chunk
+from memtwin.megatron.twin.step.schedule import Interleaved, Order, Passes
+from memtwin.megatron.twin.structure import Parameter
+from memtwin.tape.autograd import Span, Tape
+from memtwin.tape.folding import FoldingTape
 
 HIDDEN = 512
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from memtwin.cli import options
-from memtwin.job.source import read_source
+from memtwin.megatron.readers.source import read_source
 from memtwin.profile import SCHEMA
 
 
@@ -34,7 +34,7 @@ def fit(
     Searches TP, PP, interleaving, CP, EP, expert TP, micro-batch size and recompute. JOB is as for `estimate`.
     Those that FLAGS set are kept, and so are those in a model_config.yaml or a pasted command.
     """
-    from memtwin.analysis.search import search
+    from memtwin.fit.search import search
 
     options.require_job(source, flags)
     description = read_source(source)

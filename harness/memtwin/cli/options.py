@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from memtwin.job.flags import flag_table
-from memtwin.job.gpus import GPUS, gpu_named
+from memtwin.gpus import GPUS, gpu_named
+from memtwin.megatron.job.flags import flag_table
 from memtwin.systems import SYSTEMS
 
 _POSITIVE = click.IntRange(min=1)

@@ -9,9 +9,6 @@ from typing import Any, cast
 import click
 
 from memtwin import systems
-from memtwin.analysis.routing import routing
-from memtwin.analysis.savings import savings
-from memtwin.analysis.verdict import FITS, judge
 from memtwin.cli.options import (
     JobCommand,
     job_options,
@@ -21,8 +18,11 @@ from memtwin.cli.options import (
     warn,
     with_options,
 )
-from memtwin.job import Job
-from memtwin.job.source import read_source
+from memtwin.fit.routing import routing
+from memtwin.fit.savings import savings
+from memtwin.fit.verdict import FITS, judge
+from memtwin.megatron.job import Job
+from memtwin.megatron.readers.source import read_source
 from memtwin.profile import Profile
 from memtwin.report.text import Block
 from memtwin.systems import AnyJob
@@ -46,7 +46,7 @@ def estimate(ranks: Sequence[int], modules: bool, as_json: bool, calibration: Pa
     profile = raw = systems.estimate(job, ranks or None)
     calibrated = None
     if calibration:
-        from memtwin.analysis.calibration import apply_calibration
+        from memtwin.history.calibration import apply_calibration
 
         calibrated = apply_calibration(calibration, raw)
         profile = calibrated.profile

@@ -52,7 +52,7 @@ def import_run(
             raise InputError("A checkpoint holds weights and no run, so there is no case to store. Drop --out.")
         _import_checkpoint(path, flags, said["world_size"], as_json)
         return
-    from memtwin.analysis.imported import Given, import_recording, store
+    from memtwin.history.imported import Given, import_recording, store
     from memtwin.recorded.find import find_recordings
 
     warnings: list[str] = []
@@ -97,9 +97,9 @@ def import_run(
 
 
 def _import_checkpoint(path: Path, flags: Sequence[str], world_size: int | None, as_json: bool) -> None:
+    from memtwin.fastertransformer.checkpoint import import_checkpoint
     from memtwin.report import terminal
     from memtwin.report.checkpoint import checkpoint_report
-    from memtwin.systems.fastertransformer.checkpoint import import_checkpoint
 
     profile = import_checkpoint(path, flags=flags, world_size=world_size)
     options.warn(profile.warnings)

@@ -11,7 +11,7 @@ from memtwin.errors import InputError
 from memtwin.report import text
 
 if TYPE_CHECKING:
-    from memtwin.analysis.history import History
+    from memtwin.history.store import History
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -32,7 +32,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def _history(reports: Path) -> "History":
-    from memtwin.analysis.history import History
+    from memtwin.history.store import History
 
     # A year of runs is millions of short-lived figures without a cycle. Searching them for one doubles the time.
     gc.disable()
@@ -56,12 +56,12 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     The baseline is the accepted one, or else the run before. It writes DIR/gate.md and DIR/gate.xml (JUnit).
     A CASE is a name or a glob of names, and limits the gate to those cases.
     """
-    from memtwin.analysis import baseline as baselines
-    from memtwin.analysis import gate as gating
-    from memtwin.analysis.status import FAILING
-    from memtwin.analysis.storage import write_text
+    from memtwin.history import baseline as baselines
+    from memtwin.history import gate as gating
+    from memtwin.history.storage import write_text
     from memtwin.report import markdown
     from memtwin.report.gate import describe_run, gate_lines, gate_report, junit
+    from memtwin.validation.status import FAILING
 
     history = _history(reports)
     if accept:
@@ -95,8 +95,8 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
 @click.option("--out", type=_FILE, help="Where the factors go.  [default: DIR/calibration.json]")
 def calibrate(reports: Path, out: Path | None) -> None:
     """Fit factors of measured over estimated memory, for `estimate --calibration`."""
-    from memtwin.analysis import calibrate as fitting
-    from memtwin.analysis.calibration import write_calibrations
+    from memtwin.history import calibrate as fitting
+    from memtwin.history.calibration import write_calibrations
     from memtwin.report import terminal
     from memtwin.report.calibration import calibration_report
 
@@ -118,8 +118,8 @@ def calibrate(reports: Path, out: Path | None) -> None:
 @click.option("--out", type=_FILE, help="Where the page goes.  [default: DIR/dashboard.html]")
 def dashboard(reports: Path, baseline: Path | None, out: Path | None) -> None:
     """Write the history as one HTML page that works offline."""
-    from memtwin.analysis.gate import accepted_runs
-    from memtwin.analysis.storage import write_text
+    from memtwin.history.gate import accepted_runs
+    from memtwin.history.storage import write_text
     from memtwin.report import dashboard as page
 
     history = _history(reports)

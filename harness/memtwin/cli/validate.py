@@ -13,9 +13,9 @@ from memtwin.cli.reports import reports_option, warn
 from memtwin.errors import InputError, ProbeError
 
 if TYPE_CHECKING:
-    from memtwin.analysis.history import Shard
-    from memtwin.analysis.validate import Run
-    from memtwin.cases import Case
+    from memtwin.history.store import Shard
+    from memtwin.validation.cases import Case
+    from memtwin.validation.run import Run
 
 
 def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -75,7 +75,7 @@ def validate(
     A CASE is a built-in case's name, a glob of names, a case file or a folder of them. Without one, every built-in
     case runs. After an interruption, the same command goes on from the finished cases.
     """
-    from memtwin.cases import find_cases, recorded_cases
+    from memtwin.validation.cases import find_cases, recorded_cases
 
     if probe == "recorded":
         suite, recorded = [], recorded_cases(patterns)
@@ -86,11 +86,12 @@ def validate(
         return
 
     from memtwin import probes
-    from memtwin.analysis import history, resume
-    from memtwin.analysis import validate as validation
-    from memtwin.analysis.budget import Budget
+    from memtwin.history import resume
+    from memtwin.history import store as history
     from memtwin.report import outcomes, terminal, text
     from memtwin.report.validation import progress_line
+    from memtwin.validation import run as validation
+    from memtwin.validation.budget import Budget
 
     allowed = Budget(budget) if budget else None
     chosen, suite, lacks = _measurable(probe, suite) if suite else (probe, suite, [])
@@ -150,9 +151,9 @@ def recompare(files: Sequence[Path], reports: Path) -> None:
 
     It takes the newest run, or the one in the given history files, and adds the outcome to the history as a new run.
     """
-    from memtwin.analysis import history
-    from memtwin.analysis.validate import Run, compare_stored
-    from memtwin.cases import recorded_cases
+    from memtwin.history import store as history
+    from memtwin.validation.cases import recorded_cases
+    from memtwin.validation.run import Run, compare_stored
 
     stored = history.History(reports, files or None)
     earlier = stored.newest()
@@ -177,8 +178,8 @@ def _share(suite: list["Case"], shard: tuple[int, int] | None) -> list["Case"]:
 
 
 def _part(suite: list["Case"], shard: tuple[int, int] | None) -> "Shard | None":
-    from memtwin.analysis.history import Shard
-    from memtwin.cases import digest
+    from memtwin.history.store import Shard
+    from memtwin.validation.cases import digest
 
     return Shard(*shard, digest([(case.name, case.hash) for case in suite])) if shard else None
 
@@ -205,10 +206,10 @@ def _measurable(probe: str, suite: list["Case"]) -> tuple[str, list["Case"], lis
 
 
 def _conclude(stored: Sequence[tuple["Run", Path]], folder: Path) -> None:
-    from memtwin.analysis.summary import summarize
     from memtwin.report import outcomes, terminal
     from memtwin.report.files import write_reports
     from memtwin.report.validation import short_report
+    from memtwin.validation.summary import summarize
 
     runs = [run for run, _ in stored]
     summarized = [(run, summarize(run)) for run in runs]

@@ -10,7 +10,8 @@ import megatron.core
 from megatron.training import arguments
 
 from memtwin.errors import CannotRunHere, InputError
-from memtwin.job import Job, flags_for_probe
+from memtwin.megatron.job import Job
+from memtwin.megatron.job.probe_flags import flags_for_probe
 from memtwin.probes import needs, optimizers
 
 _RUN_FLAGS = (

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memtwin.errors import CannotRunHere
-from memtwin.job import Job, Settings
+from memtwin.megatron.job import Job, Settings
 
 
 class Tool(NamedTuple):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from memtwin.errors import MemtwinError
-from memtwin.job import Job
+from memtwin.megatron.job import Job
 from memtwin.probes import launch, machine, needs
 from memtwin.probes.process import START_UP_SECONDS, Worker
 from memtwin.probes.request import Request, Target
@@ -15,7 +15,7 @@ from memtwin.probes.targets import MEGATRON
 from memtwin.profile import Profile
 
 if TYPE_CHECKING:
-    from memtwin.systems.job import SystemJob
+    from memtwin.system_job import SystemJob
 
 TIME_LIMIT = 600.0
 _WITHOUT_GPU = {"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}

@@ -17,7 +17,7 @@ from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import argument_utils, global_vars, training
 
 from memtwin.errors import ProbeError
-from memtwin.job import Job
+from memtwin.megatron.job import Job
 from memtwin.probes import arguments, needs, offload, peers, routing, stage_shapes
 from memtwin.probes.meter import Meter
 from memtwin.probes.recorder import Recorder, is_out_of_memory, unwrapped

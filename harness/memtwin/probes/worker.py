@@ -6,10 +6,10 @@ import sys
 from functools import partial
 from multiprocessing.connection import Connection
 
-from memtwin import __version__
 from memtwin.probes.process import answer_in_fork, as_error
 from memtwin.probes.request import Request, Run
 from memtwin.profile import Profile
+from memtwin.version import __version__
 
 
 def _load(request: Request) -> Run:

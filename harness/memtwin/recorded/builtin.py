@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from memtwin.errors import InputError
-from memtwin.job.argv import split_argv
+from memtwin.megatron.job.argv import split_argv
 from memtwin.profile import Profile, RankProfile
 
 SCHEMA = 1

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from memtwin.errors import InputError
-from memtwin.job import GPUS
-from memtwin.job.description import read_json
-from memtwin.job.log import Report
-from memtwin.job.source import read_source
+from memtwin.gpus import GPUS
+from memtwin.megatron.readers.description import read_json
+from memtwin.megatron.readers.log import Report
+from memtwin.megatron.readers.source import read_source
 from memtwin.profile import RankProfile
 from memtwin.recorded.recording import Recording, Setting, series_figures
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from memtwin.errors import InputError
-from memtwin.job.log import Run, describe, read_runs
+from memtwin.megatron.readers.log import Run, describe, read_runs
 from memtwin.profile import RankProfile
 from memtwin.recorded.recording import Recording, Setting, rank_figures
 

@@ -6,8 +6,8 @@ from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from memtwin.job.description import Description
-from memtwin.job.log import Report
+from memtwin.megatron.readers.description import Description
+from memtwin.megatron.readers.log import Report
 from memtwin.profile import RankProfile
 
 # Adam's moments raise the resident state by a third or more, and by less where buffers weigh on a small model.

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from memtwin.errors import InputError
-from memtwin.job.description import Description
-from memtwin.job.fields import Fields, flags_from_fields, settle_vocabulary, version_from_fields
-from memtwin.job.log import Report
+from memtwin.megatron.readers.description import Description
+from memtwin.megatron.readers.fields import Fields, flags_from_fields, settle_vocabulary, version_from_fields
+from memtwin.megatron.readers.log import Report
 from memtwin.profile import RankProfile
 from memtwin.recorded.events import read_events
 from memtwin.recorded.golden import last_rank_figures

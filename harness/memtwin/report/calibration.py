@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from memtwin.analysis.calibration import MODULE_QUANTITIES, RANK_QUANTITIES, Calibrated, Calibration, Factor
+from memtwin.history.calibration import MODULE_QUANTITIES, RANK_QUANTITIES, Calibrated, Calibration, Factor
 from memtwin.report import text
 from memtwin.report.text import UNKNOWN, Block, Table, figure
 

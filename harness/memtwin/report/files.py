@@ -8,15 +8,15 @@ from typing import Any
 
 import pandas as pd
 
-from memtwin.analysis.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
-from memtwin.analysis.kinds import kind_of
-from memtwin.analysis.records import known
-from memtwin.analysis.status import Status
-from memtwin.analysis.storage import write_text
-from memtwin.analysis.summary import Summary
-from memtwin.analysis.validate import CaseResult, Run
+from memtwin.history.records import known
+from memtwin.history.storage import write_text
 from memtwin.report import markdown, outcomes
 from memtwin.report.validation import full_report
+from memtwin.validation.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
+from memtwin.validation.kinds import kind_of
+from memtwin.validation.run import CaseResult, Run
+from memtwin.validation.status import Status
+from memtwin.validation.summary import Summary
 
 SCHEMA = 2
 _STATUSES_OF_SCHEMA_1 = (Status.PASS, Status.FAIL, Status.ERROR)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from memtwin.analysis.imported import Imported
-from memtwin.analysis.verdict import judge, reserved_band
+from memtwin.fit.verdict import judge, reserved_band
+from memtwin.history.imported import Imported
 from memtwin.profile import RankProfile
 from memtwin.report import text
 from memtwin.report.profile import describe_job

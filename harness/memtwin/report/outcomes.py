@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from statistics import median
 
-from memtwin.analysis.kinds import RunKind, kind_of
-from memtwin.analysis.status import Status
-from memtwin.analysis.validate import CaseResult, Run
 from memtwin.report import text
 from memtwin.report.text import Table
+from memtwin.validation.kinds import RunKind, kind_of
+from memtwin.validation.run import CaseResult, Run
+from memtwin.validation.status import Status
 
 _ASIDE = {
     Status.UNEXPECTED_PASS: "{} passed against expectation",

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from memtwin.analysis.labels import parallel_label
-from memtwin.job import GPUS, Job
+from memtwin.gpus import GPUS
+from memtwin.megatron.job import Job
 from memtwin.profile import Place, Profile, RankProfile
 from memtwin.report import text
 from memtwin.report.text import GIB, MIB, UNKNOWN, Block, Table
 from memtwin.systems import AnyJob
+from memtwin.validation.labels import parallel_label
 
 _PARTS = {"kv_cache": "KV cache"}
 

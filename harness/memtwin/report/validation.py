@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from memtwin.analysis.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
-from memtwin.analysis.status import FAILING, Status
-from memtwin.analysis.summary import Summary
-from memtwin.analysis.validate import CaseResult, Run
 from memtwin.report import outcomes, text
 from memtwin.report.text import UNKNOWN, Block, Table, percent
+from memtwin.validation.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
+from memtwin.validation.run import CaseResult, Run
+from memtwin.validation.status import FAILING, Status
+from memtwin.validation.summary import Summary
 
 Row = dict[Any, Any]
 _WORDS = ("Case", "Parallel", "Module type", "Worst case", "Worst type", "Result", "What differs", "Why", "Warning")

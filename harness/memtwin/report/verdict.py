@@ -4,17 +4,17 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from memtwin.analysis.layouts import Change
-from memtwin.analysis.routing import Routing
-from memtwin.analysis.savings import Saving
-from memtwin.analysis.verdict import DOES_NOT_FIT, FITS, TIGHT, Band, Verdict, uses_expandable_segments
-from memtwin.job import Job
-from memtwin.job.argv import join_argv
+from memtwin.fit.layouts import Change
+from memtwin.fit.routing import Routing
+from memtwin.fit.savings import Saving
+from memtwin.fit.verdict import DOES_NOT_FIT, FITS, TIGHT, Band, Verdict, uses_expandable_segments
+from memtwin.megatron.job import Job
+from memtwin.megatron.job.argv import join_argv
 from memtwin.report import text
 from memtwin.report.text import GIB, Block, Table
 
 if TYPE_CHECKING:
-    from memtwin.analysis.search import Found, Outcome
+    from memtwin.fit.search import Found, Outcome
 
 _FAILURES = {
     "resident state": "even before any activations, the resident state alone is too large",

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 
 from memtwin.errors import CannotRunHere
-from memtwin.job import GPUS
+from memtwin.gpus import GPUS
 from memtwin.probes.request import Request, Run
 from memtwin.profile import RankProfile
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from memtwin.errors import CannotRunHere
-from memtwin.job import Job
+from memtwin.megatron.job import Job
 from memtwin.probes import launch, needs, optimizers, peers
 from memtwin.probes.cuda import apex
 from memtwin.probes.cuda.allocator import AllocatorMeter

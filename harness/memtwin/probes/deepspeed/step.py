@@ -15,6 +15,7 @@ from deepspeed.module_inject import layers
 from deepspeed.module_inject.containers.gptneox import DS_GPTNEOXContainer
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
 
+from memtwin.deepspeed.job import DeepSpeedJob
 from memtwin.errors import MemtwinError, ProbeError
 from memtwin.probes.deepspeed import group
 from memtwin.probes.deepspeed.recorder import EngineRecorder, highest_rise, stretches
@@ -22,7 +23,6 @@ from memtwin.probes.huggingface import model as models
 from memtwin.probes.huggingface.meter import StorageMeter
 from memtwin.probes.meter import Meter
 from memtwin.profile import RankProfile
-from memtwin.systems.deepspeed.job import DeepSpeedJob
 
 _MEMORY_KEYS = ("tensor_parallel", "zero_optimization", "data_types", "bf16", "fp16", "gradient_clipping")
 """The rest of a user's config logs, writes files, compiles ops or moves no memory."""

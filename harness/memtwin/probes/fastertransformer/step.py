@@ -3,9 +3,9 @@
 import torch
 
 from memtwin.errors import ProbeError
+from memtwin.fastertransformer.job import FasterTransformerJob
 from memtwin.probes.huggingface import model as models
 from memtwin.profile import RankProfile
-from memtwin.systems.fastertransformer.job import FasterTransformerJob
 
 
 def run(job: FasterTransformerJob, rank: int, probe: str) -> tuple[RankProfile, list[str]]:

@@ -4,7 +4,8 @@ import importlib
 
 import torch
 
-from memtwin.job import GPUS, Job
+from memtwin.gpus import GPUS
+from memtwin.megatron.job import Job
 from memtwin.probes import needs, optimizers, peers
 from memtwin.probes.meter import Meter
 from memtwin.probes.request import Request, Run

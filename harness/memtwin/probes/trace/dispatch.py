@@ -11,7 +11,7 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from memtwin.errors import ProbeError
-from memtwin.job import Gpu
+from memtwin.gpus import Gpu
 from memtwin.probes.trace import values
 from memtwin.probes.trace.ledger import Ledger
 from memtwin.probes.trace.values import is_meta, tensors_in

@@ -6,10 +6,10 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from memtwin import __version__
-from memtwin.analysis.history import History
-from memtwin.analysis.records import RunRecord
+from memtwin.history.records import RunRecord
+from memtwin.history.store import History
 from memtwin.report.dashboard.data import page_data
+from memtwin.version import __version__
 
 _SCRIPTS = ("common.js", "trends.js", "errors.js", "cases.js", "main.js")
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from memtwin.analysis.calibration import RANK_QUANTITIES
-from memtwin.analysis.compare import SLACK_BYTES, TOLERANCES
-from memtwin.analysis.figures import WHOLE_RANK
-from memtwin.analysis.gate import BOTH, REAL, TWIN, Finding, Verdict, alike, counterparts, with_lost_runs
-from memtwin.analysis.history import History
-from memtwin.analysis.records import CaseRecord, RunRecord, Setup
-from memtwin.analysis.trends import MODEL_RUNS, Scope, Step, steps
-from memtwin.analysis.validate import CaseResult
+from memtwin.history.calibration import RANK_QUANTITIES
+from memtwin.history.figures import WHOLE_RANK
+from memtwin.history.gate import BOTH, REAL, TWIN, Finding, Verdict, alike, counterparts, with_lost_runs
+from memtwin.history.records import CaseRecord, RunRecord, Setup
+from memtwin.history.store import History
+from memtwin.history.trends import MODEL_RUNS, Scope, Step, steps
 from memtwin.profile import RankProfile
 from memtwin.report import gate, text
 from memtwin.report.dashboard.trees import module_tree
+from memtwin.validation.compare import SLACK_BYTES, TOLERANCES
+from memtwin.validation.run import CaseResult
 
 Data = dict[str, Any]
 _CHANGES = ("moved", "redefined")

@@ -1,0 +1,95 @@
+"""A DeepSpeed job: the user's two configs, and the settings they come to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memtwin.deepspeed.specs import Spec
+from memtwin.deepspeed.tree import Model
+from memtwin.profile import Profile
+from memtwin.system_job import SystemJob
+
+
+@dataclass(frozen=True, slots=True)
+class AutoTP:
+    preset: str | None
+    custom: tuple[Spec, ...] | None
+    """None without a `partition_config`."""
+    uses_preset: bool
+    strict: bool
+    grain: int
+    overlaps: bool
+    keeps_on_host: bool
+    splits_head: bool | None
+    splits_embedding: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Zero:
+    """Sizes are in elements."""
+
+    stage: int
+    reduce_bucket: int
+    """0 without contiguous gradients."""
+    overlaps: bool
+    prefetch: int
+    persistence: int
+    model_persistence: int
+    max_live: int
+    reuse_distance: int
+    sub_group: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSpeedJob(SystemJob):
+    system = "deepspeed"
+
+    hf_config: Mapping[str, Any]
+    ds_config: Mapping[str, Any]
+    """The user's, with each "auto" filled in or left out. The probe hands these two to the real packages."""
+    versions: Mapping[str, str]
+    model: Model
+    autotp: AutoTP
+    zero: Zero
+    dtype: str
+    fp32_accumulation: bool
+    optimizer: str
+    """`fused` for torch's fused Adam, `foreach` for its default one, `deepspeed` for DeepSpeed's FusedAdam."""
+    micro_batch_size: int
+    micro_batches: int
+    seq_length: int
+    attention: str
+    checkpointing: bool
+    hybrid: bool
+    check_loss: bool
+
+    @property
+    def item(self) -> int:
+        return 4 if self.dtype == "fp32" else 2
+
+    @property
+    def older(self) -> bool:
+        """Whether DeepSpeed shards by the rules of 0.18."""
+        return tuple(map(int, self.versions["deepspeed"].split(".")[:2])) < (0, 19)
+
+    def select(self, ranks: Sequence[int] | None) -> list[int]:
+        return self.parallel.select(list(ranks or range(self.parallel.tensor)))
+
+    def describe(self, profile: Profile) -> list[str]:
+        model, parallel = self.model, self.parallel
+        lines = [
+            f"Job: {model.family} with {model.layers} layers under DeepSpeed (TP{parallel.tensor} DP{parallel.data}, "
+            f"ZeRO {self.zero.stage}, {self.dtype}); "
+            f"micro-batches of {self.micro_batch_size} x {self.seq_length} tokens."
+        ]
+        for phase, text in _PHASES.items():
+            if rises := [rank.phase_peak_bytes.get(phase, 0) for rank in profile.ranks if rank.phase_peak_bytes]:
+                lines += [f"{text} takes {max(rises) / 2**20:,.1f} MiB for a moment."] * any(rises)
+        return lines
+
+
+_PHASES = {
+    "sharding": "Cutting the largest shard, where the model was loaded,",
+    "to_inference": "The hybrid engine's re-layout for inference",
+    "to_training": "The hybrid engine's re-layout for training",
+}

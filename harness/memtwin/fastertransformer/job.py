@@ -1,0 +1,68 @@
+"""A FasterTransformer job: a model, its split over GPUs, and one batch of requests."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from memtwin.profile import Profile
+from memtwin.system_job import SystemJob
+
+ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+RUNTIME_BYTES = 2_696 * 2**20
+"""The CUDA context and the libraries' code, fitted on the published GPT-350M runs. The docs say how."""
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    layers: int
+    heads: int
+    head_size: int
+    ffn: int
+    vocabulary: int
+    positions: int
+    """Rows of the position table; 0 with ALiBi."""
+    outer_norms: int
+    tied: bool
+    adapter: int
+    """The width of each layer's two adapters; 0 without."""
+    experts: int
+    expert_layers: frozenset[int]
+
+    @property
+    def hidden(self) -> int:
+        return self.heads * self.head_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class FasterTransformerJob(SystemJob):
+    system = "fastertransformer"
+
+    hf_config: Mapping[str, Any]
+    """Empty for a model that came from a config.ini."""
+    model: Model
+    dtype: str
+    int8: bool
+    batch_size: int
+    beam_width: int
+    input_len: int
+    output_len: int
+    shares_contexts: bool
+
+    def describe(self, profile: Profile) -> list[str]:
+        beams = f", {self.beam_width} beams" * (self.beam_width > 1)
+        lines = [
+            f"Job: {self.model.layers} layers under FasterTransformer (TP{self.parallel.tensor} "
+            f"PP{self.parallel.pipeline}, {self.dtype}{' with int8 weights' * self.int8}); "
+            f"a batch of {self.batch_size} x ({self.input_len} + {self.output_len}) tokens{beams}.",
+            "Resident is the weights and the KV cache.",
+        ]
+        if profile.largest_batch is not None:
+            lines.append(
+                f"With about {RUNTIME_BYTES / 2**30:.1f} GiB for the CUDA context and libraries, "
+                + (
+                    f"the largest batch that fits is {profile.largest_batch:,}."
+                    if profile.largest_batch
+                    else "no batch fits."
+                )
+            )
+        return lines

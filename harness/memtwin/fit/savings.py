@@ -1,0 +1,83 @@
+"""The single changes that lower a job's peak, each estimated in full."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memtwin.errors import InputError
+from memtwin.fit.layouts import FULL_RECOMPUTE, INTERLEAVING, RECOMPUTE, Change
+from memtwin.fit.verdict import judge
+from memtwin.megatron import twin
+from memtwin.megatron.job import Job
+from memtwin.profile import Profile
+
+MOST_SHOWN = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Saving:
+    change: Change
+    bytes: int
+    """By how much the highest allocated peak of any stage falls."""
+    verdict: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.change.to_dict(), "saving_bytes": self.bytes, "verdict": self.verdict}
+
+
+def savings(job: Job, profile: Profile, reload: Callable[[Sequence[str]], Job]) -> list[Saving]:
+    """The largest first. `profile` covers every stage, and `reload` gives the job with further flags."""
+    found = []
+    for flags, replaced in _changes(job):
+        change = Change(tuple(flags.split()), tuple(name for name in replaced if name in job.flags))
+        try:
+            changed = reload(change.overrides)
+        except InputError:
+            continue
+        if changed.flags == job.flags or set(changed.unmodelled) - set(job.unmodelled):
+            continue
+        estimate = twin.estimate(changed)
+        if (saved := _peak(profile) - _peak(estimate)) > 0:
+            found.append(Saving(change, saved, judge(changed, estimate).answer))
+    return sorted(found, key=lambda saving: -saving.bytes)[:MOST_SHOWN]
+
+
+def _peak(profile: Profile) -> int:
+    return max(rank.peak_bytes or 0 for rank in profile.ranks)
+
+
+def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:
+    """Flags to add, and those of the job that they replace. Each keeps the model, the batch and the GPUs."""
+    settings, parallel = job.settings, job.parallel
+    experts = bool(settings.num_experts)
+
+    yield FULL_RECOMPUTE, [name for name in RECOMPUTE if name not in FULL_RECOMPUTE.split()]
+    if settings.recompute_granularity != "full":
+        already = (settings.recompute_modules or ["core_attn"]) if settings.recompute_granularity else []
+        modules = ["core_attn", "layernorm", "mlp", *["moe", "moe_act"] * experts]
+        for module in modules + ["mla_up_proj"] * ("--multi-latent-attention" in job.flags):
+            if module not in already:
+                yield f"--recompute-granularity selective --recompute-modules {' '.join([*already, module])}", ()
+    if settings.micro_batch_size > 1:
+        smaller = settings.micro_batch_size // 2 if settings.micro_batch_size % 2 == 0 else 1
+        yield f"--micro-batch-size {smaller}", ()
+
+    yield f"--tensor-model-parallel-size {2 * parallel.tensor}" + " --sequence-parallel" * (parallel.tensor == 1), ()
+    yield f"--pipeline-model-parallel-size {2 * parallel.pipeline}", ()
+    yield f"--context-parallel-size {2 * parallel.context}", ()
+    if experts:
+        yield "--moe-permute-fusion", ()
+        yield f"--expert-model-parallel-size {2 * parallel.expert}", ()
+    if parallel.virtual > 1:
+        yield "", INTERLEAVING
+    switches = ["--sequence-parallel", "--use-distributed-optimizer", "--use-precision-aware-optimizer"]
+    switches += ["--grad-reduce-in-bf16", "--cross-entropy-loss-fusion"]
+    yield from ((switch, ()) for switch in switches if switch not in job.flags)
+    if settings.cross_entropy_fusion_impl != "te":
+        yield "--cross-entropy-loss-fusion --cross-entropy-fusion-impl te", ()
+    if settings.exp_avg_dtype == "fp32":
+        yield "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16", ()
+    if settings.attention_backend != "auto":
+        yield "--attention-backend auto", ()
+    if settings.transformer_impl == "local":
+        yield "--transformer-impl transformer_engine", ()

@@ -1,0 +1,1 @@
+"""Stored runs, and what reads them: the gate, calibration and trends."""

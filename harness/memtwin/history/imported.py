@@ -1,0 +1,146 @@
+"""Sets a recording beside the twin's estimate, and stores it in the history in a form that can be shared."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from memtwin.errors import InputError
+from memtwin.megatron import twin
+from memtwin.megatron.job import Job
+from memtwin.megatron.job.argv import collect, split_argv
+from memtwin.megatron.job.flags import flag_table
+from memtwin.megatron.load import load_job
+from memtwin.profile import Profile, RankProfile
+from memtwin.recorded.recording import Recording, Setting
+
+_PRIVATE_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSWORD|DIR|PATH|HOME|FILE")
+_PUBLIC_TEXTS = ("--tokenizer-type", "--step-batch-size-schedule")
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    """What the user says of a run. It overrides what the recording says."""
+
+    flags: Sequence[str] = ()
+    world_size: int | None = None
+    gpu: str | None = None
+    megatron_version: str | None = None
+    rank: int | None = None
+    name: str | None = None
+    date: datetime | None = None
+    vocab_size: int | None = None
+    """Only for a recording that does not give its own, so that one figure can serve a tree of runs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    name: str
+    date: datetime | None
+    recording: Recording
+    measured: Profile
+    job: Job | None = None
+    estimate: Profile | None = None
+    problem: str | None = None
+    """Why there is no job, and so no estimate."""
+
+    def to_dict(self) -> dict[str, Any]:
+        content = self.measured.to_dict() | {"name": self.name}
+        if self.recording.peak_by_module:
+            content["peak_by_module"] = dict(self.recording.peak_by_module)
+        if self.estimate:
+            totals = [replace(rank, modules=None) for rank in self.estimate.ranks]
+            content["estimate"] = replace(self.estimate, ranks=totals).to_dict()
+        return content
+
+
+def import_recording(recording: Recording, given: Given) -> Imported:
+    description = recording.description
+    gpu = given.gpu or recording.gpu
+    version = given.megatron_version or description.megatron_version
+    world_size = given.world_size or description.world_size
+    if recording.needs_job and description.kind == "dumped" and "--world-size" not in description.gaps:
+        gap = {"--world-size": "The log does not say how many GPUs the run had"}
+        description = replace(description, gaps={**description.gaps, **gap})
+    warnings: list[str] = []
+    stated = collect(description.flags, []).get("--vocab-size")
+    if given.vocab_size and not stated:
+        given = replace(given, flags=[*given.flags, "--vocab-size", str(given.vocab_size)])
+    elif given.vocab_size and stated and stated[0] != str(given.vocab_size):
+        warnings.append("The run states its own vocabulary, which is used. `-- --vocab-size N` overrides it.")
+    job, problem = None, None
+    try:
+        if not (description.flags or description.gaps or given.flags):
+            raise InputError("The recording does not hold the job. Give Megatron's flags after a lone '--'.")
+        # The shell that imports a run is not the one that started it.
+        job = load_job(
+            description,
+            flags=given.flags,
+            world_size=world_size,
+            gpu=gpu or "h100",
+            megatron_version=version,
+            environ={},
+        )
+    except InputError as error:
+        if recording.needs_job:
+            raise
+        problem = str(error)
+
+    if not gpu:
+        warnings.append("The recording does not name its GPU. It is taken as h100; --gpu names another.")
+    if job and not given.megatron_version:
+        guess = f"Its arguments are those of {version}, or older" if version else "The twin takes the newest"
+        warnings.append(f"The recording does not name Megatron's version. {guess}; --megatron-version names it.")
+    fp16 = "--fp16" in collect([*description.flags, *split_argv(given.flags)], [])
+    ranks = recording.figures(Setting(world_size, given.rank, fp16), warnings)
+    estimate = None
+    if job:
+        if strays := [rank.rank for rank in ranks if rank.rank >= job.world_size]:
+            raise InputError(
+                f"The run has a rank {strays[0]}, but the job has {job.world_size} GPUs. Set --world-size."
+            )
+        ranks = [_placed(rank, job, recording) for rank in ranks]
+        estimate = twin.estimate(job, [rank.rank for rank in ranks])
+    versions = {"megatron": version} if version else {}
+    measured = Profile("recorded", gpu or "h100", ranks, versions, job.unmodelled if job else (), warnings)
+    return Imported(
+        given.name or recording.name, given.date or recording.date, recording, measured, job, estimate, problem
+    )
+
+
+def _placed(rank: RankProfile, job: Job, recording: Recording) -> RankProfile:
+    stage = job.parallel.stage_of(rank.rank)
+    return replace(
+        rank, stage=stage, parameters=recording.parameters.get((job.parallel.tensor_rank_of(rank.rank), stage))
+    )
+
+
+def store(reports: Path, imports: Sequence[Imported]) -> list[Path]:
+    """One run of the history for each date, GPU and version."""
+    from memtwin.history import store as history
+    from memtwin.validation.cases import Case
+    from memtwin.validation.run import Run, compare_stored
+
+    now = datetime.now(UTC)
+    results = defaultdict(list)
+    for imported in imports:
+        if imported.job:
+            measured = imported.measured
+            result = compare_stored(Case.of(imported.name, shareable(imported.job)), measured)
+            results[imported.date or now, measured.gpu, measured.versions.get("megatron")].append(result)
+    return [history.add(reports, Run("recorded", group, started=date)) for (date, *_), group in results.items()]
+
+
+def shareable(job: Job) -> Job:
+    """Only what bears on memory, which leaves out data, checkpoints and trackers. Of a file, only that there is one."""
+    flags = {}
+    for name, words in job.flags.items():
+        flag = flag_table()[name]
+        if flag.effect != "none":
+            private = (flag.kind == "any" and name not in _PUBLIC_TEXTS) or any("/" in word for word in words)
+            flags[name] = ("omitted",) if private and words else words
+    env = {name: value for name, value in job.env.items() if "/" not in value and not _PRIVATE_VARIABLE.search(name)}
+    return replace(job, flags=flags, env=env)

@@ -1,0 +1,1 @@
+"""Megatron-Core with Transformer Engine: its jobs, their readers and its twin."""

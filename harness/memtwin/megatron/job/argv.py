@@ -1,0 +1,137 @@
+"""Flags as people write them, brought to Megatron's spelling."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from memtwin.errors import InputError
+from memtwin.inputs.limits import MAX_FLAGS, MAX_VALUES
+from memtwin.megatron.job.flags import REFUSED, Flag, flag_table
+
+Written = tuple[str, tuple[str, ...]]
+"""A flag's name as written, and the words that follow it."""
+Flags = dict[str, tuple[str, ...]]
+"""Known flags in Megatron's spelling, each with its values."""
+
+TRUE = ("true", "yes", "on", "1")
+FALSE = ("false", "no", "off", "0")
+UNSET = ("false", "null", "none", "~")
+
+# Word processors turn two hyphens into a dash.
+_DASHES = "-\N{EN DASH}\N{EM DASH}"
+_FLAG = re.compile(f"[{_DASHES}]+[A-Za-z]")
+# Looking for the nearest spelling costs milliseconds a flag.
+_MAX_SUGGESTIONS = 20
+_OTHER_SYSTEMS = {"--deepspeed": "deepspeed", "--tensor-para-size": "fastertransformer"}
+# The tokenizers whose names mean something here.
+_TOKENIZERS = ("NullTokenizer", "GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
+
+
+def split_argv(argv: Sequence[str]) -> list[Written]:
+    """Group a command line into flags and their values."""
+    if isinstance(argv, str):
+        raise InputError("flags must be a list of words, not one string: split it with shlex.split.")
+    groups: list[tuple[str, list[str]]] = []
+    for word in (str(word).strip() for word in argv):
+        if word in ("", "\\", "--"):
+            continue
+        if _FLAG.match(word):
+            name, *value = re.split(r"\s*=\s*|\s+", word, maxsplit=1)
+            groups.append((name, value))
+        elif groups:
+            groups[-1][1].append(word)
+        else:
+            raise InputError(f"{word!r} is not a flag: give only the flags that follow pretrain_gpt.py.")
+    return [(name, tuple(values)) for name, values in groups]
+
+
+def collect(written: Sequence[Written], warnings: list[str]) -> Flags:
+    """The known flags that are set, in the order of their last mention. A later mention replaces an earlier one."""
+    if len(written) > MAX_FLAGS:
+        raise InputError(f"The job has {len(written):,} flags, beyond the limit of {MAX_FLAGS:,}.")
+    if sum(len(words) for _, words in written) > MAX_VALUES:
+        raise InputError(f"The job's flags have values beyond the limit of {MAX_VALUES:,}. Leave out the data paths.")
+    flags: Flags = {}
+    unknown: dict[str, None] = {}
+    for name, words in written:
+        flag = _find(name, warnings)
+        if flag is None:
+            if _respell(name) not in REFUSED:
+                unknown[name] = None
+            elif not _is_unset(words):
+                raise InputError(f"{name}: {REFUSED[_respell(name)]}")
+            continue
+        flags.pop(flag.name, None)
+        values = _values(flag, words)
+        if values is not None:
+            choices = _TOKENIZERS if flag.dest == "tokenizer_type" else flag.choices
+            spellings = {choice.lower(): choice for choice in choices}
+            flags[flag.name] = tuple(spellings.get(value.lower(), value) for value in values) if choices else values
+    for count, name in enumerate(unknown):
+        hint = _nearest(name) if count < _MAX_SUGGESTIONS else ""
+        warnings.append(f"{name} is not a flag that memtwin knows, and is ignored.{hint}")
+    return flags
+
+
+def mentioned(written: Sequence[Written]) -> set[str]:
+    """The known flags among these, even those that are turned off."""
+    return {flag.name for name, _ in written if (flag := _find(name, []))}
+
+
+def join_argv(flags: Mapping[str, Sequence[str]]) -> list[str]:
+    return [word for name, values in flags.items() for word in (name, *values)]
+
+
+def _respell(name: str) -> str:
+    return "--" + name.strip().lstrip(_DASHES).replace("_", "-").lower()
+
+
+def _find(name: str, warnings: list[str]) -> Flag | None:
+    table = flag_table()
+    spelling = _respell(name)
+    if flag := table.get(name) or table.get(spelling):
+        return flag
+    if spelling in REFUSED:
+        return None
+    completions = {flag for known, flag in table.items() if known.startswith(spelling)}
+    if len(completions) != 1:
+        return None
+    flag = completions.pop()
+    warnings.append(f"{name} is read as {flag.name}. Megatron itself needs the full name.")
+    return flag
+
+
+def _nearest(name: str) -> str:
+    from difflib import get_close_matches
+
+    if _respell(name) in _OTHER_SYSTEMS:
+        return f" Did you mean to add `--system {_OTHER_SYSTEMS[_respell(name)]}`?"
+    matches = get_close_matches(_respell(name), flag_table(), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def _is_unset(words: tuple[str, ...]) -> bool:
+    # Lower-case `none` is a value of several flags, such as --position-embedding-type.
+    return len(words) == 1 and words[0] != "none" and words[0].lower() in UNSET
+
+
+def _values(flag: Flag, words: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The flag's values as Megatron would be given them, or None if the words turn it off."""
+    if _is_unset(words):
+        return None
+    if flag.is_switch:
+        word = " ".join(words).lower()
+        return None if word in FALSE else () if word in TRUE else words
+    if flag.kind == "any":
+        return () if [word.lower() for word in words] == ["true"] else words
+    if flag.is_list:
+        return tuple(re.findall(r"""[^\s,\[\]'"]+""", " ".join(words)))
+    if flag.kind in ("layout", "expr", "pair"):
+        # Backslashes and quotes are there for the shell that Megatron-LM's tests paste these values into.
+        text = re.sub(r"""[\\'"]""", "", " ".join(words))
+        if flag.kind == "pair":
+            text = ",".join(re.findall(r"[^\s,\[\]()]+", text))
+        elif flag.kind == "expr" and len(words) > 1 and all(map(str.isdigit, words)):
+            text = f"[{','.join(words)}]"
+        text = "".join(text.split())
+        return (text,) if text else ()
+    return words

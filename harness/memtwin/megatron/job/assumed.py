@@ -1,0 +1,61 @@
+"""The training settings that are assumed for a model that comes without any."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from memtwin.megatron.job.argv import Flags
+
+LONGEST_ASSUMED_SEQUENCE = 4096
+_MODEL_PARALLEL = ("--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-model-parallel-size")
+
+
+def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
+    """Add the usual settings to `given`, and return them. `mentioned` are the user's flags, even those set to false."""
+    positions = number(given, "--max-position-embeddings", LONGEST_ASSUMED_SEQUENCE)
+    usual: Flags = {
+        "--seq-length": (str(min(positions, LONGEST_ASSUMED_SEQUENCE)),),
+        "--micro-batch-size": ("1",),
+        "--use-distributed-optimizer": (),
+    }
+    if "--fp16" not in given:
+        usual["--bf16"] = ()
+    tensor, context, _ = (number(given, name) for name in _MODEL_PARALLEL)
+    can_split = number(usual | given, "--seq-length") % (tensor * context) == 0
+    is_barred = "--distribute-saved-activations" in given or given.get("--transformer-impl") == ("local",)
+    if tensor > 1 and can_split and not is_barred:
+        usual["--sequence-parallel"] = ()
+    assumed = {name: words for name, words in usual.items() if name not in mentioned}
+    given |= assumed
+
+    length = number(given, "--seq-length")
+    if given.get("--position-embedding-type") == ("rope",) and "--max-position-embeddings" not in mentioned:
+        given["--max-position-embeddings"] = (str(max(positions, length)),)
+    leading = re.fullmatch(r"\[0\]\*([0-9]{1,9})\+\[1\]\*[1-9][0-9]*", "".join(given.get("--moe-layer-freq", ())))
+    if leading and "--moe-layer-freq" not in mentioned:
+        # A model that is cut in depth keeps its leading dense layers.
+        layers = number(given, "--num-layers")
+        dense = min(int(leading[1]), layers)
+        given["--moe-layer-freq"] = (f"[0]*{dense}+[1]*{layers - dense}",)
+    window = re.fullmatch(r"([0-9]{1,9}),0", "".join(given.get("--window-size", ())))
+    if window and int(window[1]) + 1 >= length:
+        del given["--window-size"]
+    return assumed
+
+
+def filling_batch(given: Flags, world_size: int | None) -> Flags:
+    """Megatron's own default is a single micro-batch, which would hide what a full pipeline holds."""
+    pipeline = number(given, "--pipeline-model-parallel-size")
+    if pipeline == 1:
+        return {}
+    replica = math.prod(number(given, name) for name in _MODEL_PARALLEL)
+    expert_tensor = number(given, "--expert-tensor-parallel-size", number(given, "--tensor-model-parallel-size"))
+    experts = number(given, "--expert-model-parallel-size") * expert_tensor * pipeline
+    data = max(1, (world_size or math.lcm(replica, experts)) // replica)
+    return {"--global-batch-size": (str(2 * pipeline * number(given, "--micro-batch-size") * data),)}
+
+
+def number(given: Mapping[str, Sequence[str]], name: str, default: int = 1) -> int:
+    """A flag's count, or the default. What is no count is left to the flag's own parser to refuse."""
+    text = "".join(given.get(name, ()))
+    return int(text) if re.fullmatch(r"0*[1-9][0-9]{0,14}", text) else default

@@ -1,0 +1,175 @@
+"""The values that Megatron works out from its arguments before it builds anything."""
+
+from functools import cache
+from math import lcm
+
+from memtwin.errors import InputError
+from memtwin.inputs.limits import MAX_LAYERS, MAX_WORLD_SIZE
+from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.experts import derive_experts
+from memtwin.megatron.job.flags import flag_table
+from memtwin.megatron.job.job import Parallel
+from memtwin.megatron.job.optimizer import derive_optimizer
+from memtwin.megatron.job.overlap import derive_graphs
+from memtwin.megatron.job.versions import NULL_TOKENIZER_ADDS_ONE, Version
+
+GPT2_VOCAB_SIZE = 50257
+
+_REQUIRED = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "seq_length",
+    "max_position_embeddings",
+    "micro_batch_size",
+)
+_MAY_BE_ZERO = (
+    *("recompute_num_layers", "wgrad_deferral_limit", "num_experts", "mtp_num_layers", "cpu_offloading_num_layers"),
+    *(
+        "num_layers_at_start_in_bf16",
+        "num_layers_at_end_in_bf16",
+        "min_offloaded_tensor_size",
+        "fine_grained_offloading_max_inflight_offloads",
+        "cuda_graph_warmup_steps",
+    ),
+)
+
+
+def derive(args: Args, world_size: int | None, version: Version) -> None:
+    """Fill in `args` as Megatron's validation does, and add `world_size` and `data_parallel_size`."""
+    _require_sizes(args)
+    _derive_parallel_sizes(args, world_size)
+    _derive_model(args)
+    _derive_precision(args)
+    derive_experts(args)
+    derive_graphs(args)
+
+    if args.padded_vocab_size is None:
+        multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+        args.padded_vocab_size = -(-vocabulary(args, version) // multiple) * multiple
+    if args.global_batch_size is None:
+        args.global_batch_size = args.micro_batch_size * args.data_parallel_size
+    if args.recompute_activations:
+        args.recompute_granularity = "selective"
+    if args.moe_layer_recompute and args.recompute_granularity != "full":
+        args.recompute_granularity = "selective"
+        args.recompute_modules = tuple(dict.fromkeys((*(args.recompute_modules or ["core_attn"]), "moe")))
+    derive_optimizer(args)
+
+
+def parallel_sizes(args: Args, chunks: int) -> Parallel:
+    return Parallel(
+        tensor=args.tensor_model_parallel_size,
+        context=args.context_parallel_size,
+        data=args.data_parallel_size,
+        pipeline=args.pipeline_model_parallel_size,
+        virtual=chunks,
+        sequence=args.sequence_parallel,
+        expert=args.expert_model_parallel_size,
+        expert_tensor=args.expert_tensor_parallel_size,
+        data_last=args.use_tp_pp_dp_mapping,
+    )
+
+
+def vocabulary(args: Args, version: Version) -> int:
+    """The number of tokens that the job's tokenizer has."""
+    if args.vocab_size is not None:
+        adds_one = args.tokenizer_type == "NullTokenizer" and NULL_TOKENIZER_ADDS_ONE.covers(version)
+        return int(args.vocab_size + adds_one)
+    if args.padded_vocab_size is not None:
+        return int(args.padded_vocab_size)
+    if args.tokenizer_type == "GPT2BPETokenizer":
+        return GPT2_VOCAB_SIZE
+    raise InputError("The size of the vocabulary is not known: memtwin opens no tokenizer files. Add --vocab-size.")
+
+
+@cache
+def _counts() -> dict[str, str]:
+    return {flag.dest: flag.name for flag in flag_table().values() if flag.effect == "modelled" and flag.kind == "int"}
+
+
+def _require_sizes(args: Args) -> None:
+    for dest, name in _counts().items():
+        value, least = getattr(args, dest), 0 if dest in _MAY_BE_ZERO else 1
+        if value is not None and value < least:
+            raise InputError(f"{name} must be at least {least}, not {value}.")
+    for dest in ("num_layers", "seq_length"):
+        if (value := getattr(args, f"encoder_{dest}")) is not None:
+            if getattr(args, dest) is not None:
+                raise InputError(f"{_counts()[dest]} and {_counts()[f'encoder_{dest}']} are both set. Keep one.")
+            setattr(args, dest, value)
+    if missing := [_counts()[dest] for dest in _REQUIRED if getattr(args, dest) is None]:
+        raise InputError(f"The job lacks {', '.join(missing)}. Add {'them' if len(missing) > 1 else 'it'}.")
+    if args.num_layers > MAX_LAYERS:
+        raise InputError(f"--num-layers {args.num_layers} is beyond the limit of {MAX_LAYERS:,}.")
+
+
+def _derive_parallel_sizes(args: Args, world_size: int | None) -> None:
+    tensor, context = args.tensor_model_parallel_size, args.context_parallel_size
+    pipeline = args.pipeline_model_parallel_size
+    replica = tensor * context * pipeline
+    args.expert_tensor_parallel_size = args.expert_tensor_parallel_size or tensor
+    experts = args.expert_tensor_parallel_size * args.expert_model_parallel_size * pipeline
+    product = (
+        f"--tensor-model-parallel-size {tensor} x --context-parallel-size {context} x "
+        f"--pipeline-model-parallel-size {pipeline}"
+    )
+    if replica > MAX_WORLD_SIZE:
+        raise InputError(f"{product} is beyond the limit of {MAX_WORLD_SIZE:,} GPUs.")
+    args.world_size = lcm(replica, experts) if world_size is None else world_size
+    if type(args.world_size) is not int or not 1 <= args.world_size <= MAX_WORLD_SIZE:
+        raise InputError(f"--world-size must be a whole number from 1 to {MAX_WORLD_SIZE:,}, not {world_size!r}.")
+    if args.world_size % replica:
+        raise InputError(
+            f"--world-size {world_size} must be a multiple of {product} = {replica}. Change one of the four."
+        )
+    if args.world_size % experts:
+        raise InputError(
+            f"--world-size {world_size} must be a multiple of --expert-tensor-parallel-size "
+            f"{args.expert_tensor_parallel_size} x --expert-model-parallel-size {args.expert_model_parallel_size} x "
+            f"--pipeline-model-parallel-size {pipeline} = {experts}. Change one of the four."
+        )
+    args.data_parallel_size = args.world_size // replica
+    if tensor == 1:
+        args.sequence_parallel = False
+
+
+def _derive_model(args: Args) -> None:
+    if args.ffn_hidden_size is None:
+        # SwiGLU has three matrices where GELU has two, so Megatron takes two thirds of the width.
+        args.ffn_hidden_size = 8 * args.hidden_size // 3 // 64 * 64 if args.swiglu else 4 * args.hidden_size
+        if not args.ffn_hidden_size:
+            raise InputError(f"--hidden-size {args.hidden_size} is too small for --swiglu. Add --ffn-hidden-size.")
+    if args.kv_channels is None:
+        if args.hidden_size % args.num_attention_heads:
+            raise InputError(
+                f"--hidden-size {args.hidden_size} must be a multiple of --num-attention-heads "
+                f"{args.num_attention_heads}. Change one, or give the head size with --kv-channels."
+            )
+        args.kv_channels = args.hidden_size // args.num_attention_heads
+    if args.add_bias_linear:
+        args.add_qkv_bias = True
+    else:
+        args.bias_gelu_fusion = False
+    if args.use_rotary_position_embeddings:
+        args.position_embedding_type = "rope"
+    if args.position_embedding_type != "rope":
+        args.apply_rope_fusion = False
+    if args.apply_query_key_layer_scaling:
+        args.attention_softmax_in_fp32 = True
+    args.packs_sequences = args.dataloader_inter_document_masking or args.sft
+    if args.packs_sequences:
+        args.create_attention_mask_in_dataloader = False
+
+
+def _derive_precision(args: Args) -> None:
+    if args.bf16 and args.fp16:
+        raise InputError("--bf16 and --fp16 are both set. Keep one.")
+    args.params_dtype = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
+    if args.bf16:
+        if args.accumulate_allreduce_grads_in_fp32 and args.main_grads_dtype != "fp32":
+            raise InputError(
+                f"--accumulate-allreduce-grads-in-fp32 contradicts --main-grads-dtype {args.main_grads_dtype}. "
+                "Keep one."
+            )
+        args.accumulate_allreduce_grads_in_fp32 = args.main_grads_dtype == "fp32" and not args.grad_reduce_in_bf16

@@ -1,0 +1,157 @@
+"""The arguments of a mixture of experts: what Megatron derives from them, and what it refuses."""
+
+import ast
+from collections.abc import Iterator
+
+from memtwin.errors import InputError
+from memtwin.inputs.limits import MAX_LAYERS
+from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.job import Parallel
+
+MAX_EXPERTS = 16_384
+
+
+def derive_experts(args: Args) -> None:
+    args.num_experts = args.num_experts or None
+    if not args.num_experts:
+        return
+    if args.num_experts > MAX_EXPERTS:
+        raise InputError(f"--num-experts {args.num_experts} is beyond the limit of {MAX_EXPERTS:,}.")
+    args.moe_ffn_hidden_size = args.moe_ffn_hidden_size or args.ffn_hidden_size
+    if args.moe_expert_capacity_factor is not None and args.moe_expert_capacity_factor < 0:
+        args.moe_expert_capacity_factor = None
+    if isinstance(args.moe_layer_freq, str):
+        args.moe_layer_freq = _layer_pattern(args.moe_layer_freq)
+
+
+def _layer_pattern(text: str) -> int | tuple[int, ...]:
+    """Megatron passes this text to `eval`. Only lists, their sums and their repetitions are read here."""
+
+    def read(node: ast.expr) -> int | tuple[int, ...]:
+        match node:
+            case ast.Constant(int(number)):
+                return number
+            case ast.List(items) if all(isinstance(item, ast.Constant) and item.value in (0, 1) for item in items):
+                return tuple(ast.literal_eval(item) for item in items)
+            case ast.BinOp(left, ast.Add() | ast.Mult() as operator, right):
+                match read(left), operator, read(right):
+                    case tuple(one), ast.Add(), tuple(other):
+                        return one + other
+                    case (tuple(part), ast.Mult(), int(times)) | (int(times), ast.Mult(), tuple(part)):
+                        if max(len(part), 1) * times <= MAX_LAYERS:
+                            return part * times
+        raise ValueError
+
+    try:
+        return read(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise InputError(
+            f"--moe-layer-freq must be a number, or a list of up to {MAX_LAYERS:,} zeros and ones such as [0]*3+[1]*58."
+        ) from None
+
+
+def has_dense_layers(args: Args) -> bool:
+    pattern = args.moe_layer_freq
+    return not args.num_experts or (0 in pattern if isinstance(pattern, tuple) else pattern > 1)
+
+
+def expert_problems(args: Args, parallel: Parallel) -> Iterator[str]:
+    if args.num_experts:
+        yield from _sizes(args, parallel)
+        yield from _router(args)
+        yield from _dispatcher(args, parallel)
+    elif parallel.expert > 1:
+        yield f"--expert-model-parallel-size {parallel.expert} needs --num-experts."
+
+
+def _sizes(args: Args, parallel: Parallel) -> Iterator[str]:
+    if args.num_experts % parallel.expert:
+        yield f"--num-experts {args.num_experts} must be a multiple of --expert-model-parallel-size {parallel.expert}."
+    if args.moe_ffn_hidden_size % parallel.expert_tensor:
+        yield (
+            f"--moe-ffn-hidden-size {args.moe_ffn_hidden_size} must be a multiple of --expert-tensor-parallel-size "
+            f"{parallel.expert_tensor}, which follows --tensor-model-parallel-size unless it is set."
+        )
+    if (args.moe_shared_expert_intermediate_size or 0) % parallel.tensor:
+        yield (
+            f"--moe-shared-expert-intermediate-size {args.moe_shared_expert_intermediate_size} must be a multiple of "
+            f"--tensor-model-parallel-size {parallel.tensor}."
+        )
+    if args.add_bias_linear and parallel.expert_tensor > 1:
+        yield "--num-experts with biases needs --expert-tensor-parallel-size 1. Add that, or --disable-bias-linear."
+    pattern = args.moe_layer_freq
+    if isinstance(pattern, tuple) and len(pattern) != args.num_layers:
+        yield f"--moe-layer-freq has {len(pattern)} entries, but --num-layers is {args.num_layers}."
+    if pattern == 0:
+        yield "--moe-layer-freq must be at least 1, not 0."
+    if parallel.tensor > 1 and not parallel.sequence:
+        yield f"--num-experts with --tensor-model-parallel-size {parallel.tensor} needs --sequence-parallel."
+    if args.use_distributed_optimizer and parallel.expert_data % args.num_distributed_optimizer_instances:
+        yield (
+            f"--num-distributed-optimizer-instances {args.num_distributed_optimizer_instances} must divide the "
+            f"{parallel.expert_data} ranks that hold the same experts."
+        )
+    if args.expert_imbalance < 1:
+        yield f"--expert-imbalance is the busiest rank's load over the mean: 1 or more, not {args.expert_imbalance:g}."
+
+
+def _router(args: Args) -> Iterator[str]:
+    topk, balancing = args.moe_router_topk, args.moe_router_load_balancing_type
+    if topk > args.num_experts:
+        yield f"--moe-router-topk {topk} must be at most --num-experts {args.num_experts}."
+    softmax = args.moe_router_score_function == "softmax"
+    if topk == 1 and softmax and not args.moe_router_pre_softmax and balancing != ("sinkhorn",):
+        yield "--moe-router-topk 1 with softmax scores needs --moe-router-pre-softmax."
+    if args.moe_router_enable_expert_bias and softmax:
+        yield "--moe-router-enable-expert-bias needs --moe-router-score-function sigmoid."
+    if len(balancing) != len(args.moe_aux_loss_coeff):
+        yield "--moe-aux-loss-coeff needs one value for each of --moe-router-load-balancing-type."
+    if "sinkhorn" in balancing and (any(args.moe_aux_loss_coeff) or args.moe_expert_capacity_factor is not None):
+        yield "--moe-router-load-balancing-type sinkhorn takes no --moe-aux-loss-coeff or --moe-expert-capacity-factor."
+    if args.moe_router_fusion and args.moe_router_dtype == "fp64":
+        yield "--moe-router-fusion has no kernel for --moe-router-dtype fp64. Use fp32."
+    if chosen := args.moe_router_group_topk:
+        groups = args.moe_router_num_groups
+        if not groups or args.num_experts % groups or chosen > groups:
+            yield (
+                f"--moe-router-group-topk {chosen} needs a --moe-router-num-groups that is at least as large, "
+                f"and divides --num-experts {args.num_experts}."
+            )
+        elif topk // chosen > args.num_experts // groups:
+            yield f"--moe-router-group-topk {chosen} leaves fewer experts than --moe-router-topk {topk}."
+
+
+def _dispatcher(args: Args, parallel: Parallel) -> Iterator[str]:
+    kind, backend = args.moe_token_dispatcher_type, args.moe_flex_dispatcher_backend
+    if args.moe_enable_deepep and (kind, backend) != ("flex", "deepep"):
+        yield "--moe-enable-deepep needs --moe-token-dispatcher-type flex, and no other --moe-flex-dispatcher-backend."
+    if kind == "flex" and backend == "deepep":
+        if parallel.expert * parallel.expert_tensor == 1:
+            yield "--moe-token-dispatcher-type flex needs --expert-model-parallel-size 2 or more for DeepEP."
+        if args.moe_pad_expert_input_to_capacity:
+            yield "DeepEP cannot do --moe-pad-expert-input-to-capacity. Use --moe-token-dispatcher-type alltoall."
+    if kind == "flex" and args.params_dtype != "bf16":
+        yield "--moe-token-dispatcher-type flex needs --bf16."
+    if args.moe_pad_expert_input_to_capacity and args.moe_expert_capacity_factor is None:
+        yield "--moe-pad-expert-input-to-capacity needs --moe-expert-capacity-factor."
+    if args.moe_shared_expert_intermediate_size and args.moe_shared_expert_overlap:
+        if kind == "allgather":
+            yield "--moe-shared-expert-overlap needs --moe-token-dispatcher-type alltoall or flex."
+        if args.recompute_granularity == "selective" and "shared_experts" in (args.recompute_modules or ()):
+            yield "--recompute-modules shared_experts cannot be used with --moe-shared-expert-overlap. Keep one."
+    if args.moe_layer_recompute and args.recompute_granularity == "full":
+        yield "--moe-layer-recompute cannot be used with --recompute-granularity full. Keep one."
+
+
+def expert_cautions(args: Args) -> Iterator[str]:
+    """Megatron has biases on by default, and accepts them here only to stop in the first step."""
+    if not (args.num_experts and args.add_bias_linear):
+        return
+    way_out = "Add --disable-bias-linear"
+    if args.moe_shared_expert_intermediate_size:
+        yield f"Megatron fails on --moe-shared-expert-intermediate-size with biases. {way_out}."
+    if args.bias_swiglu_fusion if args.swiglu else args.bias_gelu_fusion:
+        fusion = "--no-bias-swiglu-fusion" if args.swiglu else "--no-bias-gelu-fusion"
+        yield f"Megatron fails on --num-experts with biases and a fused activation. {way_out} or {fusion}."
+    if args.moe_grouped_gemm and args.bias_dropout_fusion and args.transformer_impl != "local":
+        yield f"Megatron fails on --num-experts with biases and grouped GEMM. {way_out} or --no-bias-dropout-fusion."

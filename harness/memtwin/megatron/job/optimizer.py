@@ -1,0 +1,87 @@
+"""The arguments of the optimizer and of data parallelism: what Megatron derives from them, and what it refuses."""
+
+from collections.abc import Iterator
+
+from memtwin.megatron.job import versions
+from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.job import Parallel
+from memtwin.stack import Stack
+
+
+def derive_optimizer(args: Args) -> None:
+    if args.use_megatron_fsdp:
+        args.use_distributed_optimizer = True
+    deals_out = args.optimizer == "dist_muon" or args.use_distributed_optimizer
+    args.use_layer_wise_distributed_optimizer = deals_out and args.optimizer not in ("adam", "sgd")
+    if args.use_layer_wise_distributed_optimizer:
+        args.optimizer, args.use_distributed_optimizer = args.optimizer.removeprefix("dist_"), False
+
+
+def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
+    instances = args.num_distributed_optimizer_instances
+    yield from _other_optimizers(args)
+    if args.use_megatron_fsdp:
+        yield from _fsdp(args, parallel, stack)
+    if not args.use_distributed_optimizer and args.optimizer in ("adam", "sgd"):
+        for name, is_set in (
+            ("--overlap-param-gather", args.overlap_param_gather),
+            ("--use-precision-aware-optimizer", args.use_precision_aware_optimizer),
+            (f"--num-distributed-optimizer-instances {instances}", instances > 1),
+        ):
+            if is_set:
+                yield f"{name} needs --use-distributed-optimizer."
+    if (replicas := parallel.data * parallel.context) % instances:
+        yield (
+            f"--num-distributed-optimizer-instances {instances} must divide the {replicas} data- and context-parallel "
+            f"ranks of --world-size {parallel.world_size}."
+        )
+    if args.use_precision_aware_optimizer:
+        if args.optimizer != "adam":
+            yield "--use-precision-aware-optimizer needs --optimizer adam."
+    else:
+        for dest in ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
+            if (dtype := getattr(args, dest)) != "fp32":
+                yield f"--{dest.replace('_', '-')} {dtype} needs --use-precision-aware-optimizer."
+    if args.overlap_param_gather and not args.overlap_grad_reduce:
+        yield "--overlap-param-gather needs --overlap-grad-reduce."
+    if args.overlap_param_gather_with_optimizer_step and not (args.overlap_param_gather and parallel.virtual > 1):
+        yield "--overlap-param-gather-with-optimizer-step needs --overlap-param-gather and virtual pipeline stages."
+    if args.ddp_num_buckets and args.ddp_bucket_size:
+        yield "--ddp-num-buckets and --ddp-bucket-size are both set. Keep one."
+
+
+def _other_optimizers(args: Args) -> Iterator[str]:
+    if args.optimizer not in ("adam", "sgd"):
+        for name, is_set in (
+            ("--fp16", args.fp16),
+            ("--use-megatron-fsdp", args.use_megatron_fsdp),
+            ("--num-distributed-optimizer-instances", args.num_distributed_optimizer_instances > 1),
+        ):
+            if is_set:
+                yield f"--optimizer {args.optimizer} cannot be used with {name}. Keep one."
+        if args.overlap_param_gather and not args.use_layer_wise_distributed_optimizer:
+            yield "--overlap-param-gather needs --use-distributed-optimizer."
+    if args.optimizer_cpu_offload:
+        if not args.use_precision_aware_optimizer:
+            yield "--optimizer-cpu-offload needs --use-precision-aware-optimizer."
+        if not 0 <= args.optimizer_offload_fraction <= 1:
+            yield f"--optimizer-offload-fraction must be from 0 to 1, not {args.optimizer_offload_fraction}."
+
+
+def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
+    strategy, instances = args.data_parallel_sharding_strategy, args.num_distributed_optimizer_instances
+    is_wide = args.megatron_fsdp_main_grads_dtype == "fp32" and args.megatron_fsdp_grad_comm_dtype in ("fp32", "auto")
+    if args.accumulate_allreduce_grads_in_fp32 and not is_wide and versions.FSDP_REFUSES_NARROW_GRADIENTS.holds(stack):
+        yield (
+            "--use-megatron-fsdp accumulates gradients in fp32 only with --megatron-fsdp-main-grads-dtype fp32 and no "
+            "narrower --megatron-fsdp-grad-comm-dtype. Add that, or --grad-reduce-in-bf16."
+        )
+    if args.outer_dp_sharding_strategy == "optim" and instances > 1 and strategy != "optim_grads_params":
+        yield "--outer-dp-sharding-strategy optim needs --data-parallel-sharding-strategy optim_grads_params."
+    if args.init_model_with_meta_device and strategy == "no_shard":
+        yield "--init-model-with-meta-device needs another --data-parallel-sharding-strategy than no_shard."
+    if parallel.pipeline > 1:
+        yield "Megatron fails on --use-megatron-fsdp with --pipeline-model-parallel-size 2 or more. Keep one."
+    if args.num_experts and parallel.expert_data % instances:
+        replicas = parallel.expert_data
+        yield f"--num-distributed-optimizer-instances {instances} must divide the experts' {replicas} replicas."

@@ -1,0 +1,129 @@
+"""The arguments that hide communication, offload activations or capture CUDA graphs."""
+
+from collections.abc import Iterator
+
+from memtwin.megatron.job import versions
+from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.experts import has_dense_layers
+from memtwin.megatron.job.job import Parallel
+from memtwin.stack import Stack
+
+
+def derive_graphs(args: Args) -> None:
+    """Bring the earlier spellings to `cuda_graph_impl` and `cuda_graph_modules`."""
+    if args.enable_cuda_graph or args.external_cuda_graph:
+        args.cuda_graph_impl = "local" if args.enable_cuda_graph else "transformer_engine"
+    modules = args.cuda_graph_scope_deprecated or args.cuda_graph_modules or ()
+    if "full_iteration" in modules:
+        args.cuda_graph_impl = "full_iteration"
+    args.cuda_graph_modules = tuple(module for module in modules if not module.startswith("full"))
+
+
+def overlap_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
+    if args.tp_comm_overlap and not parallel.sequence:
+        yield "--tp-comm-overlap needs --sequence-parallel and --tensor-model-parallel-size 2 or more."
+    yield from _expert_overlap(args, parallel)
+    yield from _offload(args, parallel, stack)
+    yield from _op_fuser(args, parallel)
+    yield from _graphs(args)
+    if args.transformer_impl == "local":
+        for name, is_set in (
+            ("--use-transformer-engine-op-fuser", args.use_transformer_engine_op_fuser),
+            ("--fine-grained-activation-offloading", args.fine_grained_activation_offloading),
+        ):
+            if is_set:
+                yield f"{name} needs --transformer-impl transformer_engine."
+
+
+def _expert_overlap(args: Args, parallel: Parallel) -> Iterator[str]:
+    name = "--overlap-moe-expert-parallel-comm"
+    if not args.overlap_moe_expert_parallel_comm:
+        if args.delay_wgrad_compute:
+            yield f"--delay-wgrad-compute needs {name}."
+        return
+    for need, is_met in (
+        ("--expert-model-parallel-size 2 or more", parallel.expert > 1),
+        ("--moe-token-dispatcher-type alltoall or flex", args.moe_token_dispatcher_type != "allgather"),
+        ("virtual pipeline stages where there is a pipeline", parallel.pipeline == 1 or parallel.virtual > 1),
+        ("--bf16 or --fp16", args.params_dtype != "fp32"),
+    ):
+        if not is_met:
+            yield f"{name} needs {need}."
+    if args.moe_shared_expert_overlap:
+        yield f"{name} cannot be used with --moe-shared-expert-overlap. Keep one."
+    if "moe" in (args.recompute_modules or ()):
+        yield f"{name} cannot be used with --recompute-modules moe. Keep one."
+
+
+def _offload(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
+    if layers := args.cpu_offloading_num_layers:
+        name = f"--cpu-offloading-num-layers {layers}"
+        if layers >= args.num_layers:
+            yield f"{name} must be below --num-layers {args.num_layers}."
+        for other, is_set in (
+            ("--pipeline-model-parallel-size", parallel.pipeline > 1),
+            ("--recompute-granularity", args.recompute_granularity),
+            ("--fine-grained-activation-offloading", args.fine_grained_activation_offloading),
+            ("--cuda-graph-impl", args.cuda_graph_impl in ("local", "transformer_engine")),
+        ):
+            if is_set:
+                yield f"{name} cannot be used with {other}. Keep one."
+    if not args.fine_grained_activation_offloading:
+        return
+    modules = args.offload_modules or ()
+    if not modules:
+        yield "--fine-grained-activation-offloading needs --offload-modules."
+    if "attn_proj" in modules and "core_attn" not in modules:
+        yield "--offload-modules attn_proj needs core_attn too, which saves the same tensor."
+    has_own_keys = args.multi_latent_attention or args.qk_layernorm or args.position_embedding_type == "rope"
+    if "core_attn" in modules and not has_own_keys and versions.OFFLOAD_REFUSES_VIEWS.holds(stack):
+        yield "Megatron fails on --offload-modules core_attn without RoPE or --qk-layernorm. Offload other modules."
+    recomputes_moe = args.recompute_granularity == "selective" and "moe" in (args.recompute_modules or ())
+    if recomputes_moe and {"expert_fc1", "moe_act"}.intersection(modules):
+        yield "--offload-modules expert_fc1 and moe_act cannot be used with --recompute-modules moe. Keep one."
+
+
+def _op_fuser(args: Args, parallel: Parallel) -> Iterator[str]:
+    name = "--use-transformer-engine-op-fuser"
+    if not args.use_transformer_engine_op_fuser:
+        return
+    if args.squared_relu and not args.num_experts:
+        yield f"{name} has no --squared-relu. Keep one."
+    if args.num_experts and args.moe_grouped_gemm:
+        if parallel.expert_tensor > 1:
+            yield f"{name} with grouped experts needs --expert-tensor-parallel-size 1."
+        if not (args.swiglu or args.quick_geglu or (args.squared_relu and args.use_fused_weighted_squared_relu)):
+            yield f"{name} with grouped experts needs --swiglu."
+
+
+def _graphs(args: Args) -> Iterator[str]:
+    if args.cuda_graph_impl == "none":
+        return
+    name, scopes = f"--cuda-graph-impl {args.cuda_graph_impl}", set(args.cuda_graph_modules)
+    recomputed = (args.recompute_modules or ["core_attn"]) if args.recompute_granularity == "selective" else ()
+    for module, scope, kind in (("core_attn", "attn", "attention"), ("mlp", "mlp", "hidden"), ("moe", "moe", "hidden")):
+        if module in recomputed and scope in (scopes or [scope]) and getattr(args, f"{kind}_dropout"):
+            yield f"{name} cannot recompute {module} with dropout. Add --{kind}-dropout 0."
+    if args.cuda_graph_impl == "full_iteration":
+        return
+    if args.recompute_granularity == "full":
+        yield f"{name} cannot be used with --recompute-granularity full. Use selective."
+    if scopes & {"moe", "moe_router"} and not args.num_experts:
+        yield "--cuda-graph-scope moe and moe_router need --num-experts."
+    elif "moe" in scopes and not args.moe_pad_expert_input_to_capacity:
+        yield "--cuda-graph-scope moe needs --moe-expert-capacity-factor and --moe-pad-expert-input-to-capacity."
+    if "mlp" in scopes and not has_dense_layers(args):
+        yield "--cuda-graph-scope mlp needs a dense layer. Drop it, or change --moe-layer-freq."
+
+
+def overlap_cautions(args: Args) -> Iterator[str]:
+    """Labels for figures that are incomplete, or that no GPU has confirmed."""
+    if args.delay_wgrad_compute:
+        yield "The estimate leaves out what waits under --delay-wgrad-compute. `memtwin measure` counts it."
+    if args.tp_comm_overlap:
+        yield "The buffers of --tp-comm-overlap lie outside the allocator. Their size is modelled from the source only."
+    if args.cuda_graph_impl != "none":
+        yield (
+            "CUDA graphs keep their activations in a private pool, which counts as reserved and not as allocated. "
+            "Its size is modelled from the source only."
+        )

@@ -1,0 +1,121 @@
+"""From a job file and flags to a checked `Job`."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from memtwin.errors import InputError
+from memtwin.gpus import capacity, gpu_named
+from memtwin.megatron.job.arguments import Parsed, parse_arguments
+from memtwin.megatron.job.argv import Flags, Written, collect, join_argv, mentioned, split_argv
+from memtwin.megatron.job.assumed import assume_training, filling_batch
+from memtwin.megatron.job.checks import cautions, check
+from memtwin.megatron.job.derive import derive, parallel_sizes
+from memtwin.megatron.job.environment import job_environment
+from memtwin.megatron.job.flags import flag_table
+from memtwin.megatron.job.job import Job, Settings
+from memtwin.megatron.job.pipeline import split_layers
+from memtwin.megatron.job.versions import NEWEST_VERSION, OLDEST_VERSION, Version, format_version, parse_version
+from memtwin.megatron.readers.description import Description
+from memtwin.megatron.readers.source import Source, read_source
+from memtwin.stack import stack_of
+
+
+def load_job(
+    source: Source | None = None,
+    *,
+    flags: Sequence[str] = (),
+    world_size: int | None = None,
+    gpu: str = "h100",
+    gpu_memory: float | None = None,
+    megatron_version: str | None = None,
+    torch_version: str | None = None,
+    te_version: str | None = None,
+    environ: Mapping[str, str] | None = None,
+) -> Job:
+    """Read a job as the named version of Megatron would, or raise `InputError` where that would refuse it.
+
+    `source` is a file in one of the forms of docs/inputs.md, a configuration as a mapping, or a built-in model's name.
+    `flags` are words of Megatron's command line, and override it. `world_size` defaults to the source's or to one
+    model replica, and `gpu_memory`, in GiB, to the capacity of `gpu`. `environ` stands for the shell's variables, and
+    defaults to them. `torch_version` and `te_version` default to those that usually go with the Megatron version.
+    """
+    gpu = gpu_named(gpu).name
+    gpu_memory_bytes = capacity(gpu, gpu_memory)
+    description = read_source(source)
+    if megatron_version is None:
+        megatron_version = description.megatron_version
+    stack = stack_of(megatron_version, torch_version, te_version)
+    version = stack.megatron
+    if world_size is None:
+        world_size = description.world_size
+
+    warnings = list(description.warnings)
+    given = merge_flags(description, split_argv(flags), world_size, warnings)
+    parsed = parse_arguments(given, version)
+    warnings += _version_warnings(parsed, version)
+
+    args = parsed.args
+    args.gpu = gpu
+    derive(args, world_size, version)
+    layers = split_layers(args)
+    parallel = parallel_sizes(args, chunks=len(layers[0]))
+    # Only the interleaved schedule can overlap its sends and receives.
+    args.overlap_p2p_comm &= parallel.virtual > 1
+    check(args, parallel, stack)
+
+    return Job(
+        flags=given,
+        env=job_environment(os.environ if environ is None else environ, description.env),
+        world_size=parallel.world_size,
+        gpu=gpu,
+        gpu_memory_bytes=gpu_memory_bytes,
+        megatron_version=None if megatron_version is None else format_version(version),
+        parallel=parallel,
+        settings=Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}),
+        layers=layers,
+        unmodelled=parsed.unmodelled,
+        warnings=(*warnings, *cautions(args, stack)),
+        torch_version=None if torch_version is None else format_version(stack.torch),
+        te_version=None if te_version is None else format_version(stack.transformer_engine),
+    )
+
+
+def merge_flags(description: Description, own: Sequence[Written], world_size: int | None, warnings: list[str]) -> Flags:
+    """The source's flags under the user's own, and what is assumed where the source is only a model."""
+    given, names = collect([*description.flags, *own], warnings), mentioned(own)
+    supplied = names | ({"--world-size"} if world_size is not None else set())
+    if "--padded-vocab-size" in names:
+        supplied.add("--vocab-size")
+    elif "--vocab-size" in names and description.kind == "dumped":
+        given.pop("--padded-vocab-size", None)
+    lacking = defaultdict(list)
+    for flag, reason in description.gaps.items():
+        if flag not in supplied:
+            lacking[reason].append(flag)
+    if lacking:
+        raise InputError("\n".join(f"{reason}. {_supply(flags)}" for reason, flags in lacking.items()))
+    if description.kind == "shape":
+        assumed = assume_training(given, names)
+        assumed |= {} if "--global-batch-size" in names else filling_batch(given, world_size)
+        given |= assumed
+        if assumed:
+            words = " ".join(join_argv(assumed))
+            warnings.append(f"A model does not say how it is trained. Assumed, until flags say otherwise: {words}")
+    return given
+
+
+def _supply(flags: Sequence[str]) -> str:
+    has_switch = any(name in flag_table() and flag_table()[name].is_switch for name in flags)
+    return f"Add {', '.join(flags)}" + (", with `false` after one that the job does not use." if has_switch else ".")
+
+
+def _version_warnings(parsed: Parsed, version: Version) -> Iterator[str]:
+    name = format_version(version)
+    if not parse_version(OLDEST_VERSION) <= version <= parse_version(NEWEST_VERSION):
+        yield f"memtwin knows Megatron {OLDEST_VERSION} to {NEWEST_VERSION}, and reads {name} as the nearest of those."
+    for flag in parsed.active:
+        if flag.name in parsed.unmodelled and version < flag.versions.since:
+            # Not an error: a development commit has flags of the releases after the one that it reports.
+            yield f"{flag.name} came with Megatron {format_version(flag.versions.since)}; releases of {name} lack it."

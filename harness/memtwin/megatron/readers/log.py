@@ -1,0 +1,221 @@
+"""The reader of training logs: each run's settings, and what it reported of its memory."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from memtwin.errors import InputError
+from memtwin.inputs.limits import MAX_RUNS
+from memtwin.inputs.log_text import Prefixes, Scanner
+from memtwin.megatron.readers import bridge_log, dump
+from memtwin.megatron.readers.description import Description, open_text
+from memtwin.megatron.readers.fields import (
+    NOTHING,
+    flags_by_dest,
+    flags_from_fields,
+    settle_vocabulary,
+    version_from_fields,
+)
+
+STARTS = (*dump.STARTS, *bridge_log.STARTS)
+_ITERATION, _OUT_OF_MEMORY = "consumed samples", "cuda out of memory"
+# Phrases that lead to a line worth reading, and how often a run's are followed. A line that srun may cut has two.
+_LEADS = {
+    "iterations)": 5000,
+    "max allocated": 5000,
+    "mem-max-allocated": 5000,
+    "(tensor,": 5000,
+    "model parallel rank (": 5000,
+    "padded vocab": 20,
+    "dummy": 20,
+    "successfully loaded checkpoint": 20,
+    _ITERATION: 200,
+    _OUT_OF_MEMORY: 200,
+}
+_FEW_REPORTS = 1000
+# Without these a job is another job. The other settings of a dump that was cut off only draw a warning.
+_ESSENTIAL = (
+    *("bf16", "context_parallel_size", "ffn_hidden_size", "global_batch_size", "hidden_size", "micro_batch_size"),
+    *("num_attention_heads", "num_experts", "num_layers", "num_query_groups", "pipeline_model_parallel_size"),
+    *("recompute_granularity", "seq_length", "sequence_parallel", "swiglu", "tensor_model_parallel_size"),
+    *("untie_embeddings_and_output_weights", "use_distributed_optimizer", "world_size"),
+)
+
+# These read text without spaces. A figure counts only with its decimal point, or with what closes it.
+_NUMBER = r"([0-9]{1,9}\.[0-9]{1,30})"
+_HEAD = r"\[rank([0-9]{1,9})\]\(after([0-9]{1,12})iterations\)memory"
+_MEGATRON = re.compile(
+    rf"{_HEAD}\(mb\)\|allocated:{_NUMBER}\|maxallocated:{_NUMBER}(?:\|reserved:{_NUMBER}\|maxreserved:{_NUMBER})?"
+)
+_BRIDGE = re.compile(rf"{_HEAD}\(gb\)((?:\|[a-z-]+:[0-9.e-]+)+)(.?)")
+_PARAMETERS = re.compile(r"modelparallelrank\(([0-9]{1,6}),(?:[0-9]+,)?([0-9]{1,6})\):([0-9]{1,15})")
+_VOCABULARY = re.compile(r"paddedvocab\(size:([0-9]+)\)with[0-9]+dummytokens\(newsize:([0-9]+)\)")
+_CAPACITY = re.compile(rf"totalcapaci?tyof{_NUMBER}gib")
+_LOADED = re.compile(r"successfullyloadedcheckpoint.{0,600}?atiteration([0-9]{1,12})")
+_STEP = re.compile(r"iteration([0-9]{1,12})/[0-9]+\|consumedsamples.{0,900}?skippediterations:([0-9]{1,9})\|")
+
+
+class Report(NamedTuple):
+    """The allocator's counters after one iteration, in bytes."""
+
+    allocated: int | None
+    max_allocated: int
+    max_reserved: int | None = None
+
+
+@dataclass(slots=True)
+class Run:
+    settings: dump.Dump | None = None
+    bridge: Description | None = None
+    vocabulary: tuple[str, str] | None = None
+    reports: dict[int, dict[int, Report]] = field(default_factory=dict)
+    """By rank, then by iteration."""
+    begun: set[tuple[int, int]] = field(default_factory=set)
+    """The rank and iteration of each report, whole or not."""
+    parameters: dict[tuple[int, int], int] = field(default_factory=dict)
+    """By tensor rank and pipeline stage."""
+    skipped: dict[int, int] = field(default_factory=dict)
+    """By iteration: the steps that fp16's loss scaling skipped since the line before."""
+    loaded_iteration: int = 0
+    out_of_memory_after: int | None = None
+    """The last iteration that was logged before memory ran out."""
+    out_of_memory_ranks: set[int] = field(default_factory=set)
+    capacity: str | None = None
+    """The GPU's memory in GiB, as PyTorch's error gives it."""
+
+    @property
+    def damaged(self) -> bool:
+        """Some report was cut off or garbled. Those far into a long log are not followed, and do not count."""
+        return any(iteration not in self.reports.get(rank, ()) for rank, iteration in self.begun)
+
+
+def read_runs(path: Path) -> list[Run]:
+    """The first run is what stands before any settings, so that there is always one."""
+    runs, prefixes, followed = [Run()], Prefixes(), Counter[str]()
+    with open_text(path) as file:
+        scanner = Scanner(file, remember=_ITERATION)
+        while phrase := scanner.find([*STARTS, *(lead for lead, most in _LEADS.items() if followed[lead] < most)]):
+            if phrase not in STARTS:
+                followed[phrase] += 1
+                _read_nearby(runs[-1], scanner, prefixes, phrase)
+                continue
+            if len(runs) > MAX_RUNS:
+                raise InputError(f"{path} holds more than {MAX_RUNS:,} runs. Split it.")
+            prefixes = Prefixes(scanner.line_so_far().rstrip("- "))
+            if phrase in dump.STARTS:
+                runs.append(Run(settings=dump.read_dump(scanner, prefixes)))
+            else:
+                runs.append(Run(bridge=bridge_log.read_settings(scanner, prefixes, phrase, str(path))))
+            followed.clear()
+            scanner.forget()
+    return runs
+
+
+def read_log(path: Path) -> Description:
+    """The job of the log's last run."""
+    runs = read_runs(path)
+    described = [run for run in runs if run.bridge or (run.settings and run.settings.fields)]
+    whole = [run for run in described if run.bridge or (run.settings and run.settings.whole)]
+    chosen = (whole or described or runs)[-1]
+    description = describe(chosen, path)
+    warnings = list(description.warnings)
+    if len(described) > 1:
+        number = next(number for number, run in enumerate(described, 1) if run is chosen)
+        warnings.append(f"{path} holds {len(described)} runs. This is run {number}, the last whose settings are whole.")
+    if chosen.out_of_memory_after is not None:
+        gpu = f" on a GPU of {chosen.capacity} GiB" if chosen.capacity else ""
+        warnings.append(
+            f"The run in {path} ran out of memory{gpu}. The verdict is for the GPU that --gpu and --gpu-memory name, "
+            "so check that it is the run's. `memtwin import` shows what the run recorded."
+        )
+    return replace(description, warnings=warnings)
+
+
+def describe(run: Run, path: Path) -> Description:
+    if run.bridge:
+        return run.bridge
+    if not (run.settings and run.settings.fields):
+        why = (
+            f"{path} has no argument dump, which Megatron prints on rank 0 as it starts, under `--- arguments ---`. "
+            "Give the whole log of that rank, or all the job's flags"
+        )
+        return Description(gaps=dict.fromkeys(("--num-layers", "--hidden-size", "--world-size"), why))
+
+    doubts = run.settings.doubts
+    fields = {name: value for name, value in run.settings.fields.items() if name not in doubts}
+    gaps = {
+        flag: f"{name} in the argument dump of {path} is cut or garbled: {value[:60]!r}"
+        for name, value in doubts.items()
+        for flag in _flag_for(name)
+    }
+    warnings = []
+    if not run.settings.whole:
+        cut = f"The argument dump of {path} is cut off after {next(reversed(run.settings.fields))}"
+        gaps |= {flag: cut for name in _ESSENTIAL if name not in fields for flag in _flag_for(name)}
+        warnings.append(f"{cut}. The later settings have their defaults.")
+    settle_vocabulary(fields, *(run.vocabulary or (None, None)))
+    sizes = (fields.get(name, "none") for name in ("vocab_size", "padded_vocab_size"))
+    if all(size in NOTHING for size in sizes) and fields.get("tokenizer_type") != "gpt2bpetokenizer":
+        gaps["--vocab-size"] = f"{path} has no `padded vocab` line, and so does not give the vocabulary's size"
+    return Description(
+        flags_from_fields(fields),
+        world_size=int(size) if (size := fields.get("world_size", "")).isdigit() else None,
+        megatron_version=version_from_fields(fields) if run.settings.whole else None,
+        kind="dumped",
+        gaps=gaps,
+        warnings=warnings,
+    )
+
+
+def _flag_for(name: str) -> list[str]:
+    return ["--world-size"] if name == "world_size" else [flag.name for flag in flags_by_dest().get(name, ())][:1]
+
+
+def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) -> None:
+    if phrase == _OUT_OF_MEMORY:
+        if run.out_of_memory_after is None:
+            logged = re.findall(r"iteration\s+([0-9]{1,12})/", scanner.remembered())
+            reported = (iteration for reports in run.reports.values() for iteration in reports)
+            run.out_of_memory_after = max([run.loaded_iteration, *map(int, logged[-1:]), *reported])
+        run.out_of_memory_ranks.update(map(int, re.findall(r"\[rank([0-9]{1,9})\]", scanner.line_so_far())))
+    lines = scanner.nearby(STARTS)
+    for text in prefixes.squeezed(lines):
+        if sum(map(len, run.reports.values())) < _FEW_REPORTS:
+            run.begun.update((int(rank), int(iteration)) for rank, iteration in re.findall(_HEAD, text))
+        for rank, iteration, report in _reports(text, closed=not lines[-1].strip()):
+            known = run.reports.setdefault(rank, {})
+            if iteration not in known or report.count(None) < known[iteration].count(None):
+                known[iteration] = report
+        for tensor, stage, count in _PARAMETERS.findall(text):
+            place = int(tensor), int(stage)
+            run.parameters[place] = max(int(count), run.parameters.get(place, 0))
+        if not run.vocabulary and (sizes := _VOCABULARY.search(text)):
+            run.vocabulary = sizes[1], sizes[2]
+        if capacity := _CAPACITY.search(text):
+            run.capacity = capacity[1]
+        run.loaded_iteration = max([run.loaded_iteration, *map(int, _LOADED.findall(text))])
+        run.skipped.update((int(iteration), int(count)) for iteration, count in _STEP.findall(text))
+
+
+def _reports(text: str, *, closed: bool) -> Iterator[tuple[int, int, Report]]:
+    for match in _MEGATRON.finditer(text):
+        # Megatron's MB is 2^20 bytes, and the allocator reserves whole ones.
+        reserved = int(float(match[6])) * 2**20 if match[6] else None
+        report = Report(round(float(match[3]) * 2**20), round(float(match[4]) * 2**20), reserved)
+        if _is_ordered(report) and (closed or match.end() < len(text) or reserved):
+            yield int(match[1]), int(match[2]), report
+    for match in _BRIDGE.finditer(text):
+        pairs = re.findall(rf"\|([a-z-]+):{_NUMBER}(?=\|)", match[3] + ("|" if closed or match[4] else ""))
+        sizes = {name.removeprefix("mem-").removesuffix("-gigabytes"): round(float(size) * 1e9) for name, size in pairs}
+        if "max-allocated" in sizes:
+            report = Report(sizes.get("allocated"), sizes["max-allocated"], sizes.get("max-reserved"))
+            if _is_ordered(report):
+                yield int(match[1]), int(match[2]), report
+
+
+def _is_ordered(report: Report) -> bool:
+    known = [size for size in report if size is not None]
+    return known == sorted(known)

@@ -1,0 +1,132 @@
+"""The sizes of one rank's share of the model, derived once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from memtwin.megatron.job import Job, Parallel, Settings
+from memtwin.megatron.twin.precision import Recipe
+from memtwin.megatron.twin.routing import Experts
+from memtwin.megatron.twin.rules import Rules, key_channels
+
+ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+FUSED_EXPERT_ALIGNMENT = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    settings: Settings
+    parallel: Parallel
+    rules: Rules
+    context_rank: int
+    uses_te: bool
+    item: int
+    """Bytes of a weight or an activation."""
+    batch: int
+    length: int
+    """Positions of each sequence that this context rank holds."""
+    tokens: int
+    positions: int
+    """Rows of RoPE's tables. Packed sequences need those of the longest document, taken as a whole sequence."""
+    full_hidden: int
+    """Bytes of all those tokens' hidden states."""
+    hidden: int
+    """Bytes of the hidden states between modules, which sequence parallelism splits."""
+    heads: int
+    groups: int
+    """Key and value heads on this rank. Where tensor ranks outnumber them, several ranks share one."""
+    shares_groups: bool
+    qkv_width: int
+    ffn_width: int
+    fc1_width: int
+    gating: int
+    """How many times wider than its output the activation's input is."""
+    fuses_activation: bool
+    vocabulary: int
+    learned_positions: bool
+    rotary_width: int
+    """Channels of a head that RoPE turns; 0 without it, and with latent attention, which has its own."""
+    key_channels: int
+    value_channels: int
+    experts: Experts | None
+    recipe: Recipe | None
+    """How TE's linear layers quantize, if they do."""
+    pairs_passes: bool
+    """A forward pass runs layer by layer beside each backward pass."""
+
+    @classmethod
+    def of(cls, job: Job, context_rank: int) -> Self:
+        settings, parallel = job.settings, job.parallel
+        item, length = ITEM_BYTES[settings.params_dtype], settings.seq_length // parallel.context
+        tokens = length * settings.micro_batch_size
+        all_groups = (settings.group_query_attention and settings.num_query_groups) or settings.num_attention_heads
+        ffn_width, gating = settings.ffn_hidden_size // parallel.tensor, 2 if settings.swiglu else 1
+        latent, packed = settings.multi_latent_attention, settings.packs_sequences
+        rotates = settings.position_embedding_type in ("rope", "yarn", "mrope") and not latent
+        turned = int(settings.kv_channels * min(settings.rotary_percent, 1))
+        return cls(
+            settings=settings,
+            parallel=parallel,
+            rules=(rules := Rules(job)),
+            context_rank=context_rank,
+            uses_te=settings.transformer_impl != "local",
+            item=item,
+            batch=1 if packed else settings.micro_batch_size,
+            length=tokens if packed else length,
+            positions=settings.seq_length if packed else length,
+            tokens=tokens,
+            full_hidden=tokens * settings.hidden_size * item,
+            hidden=tokens // (parallel.tensor if parallel.sequence else 1) * settings.hidden_size * item,
+            heads=settings.num_attention_heads // parallel.tensor,
+            groups=max(all_groups // parallel.tensor, 1),
+            shares_groups=all_groups < parallel.tensor,
+            qkv_width=(settings.num_attention_heads + 2 * all_groups) * settings.kv_channels // parallel.tensor,
+            ffn_width=ffn_width,
+            fc1_width=ffn_width * gating,
+            gating=gating,
+            fuses_activation=settings.bias_swiglu_fusion if settings.swiglu else settings.bias_gelu_fusion,
+            vocabulary=settings.padded_vocab_size // parallel.tensor,
+            learned_positions=settings.position_embedding_type == "learned_absolute",
+            rotary_width=turned + turned % 2 if rotates else 0,
+            key_channels=key_channels(settings),
+            value_channels=settings.v_head_dim if latent else settings.kv_channels,
+            experts=Experts.of(settings, parallel, item) if settings.num_experts else None,
+            recipe=Recipe.of(settings, rules.fp8_in_any_layout),
+            pairs_passes=settings.overlap_moe_expert_parallel_comm and job.micro_batches > 1,
+        )
+
+    def wide(self, width: int) -> int:
+        """Bytes of an activation with `width` channels for every token."""
+        return self.tokens * width * self.item
+
+    @property
+    def context(self) -> int:
+        """Bytes of the attention core's output."""
+        return self.wide(self.heads * self.value_channels)
+
+    @property
+    def overlaps_exchanges(self) -> bool:
+        """TE has no overlap buffers for latent attention's layers, and on meeting one Megatron turns overlap off."""
+        return self.settings.tp_comm_overlap and self.uses_te and not self.settings.multi_latent_attention
+
+    @property
+    def requantizes(self) -> bool:
+        """Whether quantizing an input again in backward gives the same result, which under delayed scaling it won't."""
+        return self.recipe is not None and self.recipe.name != "delayed"
+
+    @property
+    def padded_loads(self) -> Sequence[int]:
+        """Each local expert's rows, as its matrix products want them."""
+        assert self.experts
+        if not self.recipe:
+            return self.experts.loads
+        multiple = FUSED_EXPERT_ALIGNMENT if self.settings.use_transformer_engine_op_fuser else self.recipe.alignment
+        return [-(-load // multiple) * multiple for load in self.experts.loads]
+
+    @property
+    def in_op_fuser(self) -> Self:
+        return replace(self, recipe=self.recipe and self.recipe._replace(caches_weights=False))
+
+    def recomputes(self, module: str) -> bool:
+        settings = self.settings
+        return settings.recompute_granularity == "selective" and module in (settings.recompute_modules or ["core_attn"])

@@ -1,0 +1,38 @@
+"""Norms, dropout and the residual sum."""
+
+from memtwin.megatron.twin.model import Model
+from memtwin.tape.autograd import Storage, Tape, Tensor, pass_on
+
+
+def norm_statistics(tape: Tape, model: Model, size: int, width: int) -> list[Storage]:
+    """One float per row for RMSNorm, two for LayerNorm."""
+    rows = size // model.item // width
+    return [tape.floats(rows) for _ in range(1 if model.settings.normalization == "RMSNorm" else 2)]
+
+
+def norm(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
+    x = tape.contiguous(x)
+    return tape.op(x.size, x, saves=(x, norm_statistics(tape, model, x.size, width)))
+
+
+def dropout(tape: Tape, model: Model, x: Tensor, probability: float) -> Tensor:
+    if not probability:
+        return x
+    return tape.op(x.size, x, saves=(tape.storage(x.size // model.item),))
+
+
+def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, has_bias: bool) -> Tensor:
+    settings = model.settings
+    if not settings.bias_dropout_fusion:
+        biased = tape.copy(x) if has_bias else x
+        dropped = dropout(tape, model, biased, settings.hidden_dropout)
+        return tape.op(x.size, residual, dropped, backward=pass_on)
+    if not settings.hidden_dropout:
+        return tape.op(x.size, residual, x, backward=pass_on)
+    size = x.size
+    mask = tape.storage(size // model.item)
+    return tape.op(size, residual, x, saves=(mask,), backward=lambda grads, _: (grads[0], tape.storage(size)))
+
+
+def cast(tape: Tape, x: Tensor, item: int, new_item: int) -> Tensor:
+    return x if item == new_item else tape.op(x.size // item * new_item, x)

@@ -1,0 +1,131 @@
+"""Activations that wait for their backward pass on the host. These tapes run every layer."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import partial
+from typing import Any
+
+from memtwin.megatron.twin.model import Model
+from memtwin.tape.autograd import Node, Storage, Tape, Tensor
+
+LAYER_OFFLOAD_MINIMUM = 256 * 1024
+"""Elements below which TE leaves a tensor on the GPU."""
+
+
+class Offloaded:
+    """The large tensors that some ops have saved. The ops get empty stand-ins, which `reload` fills.
+
+    A tensor that something else holds too stays on the GPU, and then comes back as a second copy.
+    """
+
+    def __init__(self, tape: Tape, model: Model, nodes: Sequence[Node], least: int, shares_copies: bool) -> None:
+        self._tape, self._item, self._least, self._shares_copies = tape, model.item, least, shares_copies
+        self._sizes: list[tuple[Storage, int]] = []
+        self._held: list[Storage] = []
+        copies: dict[int, Storage] = {}
+        # All are replaced before any is released, so that no address comes twice.
+        for node, saved in [(node, self._stand_in(node.saved, copies)) for node in nodes]:
+            node.saved[:] = saved
+
+    def _stand_in(self, value: Any, copies: dict[int, Storage]) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._stand_in(item, copies) for item in value]
+        storage = value.storage if isinstance(value, Tensor) else value
+        if not isinstance(storage, Storage):
+            return value
+        size = value.size if isinstance(value, Tensor) and not self._shares_copies else storage.bytes
+        if size < self._least * getattr(storage, "item", self._item):
+            return value
+        if id(storage) not in copies or not self._shares_copies:
+            copies[id(storage)] = self._tape.storage(0)
+            self._sizes.append((copies[id(storage)], size))
+        return Tensor(copies[id(storage)], value.size) if isinstance(value, Tensor) else copies[id(storage)]
+
+    def like(self) -> "Offloaded":
+        """The same tensors of another micro-batch."""
+        other = copy(self)
+        other._sizes = [(self._tape.storage(0), size) for _, size in self._sizes]
+        other._held = [storage for storage, _ in other._sizes]
+        return other
+
+    def reload(self) -> list[Storage]:
+        sizes, self._sizes = self._sizes, []
+        for storage, size in sizes:
+            storage.resize(size)
+        return [storage for storage, _ in sizes]
+
+
+def layers_with_offload(
+    tape: Tape, model: Model, layers: Sequence[Callable[[Tensor], Tensor]], hidden: Tensor
+) -> Tensor:
+    """`--cpu-offloading-num-layers`. The first layers leave as late, and return as early, as keeps the rest's size."""
+    on_gpu = len(layers) - model.settings.cpu_offloading_num_layers
+    starts, away, held = [], dict[int, Offloaded](), dict[int, list[Storage]]()
+
+    def turn_to(number: int) -> None:
+        # A layer's reloaded tensors are released together, when it is done.
+        held.pop(number + 1, None)
+        if (early := number - on_gpu + 1) in away:
+            held[early] = away[early].reload()
+
+    tape.before_backward(held.clear)
+    for number, layer in enumerate(layers):
+        starts.append(len(tape.nodes))
+        if (leaving := number - on_gpu) >= 0:
+            nodes = tape.nodes[starts[leaving] : starts[leaving + 1]]
+            away[leaving] = Offloaded(tape, model, nodes, LAYER_OFFLOAD_MINIMUM, shares_copies=True)
+        hidden = layer(hidden)
+        tape.before_backward(partial(turn_to, number))
+    return hidden
+
+
+class Group:
+    """One use of a module that `--offload-modules` may name. Make it before the module runs, and then `commit` it.
+
+    Whenever the backward pass leaves a group, the latest one that is still on the host is fetched.
+    """
+
+    def __init__(self, tape: Tape, model: Model, name: str) -> None:
+        settings = model.settings
+        self._tape, self._name, self._model = tape, name, model
+        self._is_on = settings.fine_grained_activation_offloading and name in (settings.offload_modules or ())
+        self._is_on &= tape.recording
+        self._nodes: Sequence[Node] | None = None
+        if self._is_on:
+            waiting = tape.offloaded
+            tape.before_backward(lambda: waiting and waiting.pop().reload())
+            self._start = len(tape.nodes)
+
+    def end(self) -> None:
+        """Where the module ends before its group is committed."""
+        if self._is_on:
+            self._nodes = self._tape.nodes[self._start :]
+
+    def commit(self, *emptied: Tensor) -> None:
+        """`emptied` are released at once, whoever holds them."""
+        tape, least = self._tape, self._model.settings.min_offloaded_tensor_size
+        if not self._is_on:
+            return
+        tape.offload_groups[self._name] += 1
+        nodes, self._nodes = tape.nodes[self._start :] if self._nodes is None else self._nodes, None
+        if tape.offload_groups[self._name] == tape.kept_groups.get(self._name):
+            return
+        offloaded = Offloaded(tape, self._model, nodes, least, shares_copies=False)
+        tape.offloaded.append(offloaded)
+        tape.before_backward(offloaded.reload)
+        for tensor in emptied:
+            if tensor.size >= least * self._model.item:
+                tensor.storage.resize(0)
+
+
+def fetch_ahead(tape: Tape) -> list[Offloaded]:
+    """Begin a backward pass that follows another chunk's, which has fetched one group of each name for it.
+
+    It does the same for the next. Those groups are returned, and last as long as they are held.
+    """
+    first = tape.offloaded[-len(tape.offload_groups) :]
+    following = [group.like() for group in first]
+    tape.offloaded[:] = following + tape.offloaded[: -len(first)]
+    for group in first:
+        group.reload()
+    return following

@@ -1,0 +1,93 @@
+"""TE's linear layers under FP8 and FP4: they save a quantized copy of their input, and cache one of their weight."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.modules.basic import norm_statistics
+from memtwin.megatron.twin.precision import Recipe
+from memtwin.tape.autograd import Storage, Tape, Tensor
+
+
+class Shape(NamedTuple):
+    loads: Sequence[int]
+    """The input's rows on this rank, for each of the layer's matrices."""
+    channels: int
+    width: int
+    gathers: int = 1
+    """Ranks whose rows are gathered before the product."""
+    scatters: int = 1
+    """Ranks that the product's rows are then dealt to."""
+
+
+def quantized_linear(
+    tape: Tape,
+    model: Model,
+    recipe: Recipe,
+    x: Tensor,
+    shape: Shape,
+    weight_gradients: Callable[[], Sequence[Any]],
+    has_norm: bool = False,
+    saves_original: bool = False,
+) -> Tensor:
+    """With `saves_original` it saves `x`, which something else keeps anyway, and quantizes it again in backward."""
+    loads, channels, width, gathers, scatters = shape
+    size, product = x.size, x.size // channels * width * gathers
+    weights = len(loads) * (not model.settings.fp8_param_gather)
+    tape.cached += weights * recipe.both(width, channels, is_weight=True) * recipe.caches_weights
+    # Without a cache, each pass quantizes the weights anew, and saves the copy that backward needs.
+    saved_weights = tape.storage(weights * recipe.copy(channels, width, is_weight=True) * (not recipe.caches_weights))
+    _used_now = tape.storage(saved_weights.bytes * (not recipe.one_copy))
+
+    def by_rows(times: int = 1) -> Storage:
+        return tape.storage(sum(recipe.copy(rows * times, channels) for rows in loads))
+
+    def by_columns(times: int = 1) -> Storage:
+        return tape.storage(sum(recipe.copy(channels, rows * times) for rows in loads))
+
+    def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
+        grad = _quantized_gradient(tape, recipe, shape, overlaps)
+        again = [by_columns(), by_rows() if transposes else None] if saves_original else []
+        gathered = (
+            [by_rows(gathers) if recipe.is_per_tensor else by_columns(gathers)] if gathers > 1 and not overlaps else []
+        )
+        if recipe.name == "blockwise" and gathered:
+            # The ranks' transposed parts are put in order in a second copy.
+            gathered.append(tape.storage(size // model.item * gathers))
+        input_grads = [tape.storage(size * gathers * (gathers > 1 and not overlaps)), tape.storage(size)]
+        if transposes and gathers > 1:
+            gathered.append(by_columns(gathers))
+        weight_grads = weight_gradients()
+        del saved[0], grad, again, gathered
+        return tape.storage(size) if has_norm else input_grads[-1], *weight_grads
+
+    transposes, overlaps = recipe.is_per_tensor and not recipe.one_copy, model.overlaps_exchanges
+    statistics = norm_statistics(tape, model, size, channels) if has_norm else None
+    rows = by_rows()
+    # Where one scale covers the tensor, ranks can gather only its rows, so those are saved.
+    keeps_rows = recipe.one_copy or (recipe.is_per_tensor and gathers > 1)
+    columns = None if keeps_rows or saves_original or not tape.recording else by_columns()
+    if has_norm and recipe.name != "delayed":
+        tape.scratch(size)
+    gathered = by_rows(gathers) if gathers > 1 and not overlaps else None
+    output = tape.storage(product)
+    del gathered
+    result = Tensor(output if scatters == 1 else tape.storage(product // scatters), product // scatters)
+    saves = x if saves_original else columns or rows, has_norm and x, statistics, saved_weights
+    tape.record((result,), (x,), saves, backward)
+    return result
+
+
+def _quantized_gradient(tape: Tape, recipe: Recipe, shape: Shape, overlaps: bool) -> Storage:
+    """Both copies of the product's gradient. Where the product was dealt out, each rank quantizes its own part."""
+    loads, _, width, gathers, scatters = shape
+    if scatters == 1:
+        return tape.storage(sum(recipe.both(rows * gathers, width) for rows in loads))
+    own = loads[0] // scatters
+    part = tape.storage(recipe.copy(own, width) if recipe.is_per_tensor else recipe.both(own, width))
+    if overlaps:
+        # Of the gathered gradient only a transpose is allocated, where one is needed.
+        return tape.storage(loads[0] * width) if recipe.is_per_tensor and not recipe.one_copy else part
+    whole = tape.storage(recipe.both(loads[0], width))
+    tape.scratch(loads[0] * width * (recipe.name == "blockwise"))
+    return whole

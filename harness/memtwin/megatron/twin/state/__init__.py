@@ -1,0 +1,1 @@
+"""What a rank keeps between steps: weights, gradient buffers and optimizer state."""

@@ -1,0 +1,125 @@
+"""How the distributed optimizer lays a chunk's parameters out in buckets, and which pieces one rank gets."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+
+from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.structure import Parameter
+
+START_ALIGNMENT = 64
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def bucket_size(model: Model, elements: int) -> int | None:
+    """The elements at which a bucket closes, in a stage that has so many."""
+    settings, parallel = model.settings, model.parallel
+    if not settings.overlap_grad_reduce or settings.overlap_param_gather_with_optimizer_step:
+        return None
+    if settings.ddp_num_buckets:
+        return elements // settings.ddp_num_buckets
+    return settings.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.data * parallel.context)
+
+
+Run = tuple[Sequence[Parameter], int]
+"""Some parameters, so many times over."""
+
+
+class ParameterList:
+    """Runs of parameters end to end, each parameter's start aligned. No method takes longer with longer runs."""
+
+    def __init__(self, runs: Iterable[Run]):
+        self.runs = [run for run in runs if run[0] and run[1]]
+        self._offsets = [
+            list(accumulate((round_up(each.elements, START_ALIGNMENT) for each in part), initial=0))
+            for part, _ in self.runs
+        ]
+        self._firsts = list(accumulate((len(part) * times for part, times in self.runs), initial=0))
+        sizes = (offsets[-1] * times for offsets, (_, times) in zip(self._offsets, self.runs, strict=True))
+        self._starts = list(accumulate(sizes, initial=0))
+        self.count = self._firsts[-1]
+
+    def _find(self, index: int) -> tuple[int, int, int]:
+        """A parameter's run, the repetition that it is in, and its place there."""
+        run = bisect_right(self._firsts, index) - 1
+        return run, *divmod(index - self._firsts[run], len(self.runs[run][0]))
+
+    def __getitem__(self, index: int) -> Parameter:
+        run, _, place = self._find(index)
+        return self.runs[run][0][place]
+
+    def start(self, index: int) -> int:
+        run, times, place = self._find(index)
+        return self._starts[run] + times * self._offsets[run][-1] + self._offsets[run][place]
+
+    def end(self, index: int) -> int:
+        return self.start(index) + self[index].elements
+
+    def tally(self, first: int, stop: int) -> Counter[Parameter]:
+        counts = Counter[Parameter]()
+        for (part, _), (begin, end) in zip(self.runs, pairwise(self._firsts), strict=True):
+            low, high = max(first, begin), min(stop, end)
+            for index in range(low, min(high, low + len(part))):
+                counts[part[(index - begin) % len(part)]] += len(range(index, high, len(part)))
+        return counts
+
+    def pieces(self, first: int, stop: int, low: int, high: int) -> Counter[Parameter]:
+        """The parts of parameters `first` to `stop` that lie between the offsets `low` and `high`."""
+        begin = bisect_right(range(stop), low, first, key=self.end)
+        finish = bisect_left(range(stop), high, first, key=self.start)
+        counts = self.tally(begin + 1, max(finish - 1, 0))
+        for index in {begin, finish - 1} if begin < finish else ():
+            counts[self[index]._replace(elements=min(self.end(index), high) - max(self.start(index), low))] += 1
+        return counts
+
+    def buckets(self, size: int | None) -> Iterator[tuple[int, int, int]]:
+        """Each bucket's first parameter, the one after its last, and how often a bucket like it comes.
+
+        A bucket closes once it holds `size` elements, and a weight tied across stages has one to itself.
+        """
+        walls = [
+            first + place + side
+            for (part, _), first in zip(self.runs, self._firsts, strict=False)
+            for place, each in enumerate(part)
+            if each.is_tied_across_stages
+            for side in (0, 1)
+        ]
+        found: list[tuple[int, int]] = []
+        opened_at: dict[tuple[int, int], int] = {}
+        first = 0
+        while first < self.count:
+            # Two buckets that open at the same place of a run begin a cycle.
+            run, _, place = self._find(first)
+            if cycle := found[opened_at.setdefault((run, place), len(found)) :]:
+                stride = first - cycle[0][0]
+                again = (self._firsts[run + 1] - first) // stride
+                yield from ((*bucket, again) for bucket in cycle if again)
+                first += again * stride
+                opened_at.clear()
+                if again:
+                    continue
+            stop = min((wall for wall in walls if wall > first), default=self.count)
+            if size is not None:
+                stop = min(bisect_left(range(stop), self.start(first) + size, first, key=self.end) + 1, stop)
+            found.append((first, stop))
+            yield first, stop, 1
+            first = stop
+
+
+def shard(
+    parameters: ParameterList, size: int | None, alignment: int, ranks: int, rank: int
+) -> tuple[int, Counter[Parameter]]:
+    """The elements of the padded buffer, and the pieces of parameters that fall to `rank` of `ranks`."""
+    total, pieces = 0, Counter[Parameter]()
+    for first, stop, times in parameters.buckets(size):
+        start = parameters.start(first)
+        padded = round_up(parameters.end(stop - 1) - start, alignment)
+        total += times * padded
+        low = start + padded // ranks * rank
+        for piece, count in parameters.pieces(first, stop, low, low + padded // ranks).items():
+            pieces[piece] += times * count
+    return total, pieces

@@ -1,0 +1,109 @@
+"""What each optimizer keeps for the pieces of parameters that fall to a rank, and what its step takes."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from memtwin.megatron.twin.model import ITEM_BYTES, Model
+from memtwin.megatron.twin.structure import Parameter
+from memtwin.tape.autograd import rounded
+
+Pieces = Counter[Parameter]
+
+
+class Needs(NamedTuple):
+    main: int
+    """Copies of the weights that are made as the optimizer is built."""
+    moments: int
+    """What the first step adds."""
+    main_gradients: int
+    """fp32 copies of 16-bit gradients. They last from the optimizer's step to the start of the next."""
+    scratch: int = 0
+
+
+def size_of(pieces: Pieces, item: int) -> int:
+    return sum(rounded(piece.elements * item) * count for piece, count in pieces.items())
+
+
+def needs(model: Model, pieces: Pieces, gradient_item: int) -> Needs:
+    """Where Megatron's own wrappers hold the optimizer."""
+    settings, floats = model.settings, size_of(pieces, 4)
+    main, copies = floats * (model.item < 4), floats * (gradient_item < 4)
+    if settings.optimizer_cpu_offload:
+        # Whole pieces leave until the fraction is reached, so up to one piece more may leave than is counted here.
+        stays = 1 - settings.optimizer_offload_fraction
+        return Needs(*(rounded(int(size * stays)) for size in (main, 2 * floats, copies)))
+    state, scratch = moments(model, pieces)
+    # Only with delayed scaling, or narrow main weights, does precision-aware Adam keep those itself.
+    if not settings.use_precision_aware_optimizer or (
+        settings.main_params_dtype == "fp32" and settings.fp8_recipe != "delayed"
+    ):
+        return Needs(main, state, copies, scratch)
+    if settings.main_params_dtype != "fp32":
+        state, scratch = _narrow_adam(model, pieces, settings.main_params_dtype)
+    elif settings.params_dtype == "bf16":
+        # An fp32 main copy of a bf16 weight needs only the 16 bits that the weight lacks.
+        state += sum(rounded(each.elements * (4 if each.is_fp8 else 2)) * count for each, count in pieces.items())
+    else:
+        state += floats
+    return Needs(0, state, 0, scratch)
+
+
+def moments(model: Model, pieces: Pieces) -> tuple[int, int]:
+    """The optimizer's own state, and its step's scratch."""
+    settings = model.settings
+    if settings.optimizer == "sgd":
+        return size_of(pieces, 4), 0
+    if settings.optimizer == "muon":
+        # Muon has one moment, and leaves the vocabulary's tables and vectors to Adam.
+        others = Pieces({piece: count for piece, count in pieces.items() if not piece.rows})
+        return size_of(pieces, 4) + size_of(others, 4), _orthogonalizing(model, pieces - others)
+    state, scratch = 2 * size_of(pieces, 4), 0
+    if settings.use_precision_aware_optimizer:
+        state, scratch = _narrow_adam(model, pieces)
+    if settings.fp8_param_gather and settings.fp8_recipe != "mxfp8":
+        # New FP8 weights are made from copies in the model's dtype, all at once.
+        quantized = Pieces({piece: count for piece, count in pieces.items() if piece.is_fp8})
+        scratch = max(scratch, size_of(quantized, model.item) * (model.item < 4))
+    return state, scratch
+
+
+def _narrow_adam(model: Model, pieces: Pieces, *main: str) -> tuple[int, int]:
+    dtypes = [model.settings.exp_avg_dtype, model.settings.exp_avg_sq_dtype, *main]
+    narrow = [dtype for dtype in dtypes if dtype != "fp32"]
+    scales = len(narrow) * rounded(4) * pieces.total()
+    # The step widens a whole group's narrow state to fp32, but has a kernel for two bf16 moments.
+    widened = narrow[2:] if dtypes[:2] == ["bf16", "bf16"] else narrow
+    scratch = 0
+    for is_expert in (False, True):
+        group = Pieces({each: n for each, n in pieces.items() if each.is_matrix and each.is_expert == is_expert})
+        cast = rounded(2 * max((piece.elements for piece in group), default=0)) * ("bf16" in widened)
+        scratch = max(scratch, len(widened) * size_of(group, 4) + cast)
+    # An FP8 tensor has a scale of its own as well, and before Blackwell a transpose.
+    transposes = size_of(pieces, 1) * (not model.rules.fp8_in_any_layout) if "fp8" in dtypes else 0
+    extra = dtypes.count("fp8") * (transposes + rounded(4) * pieces.total())
+    return sum(size_of(pieces, ITEM_BYTES[dtype]) for dtype in dtypes) + scales + extra, scratch
+
+
+def _orthogonalizing(model: Model, matrices: Pieces) -> int:
+    """Muon takes one matrix at a time, while the update of the one before is still held.
+
+    It needs most as it scales the fp32 result, twice. Tensor ranks that do not work on their own blocks first gather
+    the whole matrix, as a list and then as one tensor.
+    """
+    settings, parallel = model.settings, model.parallel
+
+    def scratch(matrix: Parameter) -> int:
+        ranks = parallel.expert_tensor if matrix.is_expert else parallel.tensor
+        gathering = (8 + 6) * ranks * (settings.muon_tp_mode == "duplicated")
+        return matrix.elements * (max(12, gathering) + 4 * settings.muon_nesterov)
+
+    sizes = sorted((each.elements for each, count in matrices.items() for _ in range(min(count, 2))), reverse=True)
+    return max(map(scratch, matrices), default=0) + 4 * sum(sizes[1:2])
+
+
+def zero_count(model: Model, pieces: Pieces, is_first: bool) -> int:
+    """Counting a gradient's zeros takes a bool and an int64 per element. A tied copy is not counted."""
+    if not model.settings.log_num_zeros_in_grad:
+        return 0
+    largest = max((piece.elements for piece in pieces if is_first or not piece.is_tied_across_stages), default=0)
+    return rounded(largest) + rounded(8 * largest)

@@ -1,0 +1,172 @@
+"""A rank's weights, gradient buffers and optimizer state, and what building and stepping them takes."""
+
+from math import lcm
+from typing import NamedTuple
+
+from memtwin.megatron.twin import structure
+from memtwin.megatron.twin.layout import Chunk
+from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.modules.layer import Kind
+from memtwin.megatron.twin.state import layerwise, optimizers
+from memtwin.megatron.twin.state.buckets import ParameterList, Run, bucket_size, shard
+from memtwin.megatron.twin.state.optimizers import Needs, Pieces, size_of
+from memtwin.megatron.twin.structure import Parameter
+from memtwin.tape.autograd import rounded
+
+Chunks = tuple[tuple[Chunk, int], ...]
+
+
+class State(NamedTuple):
+    parameters: int
+    weights: int
+    gradients: int
+    optimizer: Needs
+    zero_count_scratch: int
+    build_peak: int
+    build_gradients: int
+    """The part of `build_peak` that is gradient buffers; the rest is weights."""
+    prefetched: int = 0
+    """Weights that the optimizer's step gathers for the next forward pass."""
+
+
+class _Buffers(NamedTuple):
+    elements: int
+    loose_weights: int
+    """Bytes of the parameters as the constructors allocate them."""
+    weights: int
+    gradients: int
+    build_excess: int
+    """How far building them rises above where it ends."""
+    pieces: Pieces
+    """What this rank's optimizer holds state for."""
+
+
+def loose_bytes(model: Model, parameters: Pieces) -> int:
+    """Parameters in storages of their own."""
+    if not (model.recipe and model.settings.fp8_param_gather):
+        return size_of(parameters, model.item)
+    return sum(
+        count
+        * (model.recipe.both(each.rows, each.columns, True) if each.is_fp8 else rounded(each.elements * model.item))
+        for each, count in parameters.items()
+    )
+
+
+def beside_buffer(model: Model, parameters: Pieces) -> int:
+    """What FP8 weights keep when their rows move to a buffer: their scales, and their second copy."""
+    quantized = Pieces({each: count for each, count in parameters.items() if each.is_fp8})
+    return loose_bytes(model, quantized) - size_of(quantized, 1)
+
+
+class Planner:
+    """Works out the state of ranks that share a model and a place in their data-parallel group."""
+
+    def __init__(self, model: Model, replica: int, expert_replica: int) -> None:
+        settings, parallel = model.settings, model.parallel
+        self.model = model
+        instances = settings.num_distributed_optimizer_instances
+        self._groups = [(parallel.data * parallel.context // instances, replica)]
+        if settings.num_experts:
+            self._groups.append((parallel.expert_data // instances, expert_replica))
+        self._deals_matrices = settings.use_layer_wise_distributed_optimizer and model.rules.muon_has_buffers
+        self._is_sharded = settings.use_distributed_optimizer or self._deals_matrices
+        self._gradient_item = 4 if settings.accumulate_allreduce_grads_in_fp32 else model.item
+        self._layers: dict[Kind, tuple[Parameter, ...]] = {}
+        self._states: dict[Chunks, State] = {}
+        self._known: dict[tuple[Chunk, int | None], _Buffers] = {}
+
+    def state(self, chunks: Chunks) -> State:
+        if chunks not in self._states:
+            self._states[chunks] = self._state(chunks)
+        return self._states[chunks]
+
+    def _state(self, chunks: Chunks) -> State:
+        model, is_first = self.model, chunks[0][0].is_first
+        buffers = [(self._buffers(chunk, None), number) for chunk, number in chunks]
+        elements = sum(each.elements * number for each, number in buffers)
+        if is_first and (size := bucket_size(model, elements)):
+            # Only the first chunk of the first stage has more than one bucket: no other waits on its reduction.
+            buffers[0] = self._buffers(chunks[0][0], size), 1
+        pieces = Pieces()
+        level = sum(each.loose_weights * number for each, number in buffers)
+        gradients, build = 0, (0, 0)
+        for each, number in buffers:
+            for piece, count in each.pieces.items():
+                pieces[piece] += count * number
+            level += number * (each.gradients + each.weights - each.loose_weights)
+            gradients += number * each.gradients
+            build = max(build, (level + each.build_excess, gradients))
+        gathering = 0
+        if model.settings.use_layer_wise_distributed_optimizer and not self._is_sharded:
+            pieces, gathering = self._by_turns(pieces)
+        needs = optimizers.needs(model, pieces, self._gradient_item)
+        needs = needs._replace(scratch=max(needs.scratch, gathering))
+        return State(
+            elements, level - gradients, gradients, needs, optimizers.zero_count(model, pieces, is_first), *build
+        )
+
+    def _by_turns(self, parameters: Pieces) -> tuple[Pieces, int]:
+        """This rank's parameters, and the flat copy through which each group's new weights are gathered."""
+        own, gathering = Pieces(), 0
+        for is_expert, (ranks, replica) in enumerate(self._groups):
+            group = Pieces({each: count for each, count in parameters.items() if each.is_expert == is_expert})
+            own += layerwise.by_turns(group, ranks, replica)
+            gathering = max(gathering, size_of(group, self.model.item) * (ranks > 1))
+        return own, gathering
+
+    def _parameters(self, chunk: Chunk) -> list[Run]:
+        """In the order of the backward pass, in which buffers are filled."""
+        model = self.model
+        for kind, _ in chunk.runs:
+            if kind not in self._layers:
+                self._layers[kind] = structure.layer(model, kind).all_parameters()[::-1]
+        head, tail = (
+            [parameter for module in modules for parameter in module.all_parameters()][::-1]
+            for modules in (structure.after_layers(model, chunk), structure.before_layers(model, chunk))
+        )
+        return [(head, 1), *((self._layers[kind], count) for kind, count in chunk.runs[::-1]), (tail, 1)]
+
+    def _buffers(self, chunk: Chunk, size: int | None) -> _Buffers:
+        """Experts have buffers of their own. So have FP8 weights, and the matrices that Muon deals out."""
+        if (chunk, size) in self._known:
+            return self._known[chunk, size]
+        runs, deals = self._parameters(chunk), self._deals_matrices
+        kinds = {(each.is_expert, each.is_fp8, deals and each.rows > 0) for part, _ in runs for each in part}
+        elements = loose = weights = gradients = excess = 0
+        held = Pieces()
+        for kind in sorted(kinds):
+            parameters = ParameterList(
+                ([each for each in part if (each.is_expert, each.is_fp8, deals and each.rows > 0) == kind], times)
+                for part, times in runs
+            )
+            own = self._buffer(parameters, size, *kind)
+            excess = max(excess - (own.gradients + own.weights - own.loose_weights), own.build_excess)
+            elements, loose = elements + own.elements, loose + own.loose_weights
+            weights, gradients = weights + own.weights, gradients + own.gradients
+            held.update(own.pieces)
+        buffers = self._known[chunk, size] = _Buffers(elements, loose, weights, gradients, excess, held)
+        return buffers
+
+    def _buffer(
+        self, parameters: ParameterList, size: int | None, is_expert: bool, is_fp8: bool, whole: bool
+    ) -> _Buffers:
+        model, (ranks, replica) = self.model, self._groups[is_expert]
+        pieces = parameters.tally(0, parameters.count)
+        elements, loose = sum(piece.elements * count for piece, count in pieces.items()), loose_bytes(model, pieces)
+        if not self._is_sharded:
+            return _Buffers(elements, loose, loose, rounded(elements * self._gradient_item), 0, pieces)
+        alignment = lcm(ranks, 2**16 if model.settings.ddp_pad_buckets_for_high_nccl_busbw else 128)
+        if whole:
+            matrices = [each for part, times in parameters.runs for each in list(part) * times]
+            padded, own = layerwise.padded(matrices, size, alignment, ranks, replica % ranks)
+        else:
+            padded, own = shard(parameters, size, alignment, ranks, replica % ranks)
+        weights, staying = rounded(padded * model.item), 0
+        if is_fp8 and model.settings.fp8_recipe == "mxfp8":
+            # Its weights stay where they are, and are gathered in 16 bits through the gradients' buffer.
+            weights = staying = loose
+        elif is_fp8:
+            staying = beside_buffer(model, pieces)
+            weights = rounded(padded) + staying
+        # A buffer is allocated whole before its parameters move in.
+        return _Buffers(elements, loose, weights, rounded(padded * self._gradient_item), loose - staying, own)

@@ -1,0 +1,59 @@
+"""The capture of CUDA graphs, which runs the graphed parts once in the schedule's order, and counts as allocated."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+from typing import NamedTuple
+
+from memtwin.megatron.job import Job
+from memtwin.megatron.twin.layout import Chunk
+from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.modules.graphs import is_graphed
+from memtwin.megatron.twin.modules.layer import Kind, layer
+from memtwin.tape.autograd import Tape, rounded
+
+
+class Capture(NamedTuple):
+    static: int
+    """The tensors that graphs read their inputs from. They stay allocated."""
+    pool: int
+    """The highest that the graphs' activations come."""
+
+
+def first_replayed_step(job: Job) -> float:
+    """Megatron's own graphs are captured in step 1, and TE's after their warm-up steps."""
+    settings = job.settings
+    steps = {"local": 2, "transformer_engine": settings.cuda_graph_warmup_steps + 1}
+    return steps.get(settings.cuda_graph_impl, inf)
+
+
+def without_graphs(job: Job) -> Job:
+    if job.settings.cuda_graph_impl == "none":
+        return job
+    return replace(job, settings=replace(job.settings, cuda_graph_impl="none"))
+
+
+def capture(model: Model, stage: int, micro_batches: int, chunks: Sequence[tuple[Chunk, int]]) -> Capture:
+    settings, parallel, hidden = model.settings, model.parallel, rounded(model.hidden)
+    layers = Counter[Kind]()
+    for chunk, number in chunks:
+        for kind, count in chunk.runs:
+            layers[kind] += count * number
+    # An attention graph gets a mask among its inputs even where the data has none.
+    mask = model.tokens * settings.seq_length * is_graphed(model, "attn")
+    inputs = held = excess = 0
+    for kind, count in layers.items():
+        tape = Tape()
+        layer(tape, model, tape.new(hidden), tape.new(mask) if mask else None, kind)
+        inputs += count * (hidden + rounded(mask)) * bool(tape.rehearsals)
+        held += count * sum(span.net for span in tape.rehearsals)
+        excess = max([excess, *(span.peak - span.net for span in tape.rehearsals)])
+    chunks_in_flight = parallel.pipeline - stage
+    if parallel.virtual > 1:
+        group = settings.microbatch_group_size_per_vp_stage or parallel.pipeline
+        chunks_in_flight = 2 * chunks_in_flight - 1 + (parallel.virtual - 1) * group
+    chunks_in_flight = min(chunks_in_flight, micro_batches * parallel.virtual)
+    # The gradients of a graph's output and input take turns in two buffers.
+    static = inputs * chunks_in_flight // parallel.virtual + 2 * hidden * bool(inputs)
+    return Capture(static, held * chunks_in_flight // parallel.virtual + excess)

@@ -1,0 +1,121 @@
+"""A tape on which Megatron-FSDP's hooks gather weights and collect gradients as the modules run."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from memtwin.megatron.twin.rows import dotted
+from memtwin.megatron.twin.state.fsdp import Sharding
+from memtwin.megatron.twin.state.planner import beside_buffer
+from memtwin.tape.autograd import Path, Storage, Tape
+
+
+class ShardedTape(Tape):
+    def __init__(self, sharding: Sharding) -> None:
+        super().__init__()
+        self.held: dict[tuple[str, Path], tuple[int, int]] = {}
+        """The most bytes of gathered weights and of unreduced gradients, in each phase and place."""
+        self._sharding, self._phase = sharding, "forward"
+        self._weights: dict[int, Storage] = {}
+        self._transposes: dict[int, Storage] = {}
+        self._gradients: dict[int, Storage] = {}
+        self._queue: deque[int] = deque()
+        self._wanted: list[int] = []
+        self._owed = [Counter(path for path, _ in bucket.members) for bucket in sharding.buckets]
+        self._buckets_of: dict[str, list[int]] = {}
+        for index, paths in enumerate(self._owed):
+            for path in paths:
+                self._buckets_of.setdefault(path, []).append(index)
+        for turn, unit in enumerate(sharding.pooled[:2]):
+            for place, bucket in enumerate(sharding.buckets[index] for index in sharding.units[unit]):
+                items = bucket.item * sharding.shards_weights + bucket.sent_item * sharding.shards_gradients
+                self.keep(("FSDP", turn, place), bucket.elements * items * (bucket.ranks > 1))
+
+    def call_at[T](self, path: Path, module: Callable[..., T], *args: Any) -> T:
+        name, sharding = dotted(path), self._sharding
+        unit, own = sharding.units.get(name), self._buckets_of.get(name, [])
+        if unit:
+            self._gather(unit, 1 if self._phase == "forward" else 0)
+            self.before_backward(partial(self._release, unit))
+        if own:
+            self.before_backward(partial(self._reduce, name))
+        output = super().call_at(path, module, *args)
+        if (own or name == "output_layer") and self._fuses(name):
+            # TE's layers fetch their bucket as backward begins, and Megatron's own after their input's gradient.
+            is_local = name == "output_layer" or ("linear" in name and not sharding.model.uses_te)
+            buckets = own or self._buckets_of["embedding.word_embeddings"]
+            self.before_backward(partial(self._wanted.extend if is_local else self._collect, buckets))
+        if unit:
+            self.before_backward(partial(self._gather, unit, -1))
+            # A layer that is recomputed keeps its weights for the backward pass that follows.
+            if self._phase == "forward":
+                self._release(unit)
+        return output
+
+    def fetch_main_grad(self) -> None:
+        self._collect(self._wanted)
+        self._wanted.clear()
+
+    def move_to(self, path: Path) -> None:
+        self._note()
+        super().move_to(path)
+
+    def backward(self) -> None:
+        outermost, self._phase = self._phase == "forward", "backward"
+        super().backward()
+        if outermost:
+            self._collect(index for index, paths in enumerate(self._owed) if paths)
+            self._note()
+            self._gradients.clear()
+            self._weights.clear()
+
+    def _fuses(self, name: str) -> bool:
+        """Whether the module writes its gradient straight into the bucket."""
+        return self._sharding.model.settings.gradient_accumulation_fusion and "embedding" not in name
+
+    def _note(self) -> None:
+        weights, gradients = (sum(each.bytes for each in held.values()) for held in (self._weights, self._gradients))
+        key = self._phase, self.path
+        self.held[key] = max(self.held.get(key, (0, 0)), (weights, gradients), key=sum)
+
+    def _fetch(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            if index not in self._weights and (bucket := self._sharding.buckets[index]).unit:
+                self._weights[index] = self.storage(self._sharding.gathered(bucket))
+
+    def _gather(self, unit: list[int], direction: int) -> None:
+        sharding, model = self._sharding, self._sharding.model
+        self._fetch(sharding.with_prefetch(unit, direction) if direction else unit)
+        if sharding.drops_transposes:
+            for index in set(unit) - self._transposes.keys():
+                own = Counter(parameter for _, parameter in sharding.buckets[index].members)
+                self._transposes[index] = self.storage(beside_buffer(model, own))
+
+    def _release(self, unit: list[int]) -> None:
+        for index in unit:
+            self._weights.pop(index, None)
+            self._transposes.pop(index, None)
+
+    def _collect(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            if index not in self._gradients:
+                self._gradients[index] = self.storage(self._sharding.unreduced(self._sharding.buckets[index]))
+
+    def _reduce(self, name: str) -> None:
+        """A module's gradients are done. A full bucket is sent, once enough of those sent before are released."""
+        sharding, model = self._sharding, self._sharding.model
+        own = [index for index in self._buckets_of[name] if self._owed[index].pop(name, 0)]
+        self._collect(own)
+        is_tied = name.endswith("word_embeddings") and not model.settings.untie_embeddings_and_output_weights
+        if not self._fuses(name) and (model.settings.gradient_accumulation_fusion or not is_tied):
+            # Autograd's gradient is still there as it is copied into the bucket.
+            members = (member for index in own for member in sharding.buckets[index].members)
+            self.scratch(*(parameter.elements * model.item for path, parameter in members if path == name))
+        self._note()
+        for group in {tuple(sharding.together(index)) for index in own}:
+            if any(self._owed[index] for index in group):
+                continue
+            while sum(sharding.buckets[each].elements for each in self._queue) > sharding.communication_unit:
+                del self._gradients[self._queue.popleft()]
+            self._queue.extend(group)

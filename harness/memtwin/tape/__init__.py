@@ -1,0 +1,1 @@
+"""Shape-only tensors and their autograd. Nothing here knows of a feature."""

@@ -1,0 +1,109 @@
+"""Runs a block of layers once, and plays any number of like blocks from its spans."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from memtwin.tape.autograd import Path, Span, Tape, Tensor, rounded
+
+Block = Callable[[Tape, int, Tensor, Tensor | None], Tensor]
+"""From the number of its first layer, the hidden states and the mask to new hidden states of the same size."""
+
+
+class Summary(NamedTuple):
+    """A block that starts at layer 0, with its caller holding the input throughout."""
+
+    forward: Span
+    backward: Span
+    """It starts with the output released and the output's gradient in place, and releases that gradient."""
+    backward_with_gradient_held: Span
+    saves_mask: bool
+    workspaces: dict[Hashable, int]
+    remembered: tuple[int, int]
+    remembers_graph: bool
+    cached: int
+    stranded: int
+    strands_gradient: bool
+    """The input's gradient is among the stranded bytes."""
+
+
+class FoldingTape(Tape):
+    def __init__(self, summaries: dict[Hashable, Summary]) -> None:
+        super().__init__()
+        self.summaries = summaries
+
+
+def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tensor, mask: Tensor | None) -> Tensor:
+    """Run `block` at each of `layers`. Blocks of one `kind` must behave alike. A plain tape runs every one."""
+    if not isinstance(tape, FoldingTape):
+        for first in layers:
+            hidden = block(tape, first, hidden, mask)
+        return hidden
+    if not layers:
+        return hidden
+    key = (kind, tape.recording, mask is None)
+    if key not in tape.summaries:
+        tape.summaries[key] = _summarize(tape, block, hidden.size, mask.size if mask else None)
+    summary, size, count, path = tape.summaries[key], rounded(hidden.size), len(layers), tape.path
+    for name, workspace in summary.workspaces.items():
+        tape.keep(name, workspace)
+    tape.remembers_graph |= summary.remembers_graph
+    tape.cached += count * summary.cached
+    if remembered := summary.remembered[0]:
+        saved = summary.remembered[1]
+        tape.attributes += (count * saved, lambda: True), (count * (remembered - saved), lambda: False)
+
+    def play(before: int, span: Span, first: int) -> None:
+        tape.move_to(_shifted(span.place, first))
+        tape.log += before + span.peak, -before - span.peak
+        tape.move_to(path)
+
+    def backward(grads: list[Any], _: list[Any]) -> Sequence[Any]:
+        incoming = weakref.ref(grads.pop())
+        opening = summary.backward_with_gradient_held if incoming() else summary.backward
+        level = 0 if incoming() else size
+        play(level, opening, layers[-1])
+        # From here on each block also releases its input, which the one before had made.
+        later = summary.backward_with_gradient_held if summary.strands_gradient else summary.backward
+        level, step = level + opening.net - size, later.net - size
+        if count > 1:
+            play(level, later, layers[-2])
+            play(level + (count - 2) * step, later, layers[0])
+        others = count * summary.stranded - size * summary.strands_gradient
+        tape.log.append(level + (count - 1) * step - others)
+        grad = tape.storage(size)
+        if summary.stranded:
+            tape.stranded += [tape.storage(others)] + [grad] * summary.strands_gradient
+        return (grad,)
+
+    # Without gradients nothing saves a block's input, so only the latest output is held.
+    earlier = (count - 1) * summary.forward.net if tape.recording else min(count - 1, 1) * size
+    play(earlier, summary.forward, layers[-1])
+    tape.log.append(count * summary.forward.net - size if tape.recording else 0)
+    return tape.op(hidden.size, hidden, saves=(hidden, summary.saves_mask and mask), backward=backward)
+
+
+def _shifted(path: Path, layers: int) -> Path:
+    return tuple(part + layers if isinstance(part, int) else part for part in path)
+
+
+def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | None) -> Summary:
+    tape = FoldingTape(outer.summaries)
+    tape.recording = outer.recording
+    hidden, mask = tape.new(size), tape.new(mask_size) if mask_size else None
+    start = len(tape.log)
+    tape.move_to(outer.path)
+    output = block(tape, 0, hidden, mask)
+    forward, remembered = tape.span(start), (tape.remembered(), tape.remembers_graph, tape.cached)
+    saves_mask = mask is not None and any(saved is mask for node in tape.nodes for saved in node.saved)
+
+    edge, released_at = output.edge, []
+    del output
+    edge.grad = tape.storage(size)
+    # The callback runs just after the release has been logged.
+    _watch = weakref.ref(edge.grad, lambda _: released_at.append(len(tape.log) - 1))
+    start = len(tape.log)
+    tape.backward()
+    spans = forward, tape.span(start), tape.span(start, *released_at)
+    stranded = sum(storage.bytes for storage in tape.stranded), hidden.edge.grad in tape.stranded
+    return Summary(*spans, saves_mask, tape.workspaces, *remembered, *stranded)

@@ -1,5 +1,0 @@
-"""The twin: an estimator of Megatron's memory that uses the standard library alone."""
-
-from memtwin.twin.estimator import estimate
-
-__all__ = ["estimate"]

@@ -1,0 +1,248 @@
+"""Runs the probe and the twin on each case. Whatever goes wrong with one case stays in its result."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from queue import SimpleQueue
+
+from memtwin import systems
+from memtwin.errors import CannotRunHere, InputError, MemtwinError, ProbeError
+from memtwin.fit import verdict
+from memtwin.gpus import GPUS
+from memtwin.megatron.job import Job
+from memtwin.profile import Profile
+from memtwin.validation.budget import Budget, widest_first
+from memtwin.validation.cases import Case
+from memtwin.validation.compare import Check, Comparison, compare_within, tolerance_of
+from memtwin.validation.kinds import kind_of
+from memtwin.validation.labels import parallel_label, version_labels
+from memtwin.validation.status import FAILING, Status, nothing_judged
+
+
+@dataclass(slots=True)
+class CaseResult:
+    """What came of one case, as far as it got."""
+
+    case: Case
+    job: systems.AnyJob | None = None
+    measured: Profile | None = None
+    estimate: Profile | None = None
+    comparison: Comparison | None = None
+    error: str | None = None
+    """What went wrong, so that there is no comparison."""
+    probe_failed: bool = False
+    seconds: float = 0.0
+    skipped: str | None = None
+    """Why this machine cannot run the case."""
+    not_run: str | None = None
+    """Why the case was not started."""
+
+    @property
+    def status(self) -> Status:
+        if self.skipped:
+            return Status.SKIPPED
+        if self.not_run:
+            return Status.NOT_RUN
+        if self.error or not self.comparison:
+            return Status.ERROR
+        expected = self.case.recorded and self.case.recorded.expected_failure
+        if not expected:
+            return Status.PASS if self.comparison.passed else Status.FAIL
+        if self.comparison.passed:
+            return Status.UNEXPECTED_PASS
+        failures = self.comparison.failures
+        known = all(check.quantity.endswith("peak_bytes") and expected.covers(check.error or 0) for check in failures)
+        return Status.EXPECTED_FAILURE if known else Status.FAIL
+
+    @property
+    def passed(self) -> bool:
+        return self.status == Status.PASS
+
+    @property
+    def reason(self) -> str | None:
+        """Why the case was skipped or not run, or how it stands to the failure that is expected of it."""
+        expected = self.case.recorded and self.case.recorded.expected_failure
+        if not expected or not self.comparison:
+            return self.skipped or self.not_run
+        if self.status == Status.EXPECTED_FAILURE:
+            return expected.cause
+        if self.status == Status.UNEXPECTED_PASS:
+            return "It is within tolerance now. Take it out of memtwin/recorded/expected_failures.toml."
+        return "It is expected to fail only by {:+g}% to {:+g}% of its peak.".format(*expected.percent)
+
+    @property
+    def parallel(self) -> str | None:
+        return parallel_label(self.job.parallel) if self.job else None
+
+    @property
+    def warnings(self) -> list[str]:
+        sources = (source.warnings for source in (self.job, self.measured, self.estimate) if source)
+        hints = [self.comparison.hint] if self.comparison and self.comparison.hint else []
+        return list(dict.fromkeys([*hints, *(warning for warnings in sources for warning in warnings)]))
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One validation: its results in the order of the cases."""
+
+    evidence: str
+    results: Sequence[CaseResult]
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    @property
+    def passed(self) -> bool:
+        return not self.nothing_judged and not any(result.status in FAILING for result in self.results)
+
+    @property
+    def nothing_judged(self) -> bool:
+        return nothing_judged(result.status for result in self.results)
+
+    @property
+    def probe_never_ran(self) -> bool:
+        return any(result.probe_failed for result in self.results) and not self._measurements
+
+    @property
+    def gpus(self) -> list[str]:
+        return sorted({profile.gpu for profile in self._measurements})
+
+    @property
+    def versions(self) -> Mapping[str, str]:
+        return version_labels(profile.versions for profile in self._measurements)
+
+    @property
+    def _measurements(self) -> list[Profile]:
+        return [result.measured for result in self.results if result.measured]
+
+
+def validate(
+    cases: Sequence[Case],
+    probe: str = "auto",
+    *,
+    time_limit: float = 600,
+    finished: Mapping[str, Profile] | None = None,
+    budget: Budget | None = None,
+    on_result: Callable[[CaseResult], None] = lambda result: None,
+) -> Run:
+    """Measure, estimate and compare every case, on as many probers as the machine has room for.
+
+    A case whose name is in `finished` takes its measurement from there. `on_result` is called in the caller's thread
+    as each case ends. Under a `budget` the widest cases go first. Raises ProbeError if the probe cannot start.
+    """
+    evidence, lacking = systems.choose_for_all(probe, (case.system for case in cases))
+    results = {
+        case.name: CaseResult(case, measured=(finished or {}).get(case.name), skipped=lacking.get(case.system))
+        for case in cases
+    }
+    run = Run(evidence, list(results.values()))
+    runnable = [case for case in cases if case.system not in lacking]
+    idle: SimpleQueue[systems.Probers] = SimpleQueue()
+
+    def work(result: CaseResult) -> CaseResult:
+        measuring = result.measured is None
+        if budget and measuring and not budget.allows_another():
+            result.not_run = f"The budget of {budget.seconds:g} s left no time for it."
+            return result
+        prober = idle.get()
+        try:
+            _run_case(result, prober)
+        finally:
+            idle.put(prober)
+        if budget and measuring and (result.measured or result.probe_failed):
+            budget.spent(result.seconds)
+        return result
+
+    for result in (result for result in run.results if result.skipped):
+        on_result(result)
+    slots = min(systems.slots(evidence, runnable[0].system), len(runnable)) if runnable else 1
+    order = widest_first(runnable) if budget else runnable
+    with ExitStack() as stack:
+        for slot in range(slots):
+            idle.put(stack.enter_context(systems.Probers(evidence, slot, time_limit)))
+        pool = ThreadPoolExecutor(slots)
+        # On Ctrl-C no further case starts, and closing the probers ends those that run.
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        for future in as_completed([pool.submit(work, results[case.name]) for case in order]):
+            on_result(future.result())
+    return run
+
+
+def validate_recorded(cases: Iterable[Case]) -> Run:
+    """Hold today's twin against recorded runs that ship with memtwin."""
+    return Run("recorded", [compare_stored(case, case.recorded.measured) for case in cases if case.recorded])
+
+
+def compare_stored(case: Case, measured: Profile) -> CaseResult:
+    """Hold today's twin against a measurement that is at hand. Needs neither torch nor a GPU."""
+    result = CaseResult(case, measured=measured)
+    _run_case(result, None)
+    return result
+
+
+def _run_case(result: CaseResult, prober: systems.Probers | None) -> None:
+    case, start = result.case, time.monotonic()
+    step = "case"
+    try:
+        if result.measured is None:
+            assert prober
+            result.job = case.job()
+            step = "probe"
+            result.measured = prober.measure(result.job)
+        step, measured = "twin", result.measured
+        job = result.job = _job_as_measured(case, measured)
+        estimate = systems.estimate(job, [rank.rank for rank in measured.ranks])
+        if case.recorded:
+            # There are no measured modules to set the twin's beside, and they would be most of the time and the file.
+            estimate = replace(estimate, ranks=[replace(rank, modules=None) for rank in estimate.ranks])
+            result.comparison = _compare_recorded(job, estimate, measured)
+        else:
+            _require_room(job, estimate, measured)
+            result.comparison = compare_within(estimate, measured, tolerance_of(measured))
+        result.estimate = estimate
+    except CannotRunHere as error:
+        result.skipped = str(error)
+    except MemtwinError as error:
+        result.error, result.probe_failed = str(error), isinstance(error, ProbeError)
+    except Exception as error:  # A defect, but one that must not cost the other cases their results.
+        result.error = f"The {step} crashed with {type(error).__name__}: {error}"
+    result.seconds = time.monotonic() - start
+
+
+def _job_as_measured(case: Case, measured: Profile) -> systems.AnyJob:
+    """The case's job on the stack and the GPU that really ran it."""
+    own = case.job(versions=measured.versions)
+    if measured.gpu == own.gpu:
+        return own
+    if measured.gpu not in GPUS:
+        unknown = f"memtwin does not know the GPU {measured.gpu}, so the estimate is for {own.gpu}."
+        return replace(own, warnings=(*own.warnings, unknown))
+    try:
+        return case.job(gpu=measured.gpu, versions=measured.versions)
+    except InputError as error:
+        raise CannotRunHere(str(error)) from error
+
+
+def _require_room(job: systems.AnyJob, estimate: Profile, measured: Profile) -> None:
+    """Running out of memory counts against the twin only if the twin said that the job fits this GPU."""
+    ran_out = any(rank.out_of_memory_in_step is not None for rank in measured.ranks)
+    if ran_out and measured.evidence == "cuda" and isinstance(job, Job) and job.gpu == measured.gpu:
+        answer = verdict.judge(job, estimate).as_modelled
+        if answer != verdict.FITS:
+            raise CannotRunHere(f"The job ran out of memory on this {job.gpu}, where the twin's verdict is '{answer}'.")
+
+
+def _compare_recorded(job: systems.AnyJob, estimate: Profile, measured: Profile) -> Comparison:
+    """A run that ran out of memory is judged by the peak that it did report, and by the twin's verdict."""
+    comparison = compare_within(estimate, measured, kind_of(job).tolerance)
+    checks = list(comparison.checks)
+    for rank in measured.ranks:
+        if (step := rank.out_of_memory_in_step) is not None and isinstance(job, Job):
+            foreseen = verdict.judge(job, estimate)
+            expected = {"resident state": 1, "step 1": 1, "step 2": 2}.get(foreseen.fails_in or "")
+            wrong = foreseen.as_modelled == verdict.FITS or expected not in (None, min(step, 2))
+            said = foreseen.as_modelled + (f" in {foreseen.fails_in}" if foreseen.fails_in else "")
+            problem = f"the run ran out of memory in step {step}, and the twin's verdict is '{said}'" if wrong else None
+            checks.append(Check(rank.rank, "out_of_memory_in_step", expected, min(step, 2), 0.0, problem=problem))
+    return replace(comparison, checks=tuple(checks))
