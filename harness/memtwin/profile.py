@@ -89,6 +89,10 @@ class Profile:
     largest_batch: int | None = None
     """For inference: the most sequences that fit the GPU."""
 
+    @property
+    def highest_peak_bytes(self) -> int:
+        return max(rank.peak_bytes or 0 for rank in self.ranks)
+
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
         return {

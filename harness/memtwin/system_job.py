@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from memtwin.megatron.job import Parallel
-from memtwin.profile import Profile
+from memtwin.parallel import Parallel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +24,3 @@ class SystemJob:
     def select(self, ranks: Sequence[int] | None) -> list[int]:
         """The given ranks in rising order, or else those that can differ."""
         return self.parallel.select(list(ranks or ()))
-
-    def describe(self, profile: Profile) -> list[str]:
-        """The report's lines on what was estimated or measured."""
-        raise NotImplementedError

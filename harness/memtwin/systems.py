@@ -1,131 +1,142 @@
 """The table of systems. The public functions, the commands and the cases reach every system through it.
 
-A system's modules are imported on first use, so that a command pays only for the one it runs.
+A row imports its system when it is asked for, so that a command pays only for the one that it runs.
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from importlib import import_module
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from memtwin.errors import InputError, MemtwinError
-from memtwin.megatron.job import Job
+from memtwin.errors import InputError
 from memtwin.profile import Profile
-from memtwin.system_job import SystemJob
 
-AnyJob = Job | SystemJob
+if TYPE_CHECKING:
+    from memtwin.deepspeed.job import DeepSpeedJob
+    from memtwin.fastertransformer.job import FasterTransformerJob
+    from memtwin.fit.routing import Routing
+    from memtwin.fit.savings import Reload, Saving
+    from memtwin.fit.verdict import Verdict
+    from memtwin.megatron.job import Job
+    from memtwin.system_job import SystemJob
 
-
-class System(NamedTuple):
-    """Where a system's parts are, as modules of this package."""
-
-    reader: str
-    """Has `load_job`."""
-    twin: str
-    """Has `estimate`."""
-    probes: str
-    """Has `choose`, `slots` and `Prober`."""
+type AnyJob = Job | SystemJob
 
 
-SYSTEMS: Mapping[str, System] = {
-    "megatron": System("megatron.load", "megatron.twin", "probes"),
-    "deepspeed": System("deepspeed.load", "deepspeed.estimator", "probes.deepspeed"),
-    "fastertransformer": System("fastertransformer.load", "fastertransformer.estimator", "probes.fastertransformer"),
+class System[J](NamedTuple):
+    """What a system can do with its kind of job. Its probes are in `probes.targets.TARGETS`, under the same name."""
+
+    title: str
+    load_job: Callable[..., J]
+    load_case: Callable[..., J]
+    """Takes a case's keys, `world_size`, `gpu`, and the `versions` of the stack that measured it."""
+    estimate: Callable[[J, Sequence[int] | None], Profile]
+    describe: Callable[[J, Profile], Iterable[str]]
+    """The report's lines on what was estimated or measured."""
+    read_source: Callable[[Any], Any] = lambda source: source
+    """Reads ahead, so that a long log is read once however often its job is loaded."""
+    own_options: Sequence[str] = ()
+    """Those of `load_job` that not every system takes."""
+    judge: Callable[[J, Profile], "Verdict | None"] = lambda job, profile: None
+    savings: Callable[[J, Profile, "Reload | None"], Sequence["Saving"]] = lambda job, profile, reload: ()
+    routing: Callable[[J, Profile], "Routing | None"] = lambda job, profile: None
+    probe_shows_peak: bool = False
+    """Where it does not, a validation judges the resident bytes."""
+    features: Callable[[J], Iterable[str]] = lambda job: ()
+    """The settings that a job exercises. Under a budget, the cases with the most go first."""
+    run_kind: Callable[[J], str] = lambda job: "fixed sizes"
+    """Which of `validation.kinds` sets the tolerance of a recorded run."""
+
+
+_VERSION_OPTIONS = ("megatron_version", "torch_version", "te_version")
+
+
+def _megatron() -> System["Job"]:
+    from memtwin.fit import routing, savings, verdict
+    from memtwin.megatron import load, traits, twin
+    from memtwin.megatron.readers.source import read_source
+
+    def load_case(case: Mapping[str, Any], versions: Mapping[str, str], **options: Any) -> "Job":
+        stack = map(versions.get, ("megatron", "torch", "transformer_engine"))
+        options.update(zip(_VERSION_OPTIONS, stack, strict=True))
+        return load.load_job(case, environ={}, **options)  # A case ignores the shell.
+
+    return System(
+        title="Megatron",
+        load_job=load.load_job,
+        load_case=load_case,
+        estimate=twin.estimate,
+        describe=traits.describe,
+        read_source=read_source,
+        own_options=("environ", *_VERSION_OPTIONS),
+        judge=verdict.judge,
+        savings=savings.savings,
+        routing=routing.routing,
+        probe_shows_peak=True,
+        features=traits.features,
+        run_kind=traits.run_kind,
+    )
+
+
+def _deepspeed() -> System["DeepSpeedJob"]:
+    from memtwin.deepspeed import estimator, job, load
+
+    return System("DeepSpeed", load.load_job, load.load_case, estimator.estimate, job.DeepSpeedJob.describe)
+
+
+def _fastertransformer() -> System["FasterTransformerJob"]:
+    from memtwin.fastertransformer import estimator, job, load
+
+    describe = job.FasterTransformerJob.describe
+    return System("FasterTransformer", load.load_job, load.load_case, estimator.estimate, describe)
+
+
+SYSTEMS: Mapping[str, Callable[[], System[Any]]] = {
+    "megatron": _megatron,
+    "deepspeed": _deepspeed,
+    "fastertransformer": _fastertransformer,
 }
+DEFAULT = "megatron"
 
 
-def _part(system: str, part: str) -> Any:
-    if system not in SYSTEMS:
-        raise InputError(f"The system must be one of {', '.join(SYSTEMS)}, not {system!r}.")
-    return import_module(f"memtwin.{getattr(SYSTEMS[system], part)}")
+def system_named(name: str) -> System[Any]:
+    if name not in SYSTEMS:
+        raise InputError(f"The system must be one of {', '.join(SYSTEMS)}, not {name!r}.")
+    return SYSTEMS[name]()
 
 
-def system_of(job: AnyJob) -> str:
-    return job.system if isinstance(job, SystemJob) else "megatron"
+def system_name(job: AnyJob) -> str:
+    return getattr(job, "system", DEFAULT)
+
+
+def system_of(job: AnyJob) -> System[Any]:
+    return system_named(system_name(job))
 
 
 def load_job(
-    source: str | os.PathLike[str] | Mapping[str, object] | None = None, *, system: str = "megatron", **options: Any
+    source: str | os.PathLike[str] | Mapping[str, object] | None = None, *, system: str = DEFAULT, **options: Any
 ) -> AnyJob:
     """Read a job of `system` from a file or its content, or raise `InputError`.
 
     Every system takes `flags`, the words of its command line; `world_size`; `gpu`; and `gpu_memory`, in GiB.
     Megatron also takes `megatron_version`, `torch_version`, `te_version`, and `environ` for the shell's variables.
     """
-    reader = _part(system, "reader")
-    if system != "megatron":
+    row: System[AnyJob] = system_named(system)
+    if "environ" not in row.own_options:
         options.pop("environ", None)
-        for name in ("megatron", "torch", "te"):
-            if options.pop(f"{name}_version", None):
-                raise InputError(f"--{name}-version has no meaning with --system {system}.")
-    return cast(AnyJob, reader.load_job(source, **options))
-
-
-def load_case(
-    system: str, config: Mapping[str, Any], *, world_size: int | None, gpu: str, versions: Mapping[str, str]
-) -> AnyJob:
-    """The job of a case, as the stack with these `versions` reads it. A case ignores the shell."""
-    if system == "megatron":
-        return load_job(
-            config,
-            world_size=world_size,
-            gpu=gpu,
-            megatron_version=versions.get("megatron"),
-            torch_version=versions.get("torch"),
-            te_version=versions.get("transformer_engine"),
-            environ={},
-        )
-    return cast(AnyJob, _part(system, "reader").load_case(config, world_size=world_size, gpu=gpu, versions=versions))
+    for name in _VERSION_OPTIONS:
+        if name not in row.own_options and options.pop(name, None):
+            raise InputError(f"--{name.replace('_', '-')} has no meaning with --system {system}.")
+    return row.load_job(source, **options)
 
 
 def estimate(job: AnyJob, ranks: Sequence[int] | None = None) -> Profile:
     """Predict the memory of the given global ranks, or else of one of each kind."""
-    return cast(Profile, _part(system_of(job), "twin").estimate(job, ranks))
+    return system_of(job).estimate(job, ranks)
 
 
 def measure(job: AnyJob, probe: str = "auto", ranks: Sequence[int] | None = None, time_limit: float = 600) -> Profile:
     """Run the real model of `job`. `time_limit` is in seconds for each rank."""
-    return cast(Profile, _part(system_of(job), "probes").measure(job, probe, ranks, time_limit))
+    from memtwin import probes
+    from memtwin.probes.targets import TARGETS
 
-
-def choose(probe: str, system: str = "megatron") -> str:
-    """The probe that `probe` comes to for `system` on this machine."""
-    return cast(str, _part(system, "probes").choose(probe))
-
-
-def choose_for_all(probe: str, systems: Iterable[str]) -> tuple[str, dict[str, str]]:
-    """The one probe of a run, and the systems that it leaves out, each with the reason.
-
-    The first system in the table that can be measured decides what `auto` comes to.
-    """
-    wanted = set(systems)
-    chosen, problems = None, dict[str, MemtwinError]()
-    for system in [system for system in SYSTEMS if system in wanted] or ["megatron"]:
-        try:
-            chosen = choose(chosen or probe, system)
-        except MemtwinError as problem:
-            problems[system] = problem
-    if chosen is None:
-        raise next(iter(problems.values()))
-    return chosen, {system: str(problem) for system, problem in problems.items()}
-
-
-def slots(probe: str, system: str) -> int:
-    """How many `Probers` may run at once."""
-    return cast(int, _part(system, "probes").slots(probe))
-
-
-class Probers(ExitStack):
-    """Measures jobs of any system one after another. Use one per thread, each with its own `slot`."""
-
-    def __init__(self, probe: str, slot: int, time_limit: float) -> None:
-        super().__init__()
-        self._options = probe, slot, time_limit
-        self._open: dict[str, Any] = {}
-
-    def measure(self, job: AnyJob) -> Profile:
-        system = system_of(job)
-        if system not in self._open:
-            self._open[system] = self.enter_context(_part(system, "probes").Prober(*self._options))
-        return cast(Profile, self._open[system].measure(job))
+    return probes.measure(job, probe, ranks, time_limit, TARGETS[system_name(job)])

@@ -19,7 +19,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import pytest
 
 from memtwin import estimate
-from memtwin.history import store as history
+from memtwin.history.store import add_run
 from memtwin.validation.cases import find_cases, recorded_cases
 from memtwin.validation.run import Run, compare_stored, validate_recorded
 
@@ -47,7 +47,7 @@ def remeasured(case, night, jitter):
 
 def every_night(scratch, run, changed):
     """Stores the run for each night of a year, with `changed(case, night)` in the place of each case."""
-    template = history.add(scratch, run)
+    template = add_run(scratch, run)
     with ZipFile(template) as source, ZipFile(scratch / "profiles.zip", "w", ZIP_DEFLATED) as profiles:
         header, cases = (json.loads(source.read(name)) for name in ("run.json", "cases.json"))
         for name in (name for name in source.namelist() if name.startswith("profiles/")):

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from memtwin import probes
 from memtwin.cli import main
-from memtwin.history import store as history
+from memtwin.history.store import add_run
 from memtwin.megatron import twin
 from memtwin.probes import machine
 from memtwin.profile import ModuleRow, Place, Profile, RankProfile
@@ -77,7 +77,7 @@ def sides(monkeypatch):
     )
 
     class Prober:
-        def __init__(self, probe, slot, time_limit):
+        def __init__(self, probe, slot, time_limit, target):
             self.slot, self.busy = slot, threading.Lock()
 
         def __enter__(self):
@@ -100,8 +100,8 @@ def sides(monkeypatch):
 
     monkeypatch.setattr(probes, "Prober", Prober)
     monkeypatch.setattr(probes, "measure", lambda job, *options: sides.measure(job))
-    monkeypatch.setattr(probes, "choose", lambda probe: "trace" if probe == "auto" else probe)
-    monkeypatch.setattr(probes, "slots", lambda probe: 2)
+    monkeypatch.setattr(probes, "choose", lambda probe, target: "trace" if probe == "auto" else probe)
+    monkeypatch.setattr(probes, "slots", lambda probe, target: 2)
     monkeypatch.setattr(machine, "missing", lambda probe: [])
     monkeypatch.setattr(twin, "estimate", estimate)
     return sides
@@ -151,7 +151,7 @@ def night(tmp_path):
     def add(*results, hour=None, **options):
         started = datetime(2001, 1, 1, tzinfo=UTC) + timedelta(hours=next(hours) if hour is None else hour)
         evidence = next((each.measured.evidence for each in results if each.measured), "cuda")
-        return history.add(tmp_path / "reports", Run(evidence, results, started), **options)
+        return add_run(tmp_path / "reports", Run(evidence, results, started), **options)
 
     return add
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from memtwin.history.calibrate import calibrate
+from memtwin.history.calibrate import fit_calibrations
 from memtwin.history.calibration import apply_calibration
 from memtwin.history.factors import fit
 from memtwin.history.store import History
@@ -34,7 +34,7 @@ def planted(night, result):
 def peak_factors(tmp_path):
     return lambda: [
         next(factor for factor in calibration.factors if factor.name == "peak_bytes")
-        for calibration in calibrate(reversed(History(tmp_path / "reports")))
+        for calibration in fit_calibrations(reversed(History(tmp_path / "reports")))
     ]
 
 

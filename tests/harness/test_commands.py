@@ -8,7 +8,9 @@ import pytest
 import memtwin
 from memtwin import probes
 from memtwin.errors import ProbeError
+from memtwin.probes.targets import TARGETS
 from memtwin.profile import RankProfile, SourceLine
+from memtwin.systems import SYSTEMS
 
 GIB = 2**30
 
@@ -22,18 +24,40 @@ def refuse(*arguments):
 
 
 def test_the_public_names():
-    public = {"load_job", "estimate", "measure", "compare", "Job", "Profile", "MemtwinError"}
+    public = {"load_job", "assess", "estimate", "measure", "compare", "Job", "Profile", "MemtwinError"}
     assert set(memtwin.__all__) == public
     assert {getattr(memtwin, name).__name__ for name in public} == public
     assert not hasattr(memtwin, "Case")
 
 
-@pytest.mark.parametrize(("options", "loaded"), [(["--json"], set()), ([], {"rich"})])
-def test_estimate_imports_nothing_heavy(case_file, options, loaded):
-    command = [sys.executable, "-X", "importtime", "-m", "memtwin", "estimate", case_file(), *options]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
-    assert imported & {"rich", "pandas", "numpy", "torch", "memtwin.probes"} == loaded
+@pytest.mark.parametrize("options", [["--json"], []])
+def test_estimate_imports_only_what_it_runs(options):
+    code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from memtwin.cli import main; main()"
+    command = [sys.executable, "-c", code, "estimate", "llama3-70b", "--world-size", "64", *options]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1].split()
+    assert "memtwin.megatron.twin" in imported
+    others = [f"memtwin.{name}" for name in ("probes", "history", "validation", "deepspeed", "fastertransformer")]
+    assert set(imported) & {"rich", "pandas", "numpy", "torch", *others} == set()
+
+
+@pytest.mark.parametrize("model", ["llama3-70b", "mixtral-8x7b"])
+def test_python_gets_the_answer_that_the_command_prints(run_cli, model):
+    flags = ["--global-batch-size", "256"]
+    printed = json.loads(run_cli("estimate", model, "--world-size", 64, "--json", "--", *flags).stdout)
+    assessment = memtwin.assess(memtwin.load_job(model, world_size=64, flags=flags))
+    assert assessment.verdict.answer == "does not fit"
+    assert assessment.savings
+    assert json.loads(json.dumps(assessment.to_dict())) == printed
+
+
+def test_every_system_has_a_probe():
+    assert list(TARGETS) == list(SYSTEMS)
+
+
+def test_the_help_lists_every_command_and_a_misspelt_one_is_refused(run_cli):
+    listed = {line.split()[0] for line in run_cli("--help").stdout.partition("Commands:\n")[2].splitlines()}
+    assert listed == {"estimate", "measure", "fit", "import", "validate", "recompare", "gate", "calibrate", "dashboard"}
+    assert run_cli("estimat").exit_code == 2
 
 
 def test_flags_after_the_dashes_override_the_file(run_cli, sides, case_file):

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from memtwin.history.baseline import read_baseline
-from memtwin.history.gate import gate
+from memtwin.history.gate import run_gate
 from memtwin.history.store import History, Shard
 from memtwin.profile import Profile, RankProfile
 from memtwin.validation.cases import find_cases
@@ -20,7 +20,7 @@ def found(tmp_path):
     """Gives the findings, with `!` after the kind of those that fail the gate."""
     return lambda: {
         (each.kind + "!" * each.fails, each.case, each.module_type, each.move and each.move.side)
-        for each in gate(History(tmp_path / "reports"))[0].findings
+        for each in run_gate(History(tmp_path / "reports"))[0].findings
     }
 
 

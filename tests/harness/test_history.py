@@ -13,8 +13,7 @@ import memtwin
 from memtwin import probes
 from memtwin.errors import InputError
 from memtwin.history import resume
-from memtwin.history import store as history
-from memtwin.history.store import History, Shard
+from memtwin.history.store import History, Shard, add_run
 from memtwin.profile import Profile, RankProfile
 from memtwin.validation.cases import Case, find_cases, read_cases
 from memtwin.validation.run import CaseResult, Run, compare_stored
@@ -150,7 +149,7 @@ def test_no_history_or_a_newer_format_is_refused(run_cli, night, result, command
 @pytest.fixture
 def interrupted(run_cli, sides, profile, case_file, monkeypatch):
     """Interrupts a run of three cases in its third, and gives a function that runs it again: the layers measured."""
-    monkeypatch.setattr(probes, "slots", lambda probe: 1)
+    monkeypatch.setattr(probes, "slots", lambda probe, target: 1)
     path = case_file(VARIANTS={f"l{layers}": {"MODEL_ARGS": {"--num-layers": layers}} for layers in (1, 2, 3)})
     keep = resume.Journal.keep
 
@@ -202,7 +201,7 @@ def test_stored_measurements_meet_todays_twin_without_torch(case_file, tmp_path)
     today = memtwin.estimate(case.job())
     stale = compare_stored(case, replace(today, evidence="cuda"))
     stale.estimate = replace(today, ranks=[replace(today.ranks[0], peak_bytes=GIB)])
-    history.add(tmp_path / "reports", Run("cuda", [stale]))
+    add_run(tmp_path / "reports", Run("cuda", [stale]))
     (tmp_path / "cases/tiny.yaml").unlink()
 
     without_torch = "import sys; sys.modules.update(torch=None, megatron=None); from memtwin.cli import main; main()"
@@ -227,7 +226,7 @@ def test_a_record_of_step_1_alone_is_judged_by_that_peak(case_file, tmp_path, sh
     outcome = compare_stored(
         Case.of("log", job), Profile("recorded", "h100", [RankProfile(0, first_step_peak_bytes=peak)])
     )
-    history.add(tmp_path, Run("recorded", [outcome]))
+    add_run(tmp_path, Run("recorded", [outcome]))
     (case,) = History(tmp_path).newest().cases
     assert list(case.figures) == [(0, "", "first_step_peak_bytes")]
     assert (case.status == "pass") == passes

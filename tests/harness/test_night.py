@@ -31,7 +31,7 @@ def statuses(tmp_path):
 @pytest.fixture
 def three(sides, case_file, monkeypatch):
     """Cases of one, two and three layers, run one at a time."""
-    monkeypatch.setattr(probes, "slots", lambda probe: 1)
+    monkeypatch.setattr(probes, "slots", lambda probe, target: 1)
     return case_file(VARIANTS={f"l{layers}": {"MODEL_ARGS": {"--num-layers": layers}} for layers in (1, 2, 3)})
 
 
@@ -108,10 +108,12 @@ def test_the_machine_is_checked_once_and_before_the_first_case(run_cli, three, m
 
 
 def test_a_system_whose_packages_are_absent_is_skipped(run_cli, three, monkeypatch, tmp_path):
-    def lacking(probe):
-        raise ProbeError("The probe needs deepspeed.")
+    def choose(probe, target):
+        if target.system == "deepspeed":
+            raise ProbeError("The probe needs deepspeed.")
+        return probe
 
-    monkeypatch.setattr("memtwin.probes.deepspeed.choose", lacking)
+    monkeypatch.setattr(probes, "choose", choose)
     assert run_cli("validate", "deepspeed-bloom", three, "--probe", "cuda").exit_code == 0
     assert statuses(tmp_path)["deepspeed-bloom"] == "skipped"
 

@@ -7,7 +7,8 @@ import pytest
 
 from memtwin import compare, estimate
 from memtwin.errors import ProbeError
-from memtwin.probes.deepspeed import Prober
+from memtwin.probes import Prober
+from memtwin.probes.targets import DEEPSPEED
 
 pytestmark = pytest.mark.deepspeed
 
@@ -31,7 +32,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def prober():
-    with Prober("cpu", time_limit=120) as prober:
+    with Prober("cpu", time_limit=120, target=DEEPSPEED) as prober:
         yield prober
 
 

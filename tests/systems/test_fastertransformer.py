@@ -13,7 +13,8 @@ from memtwin import compare, estimate, load_job
 from memtwin.errors import InputError, ProbeError
 from memtwin.fastertransformer.checkpoint import import_checkpoint
 from memtwin.fastertransformer.job import RUNTIME_BYTES
-from memtwin.probes.fastertransformer import Prober
+from memtwin.probes import Prober
+from memtwin.probes.targets import FASTERTRANSFORMER
 
 RECORDED = Path(__file__).parents[3] / "shared/recorded/fastertransformer.csv"
 BLOOM_7B = {"hidden_size": 4096, "n_head": 32, "n_layer": 30, "vocab_size": 250_880}
@@ -192,7 +193,7 @@ def test_a_damaged_checkpoint_is_refused(checkpoint):
 @pytest.mark.deepspeed
 def test_weights_and_cache_are_those_of_the_real_bloom(bloom_job):
     request = "--batch-size 2 --input-len 16 --output-len 8"
-    with Prober("cpu") as prober:
+    with Prober("cpu", target=FASTERTRANSFORMER) as prober:
         for job in (bloom_job(request), bloom_job(f"{request} --data-type fp32", tie_word_embeddings=False)):
             estimated, measured = estimate(job), prober.measure(job)
             assert compare(estimated, measured).passed

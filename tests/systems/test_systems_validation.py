@@ -7,7 +7,6 @@ import pytest
 from memtwin import estimate, probes
 from memtwin.errors import InputError
 from memtwin.probes import machine
-from memtwin.probes.huggingface.prober import ModelProber
 from memtwin.validation.cases import Case, find_cases, read_cases
 
 
@@ -27,7 +26,7 @@ def test_resident_bytes_are_judged_and_kept_in_the_history(command, installed, m
         ranks = [replace(rank, resident_bytes=round(rank.resident_bytes * factor)) for rank in twin.ranks]
         return replace(twin, evidence="cpu", ranks=ranks)
 
-    monkeypatch.setattr(ModelProber, "measure", measure)
+    monkeypatch.setattr(probes.Prober, "measure", measure)
     result = command("validate", "deepspeed-llama-tied", "fastertransformer-bloom")
     assert result.exit_code == status
     assert "resident bytes within 0.5%" in result.stdout
@@ -37,12 +36,11 @@ def test_resident_bytes_are_judged_and_kept_in_the_history(command, installed, m
 
 def test_a_run_says_which_cases_it_leaves_out(command, installed, monkeypatch):
     installed.remove("deepspeed")
-    monkeypatch.setattr(ModelProber, "measure", lambda self, job: replace(estimate(job), evidence="cpu"))
+    monkeypatch.setattr(probes.Prober, "measure", lambda self, job: replace(estimate(job), evidence="cpu"))
     result = command("validate", "deepspeed-bloom", "fastertransformer")
     assert result.exit_code == 0
     assert "Left out 1 deepspeed case. The probe needs deepspeed" in result.stderr
     assert command("validate", "deepspeed-bloom").exit_code == 3
-    monkeypatch.setattr(probes, "choose", lambda probe: "trace")
     assert "Use --probe cpu" in command("validate", "deepspeed-bloom", "--probe", "trace").stderr
 
 

@@ -1,30 +1,36 @@
-"""The command line: parse, call, print. Each command imports what it needs when it runs."""
+"""The command line: parse, call, print."""
 
+from collections import UserDict
+from importlib import import_module
 from typing import Any
 
 import click
 
-from memtwin.cli.fit import fit
-from memtwin.cli.profile import estimate, measure
-from memtwin.cli.recorded import import_run
-from memtwin.cli.reports import calibrate, dashboard, gate
-from memtwin.cli.validate import recompare, validate
 from memtwin.errors import MemtwinError
+from memtwin.version import __version__
 
-_COMMANDS = [
-    estimate,
-    measure,
-    fit,
-    import_run,
-    validate,
-    recompare,
-    gate,
-    calibrate,
-    dashboard,
-]
+_COMMANDS = {
+    "estimate": "profile.estimate",
+    "measure": "profile.measure",
+    "fit": "fit.fit",
+    "import": "recorded.import_run",
+    "validate": "validate.validate_cases",
+    "recompare": "validate.recompare",
+    "gate": "reports.gate",
+    "calibrate": "reports.calibrate",
+    "dashboard": "reports.dashboard",
+}
 
 
-class _Commands(click.Group):
+class _LazyCommands(UserDict[str, Any]):
+    """Imports a command's module when the command is called, so that none pays for another's imports."""
+
+    def __getitem__(self, name: str) -> Any:
+        module, function = self.data[name].split(".")
+        return getattr(import_module(f"{__name__}.{module}"), function)
+
+
+class _Group(click.Group):
     """Turns memtwin's errors into a message on standard error and an exit status."""
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -39,8 +45,8 @@ class _Commands(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Commands, commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="memtwin", message="memtwin %(version)s")
+@click.group(cls=_Group, commands=_LazyCommands(_COMMANDS), context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="memtwin %(version)s")
 def main() -> None:
     """Predict each GPU's memory in a Megatron-Core training job, and check the prediction against the real model.
 

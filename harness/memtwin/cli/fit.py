@@ -8,13 +8,15 @@ from typing import Any
 import click
 
 from memtwin.cli import options
+from memtwin.fit.search import search
 from memtwin.megatron.readers.source import read_source
-from memtwin.profile import SCHEMA
+from memtwin.report import terminal
+from memtwin.report.verdict import flag_lines, search_report
 
 
 @click.command(cls=options.JobCommand)
 @options.source_argument
-@options.world_size_option()
+@options.world_size_option
 @options.gpu_option()
 @options.gpu_memory_option
 @options.megatron_options
@@ -34,7 +36,6 @@ def fit(
     Searches TP, PP, interleaving, CP, EP, expert TP, micro-batch size and recompute. JOB is as for `estimate`.
     Those that FLAGS set are kept, and so are those in a model_config.yaml or a pasted command.
     """
-    from memtwin.fit.search import search
 
     options.require_job(source, flags)
     description = read_source(source)
@@ -43,15 +44,8 @@ def fit(
         raise click.UsageError("The job does not say how many GPUs there are. Add --world-size.")
     outcome = search(description, options.with_options(flags, vocab_size, expert_imbalance), **cluster)
     options.warn(outcome.warnings)
-    job = outcome.nearest.job
     if as_json:
-        answer = {"schema": SCHEMA, "system": "megatron", "evidence": "twin", "gpu": job.gpu}
-        answer |= {"world_size": job.world_size, "layouts": [found.to_dict() for found in outcome.layouts]}
-        answer |= {} if outcome.layouts else {"nearest": outcome.nearest.to_dict()}
-        click.echo(json.dumps(answer | {"unmodelled": list(job.unmodelled)}))
+        click.echo(json.dumps(outcome.to_dict()))
         return
-    from memtwin.report import terminal
-    from memtwin.report.verdict import flag_lines, search_report
-
     terminal.show(search_report(outcome))
     click.echo("\n" + "\n".join(flag_lines(outcome)))

@@ -8,23 +8,22 @@ import click
 
 from memtwin.gpus import GPUS, gpu_named
 from memtwin.megatron.job.flags import flag_table
-from memtwin.systems import SYSTEMS
+from memtwin.systems import DEFAULT, SYSTEMS
 
 _POSITIVE = click.IntRange(min=1)
+FILE = click.Path(dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+SECONDS = click.FloatRange(0, 10**6, min_open=True)
+_PROBES = {
+    "auto": "takes cuda where it can",
+    "cuda": "runs on a GPU",
+    "trace": "runs the same code on a CPU",
+    "cpu": "runs DeepSpeed and FasterTransformer jobs on a CPU",
+}
 
-probe_option = click.option(
-    "--probe",
-    type=click.Choice(["auto", "cuda", "trace", "cpu"]),
-    default="auto",
-    show_default=True,
-    help=(
-        "cuda runs on a GPU; trace runs the same code on a CPU; cpu runs DeepSpeed and FasterTransformer jobs on a "
-        "CPU; auto takes cuda where it can."
-    ),
-)
 time_limit_option = click.option(
     "--time-limit",
-    type=click.FloatRange(0, 10**6, min_open=True),
+    type=SECONDS,
     default=600,
     show_default=True,
     metavar="SECONDS",
@@ -64,8 +63,10 @@ def _together(*parameters: Decorator) -> Decorator:
     return add
 
 
-def world_size_option() -> Decorator:
-    return click.option("--world-size", type=_POSITIVE, metavar="N", help="GPUs in the job.")
+def probe_option(**further: str) -> Decorator:
+    probes = _PROBES | further
+    meanings = "; ".join(f"{name} {meaning}" for name, meaning in probes.items())
+    return click.option("--probe", type=click.Choice(probes), default="auto", show_default=True, help=f"{meanings}.")
 
 
 def gpu_option(default: str | None = "h100") -> Decorator:
@@ -102,6 +103,7 @@ def warn(warnings: Iterable[str]) -> None:
 source_argument = click.argument(
     "source", metavar="[JOB]", required=False, type=click.Path(path_type=Path, readable=False)
 )
+world_size_option = click.option("--world-size", type=_POSITIVE, metavar="N", help="GPUs in the job.")
 gpu_memory_option = click.option(
     "--gpu-memory",
     type=click.FloatRange(0, min_open=True),
@@ -118,6 +120,9 @@ imbalance_option = click.option(
     metavar="X",
     help="Tokens that the busiest expert rank receives, over the mean.  [default: 1, balanced]",
 )
+reports_option = click.option(
+    "--reports", type=FOLDER, default="reports", show_default=True, metavar="DIR", help="As `validate --out` named it."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the tables.")
 
 stack_options = _together(
@@ -129,11 +134,11 @@ job_options = _together(
     click.option(
         "--system",
         type=click.Choice(list(SYSTEMS), case_sensitive=False),
-        default="megatron",
+        default=DEFAULT,
         show_default=True,
         help="What runs the model.",
     ),
-    world_size_option(),
+    world_size_option,
     gpu_option(),
     gpu_memory_option,
     megatron_options,
@@ -147,6 +152,6 @@ job_options = _together(
         metavar="R",
         help="A global rank; may be repeated.  [default: one of each pipeline stage]",
     ),
-    click.option("--modules", is_flag=True, help="Also print the module tree, with like layers folded."),
+    click.option("--modules", is_flag=True, help="Also print the module tree, with equal layers folded."),
     json_option,
 )

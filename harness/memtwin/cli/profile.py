@@ -4,138 +4,70 @@ import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import click
 
 from memtwin import systems
-from memtwin.cli.options import (
-    JobCommand,
-    job_options,
-    probe_option,
-    require_job,
-    time_limit_option,
-    warn,
-    with_options,
-)
-from memtwin.fit.routing import routing
-from memtwin.fit.savings import savings
-from memtwin.fit.verdict import FITS, judge
-from memtwin.megatron.job import Job
-from memtwin.megatron.readers.source import read_source
-from memtwin.profile import Profile
-from memtwin.report.text import Block
-from memtwin.systems import AnyJob
+from memtwin.assessment import assess
+from memtwin.cli import options
+from memtwin.report import terminal
+from memtwin.report.profile import estimate_report, measurement_report
+
+_JOB_HELP = """JOB is a model_config.yaml, a training log, a pasted command, a Megatron-Bridge run config, a Hugging
+Face config.json or a model's name, such as llama3-70b. FLAGS are Megatron's, and override it.
+
+With --system deepspeed or fastertransformer, JOB is the model's config and FLAGS are that system's."""
 
 
-@click.command(cls=JobCommand)
-@job_options
-@click.option(
-    "--calibration", type=click.Path(dir_okay=False, path_type=Path), help="Apply the factors that `calibrate` wrote."
-)
+@click.command(cls=options.JobCommand, epilog=_JOB_HELP)
+@options.job_options
+@click.option("--calibration", type=options.FILE, help="Apply the factors that `calibrate` wrote.")
 def estimate(ranks: Sequence[int], modules: bool, as_json: bool, calibration: Path | None, **description: Any) -> None:
-    """Predict each GPU's memory and say whether the job fits, without torch or a GPU.
-
-    JOB is a model_config.yaml, a training log, a pasted command, a Megatron-Bridge run config, a Hugging Face
-    config.json or a model's name, such as llama3-70b. FLAGS are Megatron's, and override it.
-
-    With --system deepspeed or fastertransformer, JOB is the model's config and FLAGS are that system's.
-    """
+    """Predict each GPU's memory and say whether the job fits, without torch or a GPU."""
     load = _loader(**description)
     job = load(())
-    profile = raw = systems.estimate(job, ranks or None)
-    calibrated = None
-    if calibration:
-        from memtwin.history.calibration import apply_calibration
-
-        calibrated = apply_calibration(calibration, raw)
-        profile = calibrated.profile
-    warn(profile.warnings)
-    if profile.unmodelled:
-        flags = " ".join(profile.unmodelled)
+    assessment = assess(job, ranks or None, calibration=calibration, reload=partial(load, world_size=job.world_size))
+    options.warn(assessment.profile.warnings)
+    if flags := " ".join(assessment.profile.unmodelled):
         message = f"WARNING: THE ESTIMATE MAY BE WRONG. These flags affect memory and are not modelled: {flags}"
         click.secho(message, err=True, fg="red", bold=True)
-
-    verdict, changes = None, []
-    if isinstance(job, Job):
-        verdict = judge(job, profile)
-        if verdict.as_modelled != FITS:
-            reload = cast("Callable[[Sequence[str]], Job]", partial(load, world_size=job.world_size))
-            changes = savings(job, systems.estimate(job) if ranks else raw, reload)
-    uneven = routing(job, raw) if isinstance(job, Job) and job.settings.num_experts else None
     if as_json:
-        fit = {"fit": verdict.to_dict() | {"savings": [change.to_dict() for change in changes]}} if verdict else {}
-        click.echo(
-            json.dumps((calibrated or profile).to_dict() | fit | ({"routing": uneven.to_dict()} if uneven else {}))
-        )
-        return
-    from memtwin.report import terminal
-    from memtwin.report.profile import plain_verdict
-    from memtwin.report.verdict import routing_report, verdict_report
-
-    blocks = _figures(job, profile, modules)
-    if uneven:
-        blocks.append(routing_report(uneven))
-    if calibrated:
-        from memtwin.report.calibration import calibrated_report
-
-        blocks += calibrated_report(calibrated)
-    ending = (
-        verdict_report(job, verdict, changes) if verdict and isinstance(job, Job) else [plain_verdict(job, profile)]
-    )
-    terminal.show([*blocks, *ending])
+        click.echo(json.dumps(assessment.to_dict()))
+    else:
+        terminal.show(estimate_report(job, assessment, modules))
 
 
-@click.command(cls=JobCommand)
-@probe_option
-@time_limit_option
-@job_options
+@click.command(cls=options.JobCommand, epilog=_JOB_HELP)
+@options.probe_option()
+@options.time_limit_option
+@options.job_options
 def measure(
     probe: str, time_limit: float, ranks: Sequence[int], modules: bool, as_json: bool, **description: Any
 ) -> None:
-    """Run two steps of the real model and report its memory.
-
-    JOB is a model_config.yaml, a training log, a pasted command, a Megatron-Bridge run config, a Hugging Face
-    config.json or a model's name, such as llama3-70b. FLAGS are Megatron's, and override it.
-
-    With --system deepspeed or fastertransformer, JOB is the model's config and FLAGS are that system's.
-    """
+    """Run two steps of the real model and report its memory."""
     from memtwin import probes
+    from memtwin.probes.targets import TARGETS
 
     job = _loader(**description)(())
-    chosen = systems.choose(probe, description["system"])
+    chosen = probes.choose(probe, TARGETS[description["system"]])
     if probe == "auto" and probes.is_leader():
         click.echo(f"--probe auto took {chosen}.", err=True)
     profile = systems.measure(job, chosen, ranks or None, time_limit)
     if not probes.is_leader():
         return
-    warn([*job.warnings, *profile.warnings])
+    options.warn([*job.warnings, *profile.warnings])
     if as_json:
         click.echo(json.dumps(profile.to_dict()))
-        return
-    from memtwin.report import terminal
-    from memtwin.report.profile import plain_verdict
-
-    terminal.show([*_figures(job, profile, modules), plain_verdict(job, profile)])
+    else:
+        terminal.show(measurement_report(job, profile, modules))
 
 
 def _loader(
-    source: Path | None, flags: Sequence[str], vocab_size: int | None, expert_imbalance: float | None, **options: Any
-) -> Callable[..., AnyJob]:
-    """Gives the job with further flags. A long log is read once, however many changes are tried."""
-    require_job(source, flags)
-    read: Any = read_source(source) if options["system"] == "megatron" else source
-
-    def load(further: Sequence[str], **changes: Any) -> AnyJob:
-        return systems.load_job(
-            read, flags=[*with_options(flags, vocab_size, expert_imbalance), *further], **options | changes
-        )
-
-    return load
-
-
-def _figures(job: AnyJob, profile: Profile, modules: bool) -> list[Block]:
-    from memtwin.report.modules import module_report
-    from memtwin.report.profile import profile_report
-
-    return [*profile_report(job, profile), *(module_report(profile) if modules else ())]
+    source: Path | None, flags: Sequence[str], vocab_size: int | None, expert_imbalance: float | None, **given: Any
+) -> Callable[..., Any]:
+    """Gives a function that loads the job with further flags."""
+    options.require_job(source, flags)
+    content = systems.system_named(given["system"]).read_source(source)
+    flags = options.with_options(flags, vocab_size, expert_imbalance)
+    return lambda further, **changes: systems.load_job(content, flags=[*flags, *further], **given | changes)

@@ -11,11 +11,17 @@ import click
 
 from memtwin.cli import options
 from memtwin.errors import InputError
+from memtwin.history.imported import Given, import_recording, store
+from memtwin.recorded.find import find_recordings
+from memtwin.report import terminal
+from memtwin.report.checkpoint import checkpoint_report
+from memtwin.report.imported import imported_report, many_report
+from memtwin.text import first_of
 
 
 @click.command("import", cls=options.JobCommand)
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
-@options.world_size_option()
+@options.world_size_option
 @options.gpu_option(default=None)
 @options.megatron_options
 @click.option(
@@ -28,19 +34,10 @@ from memtwin.errors import InputError
     metavar="YYYY-MM-DD",
     help="When the run was, in UTC.  [default: that of TensorBoard's events, or now]",
 )
-@click.option(
-    "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Store the run in the history of this reports folder.",
-)
+@click.option("--out", type=options.FOLDER, help="Store the run in the history of this reports folder.")
 @options.json_option
 def import_run(
-    path: Path,
-    flags: Sequence[str],
-    date: datetime | None,
-    out: Path | None,
-    as_json: bool,
-    **said: Any,
+    path: Path, flags: Sequence[str], date: datetime | None, out: Path | None, as_json: bool, **said: Any
 ) -> None:
     """Set the memory that a run recorded beside the twin's estimate.
 
@@ -52,8 +49,6 @@ def import_run(
             raise InputError("A checkpoint holds weights and no run, so there is no case to store. Drop --out.")
         _import_checkpoint(path, flags, said["world_size"], as_json)
         return
-    from memtwin.history.imported import Given, import_recording, store
-    from memtwin.recorded.find import find_recordings
 
     warnings: list[str] = []
     recordings = find_recordings(path, warnings)
@@ -76,21 +71,18 @@ def import_run(
     concerned = defaultdict(list)
     for imported in imports:
         own = [*imported.measured.warnings, *(imported.job.warnings if imported.job else ())]
-        own += [f"There is no estimate{', and nothing is stored' * bool(out)}. {imported.problem}"] * (not imported.job)
+        if not imported.job:
+            own.append(f"There is no estimate{', and nothing is stored' if out else ''}. {imported.problem}")
         for line in own:
             concerned[line].append(imported.name)
-    for line, (name, *others) in concerned.items():
-        who = name + f" and {len(others)} more" * bool(others)
-        warnings.append(line if len(others) + 1 == len(recordings) else f"{who}: {line}")
+    for line, names in concerned.items():
+        warnings.append(line if len(names) == len(recordings) else f"{first_of(names)}: {line}")
     stored = store(out, imports) if out else []
     options.warn(warnings)
     if as_json:
         runs = [imported.to_dict() for imported in imports]
         click.echo(json.dumps(runs[-1] | ({"runs": runs} if many else {})))
     else:
-        from memtwin.report import terminal
-        from memtwin.report.imported import imported_report, many_report
-
         terminal.show(many_report(imports) if many else imported_report(imports[0]))
     for file in stored:
         click.echo(f"Stored in {file}", err=True)
@@ -98,8 +90,6 @@ def import_run(
 
 def _import_checkpoint(path: Path, flags: Sequence[str], world_size: int | None, as_json: bool) -> None:
     from memtwin.fastertransformer.checkpoint import import_checkpoint
-    from memtwin.report import terminal
-    from memtwin.report.checkpoint import checkpoint_report
 
     profile = import_checkpoint(path, flags=flags, world_size=world_size)
     options.warn(profile.warnings)

@@ -1,38 +1,29 @@
 """`memtwin gate`, `calibrate` and `dashboard`: the commands that read the history."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from memtwin import text
+from memtwin.cli.options import FILE, reports_option, warn
 from memtwin.errors import InputError
-from memtwin.report import text
+from memtwin.history.baseline import accept_runs
+from memtwin.history.calibrate import fit_calibrations
+from memtwin.history.calibration import write_calibrations
+from memtwin.history.gate import accepted_runs, run_gate
+from memtwin.history.storage import write_text
+from memtwin.history.store import History
+from memtwin.report import markdown, terminal
+from memtwin.report.calibration import calibration_report
+from memtwin.report.gate import describe_run, gate_lines, gate_report, junit
+from memtwin.validation.status import FAILING
 
-if TYPE_CHECKING:
-    from memtwin.history.store import History
-
-_FILE = click.Path(dir_okay=False, path_type=Path)
-
-reports_option = click.option(
-    "--reports",
-    type=click.Path(file_okay=False, path_type=Path),
-    default="reports",
-    show_default=True,
-    metavar="DIR",
-    help="The folder that `validate --out` wrote to.",
-)
-_baseline_option = click.option("--baseline", type=_FILE, help="The accepted baseline.  [default: DIR/baseline.json]")
+_baseline_option = click.option("--baseline", type=FILE, help="The accepted baseline.  [default: DIR/baseline.json]")
 
 
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        click.secho(f"Warning: {warning}", err=True, fg="yellow")
-
-
-def _history(reports: Path) -> "History":
-    from memtwin.history.store import History
+def _history(reports: Path) -> History:
 
     # A year of runs is millions of short-lived figures without a cycle. Searching them for one doubles the time.
     gc.disable()
@@ -56,12 +47,6 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     The baseline is the accepted one, or else the run before. It writes DIR/gate.md and DIR/gate.xml (JUnit).
     A CASE is a name or a glob of names, and limits the gate to those cases.
     """
-    from memtwin.history import baseline as baselines
-    from memtwin.history import gate as gating
-    from memtwin.history.storage import write_text
-    from memtwin.report import markdown
-    from memtwin.report.gate import describe_run, gate_lines, gate_report, junit
-    from memtwin.validation.status import FAILING
 
     history = _history(reports)
     if accept:
@@ -69,7 +54,7 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
             raise click.UsageError("--accept takes the whole run, so it takes no CASE.")
         runs, path = history.current(evidence), baseline or reports / "baseline.json"
         warn(history.damaged)
-        baselines.accept(path, runs)
+        accept_runs(path, runs)
         for run in runs:
             click.echo(f"Accepted {text.plural(len(run.cases), 'case')} into {path}: {describe_run(run)}.")
             failing = [case.name for case in run.cases if case.status in FAILING]
@@ -78,7 +63,7 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
 
     for stale in (reports / "gate.md", reports / "gate.xml"):
         stale.unlink(missing_ok=True)
-    verdicts = gating.gate(history, baseline, patterns, evidence)
+    verdicts = run_gate(history, baseline, patterns, evidence)
     warn(history.damaged)
     write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(verdicts, history.damaged)))
     write_text(reports / "gate.xml", junit(verdicts))
@@ -92,17 +77,13 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
 
 @click.command()
 @reports_option
-@click.option("--out", type=_FILE, help="Where the factors go.  [default: DIR/calibration.json]")
+@click.option("--out", type=FILE, help="Where the factors go.  [default: DIR/calibration.json]")
 def calibrate(reports: Path, out: Path | None) -> None:
     """Fit factors of measured over estimated memory, for `estimate --calibration`."""
-    from memtwin.history import calibrate as fitting
-    from memtwin.history.calibration import write_calibrations
-    from memtwin.report import terminal
-    from memtwin.report.calibration import calibration_report
 
     history = _history(reports)
     history.newest()
-    calibrations = fitting.calibrate(reversed(history))
+    calibrations = fit_calibrations(reversed(history))
     warn(history.damaged)
     if not calibrations:
         raise InputError(f"No run in {reports} compared a case, so there is nothing to fit.")
@@ -115,15 +96,13 @@ def calibrate(reports: Path, out: Path | None) -> None:
 @click.command()
 @reports_option
 @_baseline_option
-@click.option("--out", type=_FILE, help="Where the page goes.  [default: DIR/dashboard.html]")
+@click.option("--out", type=FILE, help="Where the page goes.  [default: DIR/dashboard.html]")
 def dashboard(reports: Path, baseline: Path | None, out: Path | None) -> None:
     """Write the history as one HTML page that works offline."""
-    from memtwin.history.gate import accepted_runs
-    from memtwin.history.storage import write_text
-    from memtwin.report import dashboard as page
+    from memtwin.report.dashboard import dashboard_page
 
     history = _history(reports)
     out = out or reports / "dashboard.html"
-    write_text(out, page.dashboard(history, accepted_runs(history, baseline)))
+    write_text(out, dashboard_page(history, accepted_runs(history, baseline)))
     warn(history.damaged)
     click.echo(f"The dashboard is {out}.")

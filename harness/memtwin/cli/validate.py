@@ -4,18 +4,25 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from memtwin.cli.options import time_limit_option
-from memtwin.cli.reports import reports_option, warn
+from memtwin import probes, text
+from memtwin.cli.options import FOLDER, SECONDS, probe_option, reports_option, time_limit_option, warn
 from memtwin.errors import InputError, ProbeError
-
-if TYPE_CHECKING:
-    from memtwin.history.store import Shard
-    from memtwin.validation.cases import Case
-    from memtwin.validation.run import Run
+from memtwin.history import resume
+from memtwin.history.store import History, Shard, add_run
+from memtwin.probes import machine
+from memtwin.probes.targets import TARGETS
+from memtwin.report import outcomes, terminal
+from memtwin.report.files import write_reports
+from memtwin.report.progress import progress
+from memtwin.report.validation import progress_line, short_report
+from memtwin.validation.budget import Budget
+from memtwin.validation.cases import Case, digest, find_cases, recorded_cases
+from memtwin.validation.probers import choose_for_all
+from memtwin.validation.run import CaseResult, Run, compare_stored, validate, validate_recorded
+from memtwin.validation.summary import summarize
 
 
 def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -27,30 +34,20 @@ def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tu
     return int(match[1]), int(match[2])
 
 
-@click.command()
+@click.command("validate")
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
-@click.option(
-    "--probe",
-    type=click.Choice(["auto", "cuda", "trace", "cpu", "recorded"]),
-    default="auto",
-    show_default=True,
-    help=(
-        "cuda runs on a GPU; trace runs the same code on a CPU; cpu runs DeepSpeed and FasterTransformer jobs on a "
-        "CPU; auto takes cuda where it can. recorded runs nothing, and takes the runs on real GPUs that ship with "
-        "memtwin."
-    ),
-)
+@probe_option(recorded="runs nothing, and takes the runs on real GPUs that ship with memtwin")
 @click.option("--with-recorded", is_flag=True, help="Judge all the recorded runs as well as the probe's cases.")
 @time_limit_option
 @click.option(
     "--budget",
-    type=click.FloatRange(0, 10**6, min_open=True),
+    type=SECONDS,
     metavar="SECONDS",
     help="Run first the cases that cover the most, and start none that would end after this long.",
 )
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=FOLDER,
     default="reports",
     show_default=True,
     metavar="DIR",
@@ -59,7 +56,7 @@ def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tu
 @click.option("--shard", callback=_shard, metavar="I/N", help="Run every Nth case from the Ith.")
 @click.option("--run", "name", metavar="NAME", help="Shards and retries that are given one name count as one run.")
 @click.option("--list", "list_only", is_flag=True, help="Print the names of the cases and stop.")
-def validate(
+def validate_cases(
     patterns: Sequence[str],
     probe: str,
     with_recorded: bool,
@@ -75,7 +72,6 @@ def validate(
     A CASE is a built-in case's name, a glob of names, a case file or a folder of them. Without one, every built-in
     case runs. After an interruption, the same command goes on from the finished cases.
     """
-    from memtwin.validation.cases import find_cases, recorded_cases
 
     if probe == "recorded":
         suite, recorded = [], recorded_cases(patterns)
@@ -85,28 +81,20 @@ def validate(
         click.echo("".join(f"{case.name}\n" for case in [*_share(suite, shard), *_share(recorded, shard)]), nl=False)
         return
 
-    from memtwin import probes
-    from memtwin.history import resume
-    from memtwin.history import store as history
-    from memtwin.report import outcomes, terminal, text
-    from memtwin.report.validation import progress_line
-    from memtwin.validation import run as validation
-    from memtwin.validation.budget import Budget
-
     allowed = Budget(budget) if budget else None
     chosen, suite, lacks = _measurable(probe, suite) if suite else (probe, suite, [])
     cases = _share(suite, shard)
     if not probes.is_leader():
         # The leader's status speaks for the run: torchrun would end it mid-report if another process failed first.
         if suite:
-            validation.validate(cases, chosen, time_limit=time_limit, finished=resume.agreed(cases, {}), budget=allowed)
+            validate(cases, chosen, time_limit=time_limit, finished=resume.agreed(cases, {}), budget=allowed)
         return
 
     if suite:
         counts = {chosen: len(cases), "recorded": len(_share(recorded, shard))}
         click.echo("\n".join([outcomes.rests_on(counts), *lacks]), err=True)
     # This comes first, since it takes seconds and a budget must count them.
-    against_recorded = validation.validate_recorded(_share(recorded, shard))
+    against_recorded = validate_recorded(_share(recorded, shard))
     stored: list[tuple[Run, Path]] = []
     if suite:
         title = f"Validating {text.plural(len(cases), 'case')} with the {chosen} probe"
@@ -117,9 +105,9 @@ def validate(
         if journal.measured:
             title += f" Resuming: an interrupted run measured {len(journal.measured)} of them."
         draft = resume.Draft(out, chosen, cases, part, name) if budget else None
-        with closing(journal), terminal.progress(title, len(cases)) as advance:
+        with closing(journal), progress(title, len(cases)) as advance:
 
-            def on_result(result: validation.CaseResult) -> None:
+            def on_result(result: CaseResult) -> None:
                 with _writing_to(out):
                     journal.keep(result)
                 if draft:
@@ -127,15 +115,13 @@ def validate(
                 advance(progress_line(result))
 
             done = resume.agreed(cases, journal.measured)
-            run = validation.validate(
-                cases, chosen, time_limit=time_limit, finished=done, budget=allowed, on_result=on_result
-            )
-            stored.append((run, history.add(out, run, shard=part, name=name or None)))
+            run = validate(cases, chosen, time_limit=time_limit, finished=done, budget=allowed, on_result=on_result)
+            stored.append((run, add_run(out, run, shard=part, name=name or None)))
             journal.discard()
             if draft:
                 draft.discard()
     if recorded:
-        path = history.add(out, against_recorded, shard=_part(recorded, shard), name=name or None)
+        path = add_run(out, against_recorded, shard=_part(recorded, shard), name=name or None)
         stored.append((against_recorded, path))
     if stored := [(run, path) for run, path in stored if run.results]:
         _conclude(stored, out / "latest" / (f"shard-{shard[0]}-of-{shard[1]}" if shard else ""))
@@ -151,11 +137,8 @@ def recompare(files: Sequence[Path], reports: Path) -> None:
 
     It takes the newest run, or the one in the given history files, and adds the outcome to the history as a new run.
     """
-    from memtwin.history import store as history
-    from memtwin.validation.cases import recorded_cases
-    from memtwin.validation.run import Run, compare_stored
 
-    stored = history.History(reports, files or None)
+    stored = History(reports, files or None)
     earlier = stored.newest()
     if files and len(list(stored)) > 1:
         raise InputError("These files are of several runs. Give one run's at a time.")
@@ -169,35 +152,31 @@ def recompare(files: Sequence[Path], reports: Path) -> None:
     if not any(result.measured for result in results):
         raise InputError(f"The run in {', '.join(earlier.files)} has no measurement to compare.")
     run = Run(earlier.evidence, results)
-    path = history.add(reports, run, measured_at=earlier.measured_at or earlier.started)
+    path = add_run(reports, run, measured_at=earlier.measured_at or earlier.started)
     _conclude([(run, path)], reports / "latest")
 
 
-def _share(suite: list["Case"], shard: tuple[int, int] | None) -> list["Case"]:
+def _share(suite: list[Case], shard: tuple[int, int] | None) -> list[Case]:
     return suite[shard[0] - 1 :: shard[1]] if shard else suite
 
 
-def _part(suite: list["Case"], shard: tuple[int, int] | None) -> "Shard | None":
-    from memtwin.history.store import Shard
-    from memtwin.validation.cases import digest
+def _part(suite: list[Case], shard: tuple[int, int] | None) -> Shard | None:
 
     return Shard(*shard, digest([(case.name, case.hash) for case in suite])) if shard else None
 
 
-def _measurable(probe: str, suite: list["Case"]) -> tuple[str, list["Case"], list[str]]:
+def _measurable(probe: str, suite: list[Case]) -> tuple[str, list[Case], list[str]]:
     """The probe of this run, the cases that it is for, and a sentence on each thing that the machine lacks."""
-    from memtwin import systems
-    from memtwin.probes import machine
-    from memtwin.report.text import plural
 
-    chosen, left_out = systems.choose_for_all(probe, (case.system for case in suite))
-    has_megatron = any(case.system == "megatron" and case.system not in left_out for case in suite)
-    lacks = machine.missing(probe) if has_megatron else []
+    chosen, left_out = choose_for_all(probe, (case.system for case in suite))
+    measured = {case.system for case in suite} - left_out.keys()
+    # Only the trace and its CUDA counterpart need tools beyond their packages.
+    lacks = machine.missing(probe) if any(TARGETS[system].without_gpu == "trace" for system in measured) else []
     for system, reason in left_out.items():
         count = sum(case.system == system for case in suite)
-        lacks.append(f"Left out {plural(count, f'{system} case')}. {reason}")
+        lacks.append(f"Left out {text.plural(count, f'{system} case')}. {reason}")
         try:
-            systems.choose(chosen, system)
+            probes.choose(chosen, TARGETS[system])
         except InputError:
             suite = [case for case in suite if case.system != system]
         except ProbeError:
@@ -205,11 +184,7 @@ def _measurable(probe: str, suite: list["Case"]) -> tuple[str, list["Case"], lis
     return chosen, suite, lacks
 
 
-def _conclude(stored: Sequence[tuple["Run", Path]], folder: Path) -> None:
-    from memtwin.report import outcomes, terminal
-    from memtwin.report.files import write_reports
-    from memtwin.report.validation import short_report
-    from memtwin.validation.summary import summarize
+def _conclude(stored: Sequence[tuple[Run, Path]], folder: Path) -> None:
 
     runs = [run for run, _ in stored]
     summarized = [(run, summarize(run)) for run in runs]

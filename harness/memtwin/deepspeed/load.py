@@ -13,7 +13,7 @@ from memtwin.errors import InputError
 from memtwin.gpus import capacity, gpu_named
 from memtwin.inputs.limits import MAX_WORLD_SIZE
 from memtwin.inputs.values import Source, Values, case_flags, model_source, read_file, read_flags, typed
-from memtwin.megatron.job import Parallel
+from memtwin.parallel import Parallel
 
 NEWEST = {"deepspeed": "0.20.3", "transformers": "5.27.1"}
 MAX_TENSOR_RANKS = 1024

@@ -9,7 +9,7 @@ from memtwin.fastertransformer.job import ITEM_BYTES, FasterTransformerJob, Mode
 from memtwin.fastertransformer.model_files import from_hugging_face, layer_numbers, read_ini
 from memtwin.gpus import capacity, gpu_named
 from memtwin.inputs.values import MAX_LAYERS, Source, Values, case_flags, model_source, read_file, read_flags, typed
-from memtwin.megatron.job import Parallel
+from memtwin.parallel import Parallel
 
 _FLAGS = {
     # Each with the key of a config.ini that it overrides.

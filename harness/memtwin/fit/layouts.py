@@ -138,12 +138,12 @@ class Space:
         if not self.splits or parts == 1:
             return []
         if self.layers % parts == 0:
-            return [INTERLEAVING[1], str(layout.chunks)] * (layout.chunks > 1)
+            return [INTERLEAVING[1], str(layout.chunks)] if layout.chunks > 1 else []
         # The chunks at the two ends also hold the embedding and the loss, so they are the last to get a layer more.
         each, left = divmod(self.layers, parts)
         heavier = [*range(parts - 2, 0, -1), 0][:left]
-        chunks = ["t" * (each + (part in heavier)) for part in range(parts)]
-        chunks = ["t*" + str(len(chunk)) if len(chunk) > 3 else chunk for chunk in chunks]
+        counts = [each + 1 if part in heavier else each for part in range(parts)]
+        chunks = [f"t*{count}" if count > 3 else "t" * count for count in counts]
         middle = ((chunk, len(list(same))) for chunk, same in groupby(chunks[1:-1]))
         text = "".join(f"({chunk}|)*{count}" if count > 1 else f"{chunk}|" for chunk, count in middle)
         return [SPLIT[2], f"E{chunks[0]}|{text}{chunks[-1]}{'m' * extra}L"]
@@ -153,8 +153,9 @@ class Space:
         given = self.given
         stores_scores = given.get("--attention-backend") == ("unfused",) or not given.keys() & {"--bf16", "--fp16"}
         local = given.get("--transformer-impl") == ("local",)
-        cheap = ["core_attn"] * (stores_scores or local) + ["layernorm"]
-        cheap += ["mla_up_proj"] * ("--multi-latent-attention" in given)
+        cheap = ["core_attn", "layernorm"] if stores_scores or local else ["layernorm"]
+        if "--multi-latent-attention" in given:
+            cheap.append("mla_up_proj")
         selective = "--recompute-granularity selective --recompute-modules " + " ".join(cheap)
-        mlp = f"{selective} mlp" + " moe" * bool(self.expert_count)
-        return ["", selective, *[f"{selective} moe_act"] * bool(self.expert_count), mlp, FULL_RECOMPUTE]
+        more = ["moe_act", "mlp moe"] if self.expert_count else ["mlp"]
+        return ["", selective, *(f"{selective} {modules}" for modules in more), FULL_RECOMPUTE]

@@ -27,8 +27,10 @@ class Routing:
         return {"imbalance": self.imbalance, "bytes_per_tenth": self.bytes_per_step, **limit}
 
 
-def routing(job: Job, profile: Profile) -> Routing:
-    """`profile` is the twin's own for `job`."""
+def routing(job: Job, profile: Profile) -> Routing | None:
+    """`profile` is the twin's own for `job`. None for a model without experts."""
+    if not job.settings.num_experts:
+        return None
     start, ranks = job.settings.expert_imbalance, [rank.rank for rank in profile.ranks]
 
     def imbalance(steps: int) -> float:
@@ -40,8 +42,8 @@ def routing(job: Job, profile: Profile) -> Routing:
     def fails(profile: Profile) -> bool:
         return judge(job, profile).as_modelled == DOES_NOT_FIT
 
-    before, after = (max(rank.peak_bytes or 0 for rank in side.ranks) for side in (profile, estimate(1)))
+    added = estimate(1).highest_peak_bytes - profile.highest_peak_bytes
     if fails(profile) or not fails(estimate(MOST_STEPS)):
-        return Routing(start, after - before, None, start if fails(profile) else imbalance(MOST_STEPS))
+        return Routing(start, added, None, start if fails(profile) else imbalance(MOST_STEPS))
     steps = bisect_left(range(MOST_STEPS), True, lo=1, key=lambda steps: fails(estimate(steps)))
-    return Routing(start, after - before, imbalance(steps), imbalance(steps))
+    return Routing(start, added, imbalance(steps), imbalance(steps))

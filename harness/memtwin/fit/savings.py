@@ -9,9 +9,13 @@ from memtwin.fit.layouts import FULL_RECOMPUTE, INTERLEAVING, RECOMPUTE, Change
 from memtwin.fit.verdict import judge
 from memtwin.megatron import twin
 from memtwin.megatron.job import Job
+from memtwin.megatron.load import load_job
 from memtwin.profile import Profile
+from memtwin.text import GIB
 
 MOST_SHOWN = 5
+Reload = Callable[[Sequence[str]], Job]
+"""Gives a job with further flags."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,47 +29,61 @@ class Saving:
         return {**self.change.to_dict(), "saving_bytes": self.bytes, "verdict": self.verdict}
 
 
-def savings(job: Job, profile: Profile, reload: Callable[[Sequence[str]], Job]) -> list[Saving]:
-    """The largest first. `profile` covers every stage, and `reload` gives the job with further flags."""
+def savings(job: Job, profile: Profile, reload: Reload | None) -> list[Saving]:
+    """The largest first. `profile` covers every stage."""
     found = []
     for flags, replaced in _changes(job):
         change = Change(tuple(flags.split()), tuple(name for name in replaced if name in job.flags))
         try:
-            changed = reload(change.overrides)
+            changed = reload(change.overrides) if reload else _with_flags(job, change.overrides)
         except InputError:
             continue
         if changed.flags == job.flags or set(changed.unmodelled) - set(job.unmodelled):
             continue
         estimate = twin.estimate(changed)
-        if (saved := _peak(profile) - _peak(estimate)) > 0:
+        if (saved := profile.highest_peak_bytes - estimate.highest_peak_bytes) > 0:
             found.append(Saving(change, saved, judge(changed, estimate).answer))
     return sorted(found, key=lambda saving: -saving.bytes)[:MOST_SHOWN]
 
 
-def _peak(profile: Profile) -> int:
-    return max(rank.peak_bytes or 0 for rank in profile.ranks)
+def _with_flags(job: Job, flags: Sequence[str]) -> Job:
+    return load_job(
+        {"MODEL_ARGS": dict(job.flags)},
+        flags=flags,
+        world_size=job.world_size,
+        gpu=job.gpu,
+        gpu_memory=job.gpu_memory_bytes / GIB,
+        megatron_version=job.megatron_version,
+        torch_version=job.torch_version,
+        te_version=job.te_version,
+        environ=job.env,
+    )
 
 
 def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:
     """Flags to add, and those of the job that they replace. Each keeps the model, the batch and the GPUs."""
     settings, parallel = job.settings, job.parallel
-    experts = bool(settings.num_experts)
 
     yield FULL_RECOMPUTE, [name for name in RECOMPUTE if name not in FULL_RECOMPUTE.split()]
     if settings.recompute_granularity != "full":
         already = (settings.recompute_modules or ["core_attn"]) if settings.recompute_granularity else []
-        modules = ["core_attn", "layernorm", "mlp", *["moe", "moe_act"] * experts]
-        for module in modules + ["mla_up_proj"] * ("--multi-latent-attention" in job.flags):
+        modules = ["core_attn", "layernorm", "mlp"]
+        if settings.num_experts:
+            modules += ["moe", "moe_act"]
+        if "--multi-latent-attention" in job.flags:
+            modules.append("mla_up_proj")
+        for module in modules:
             if module not in already:
                 yield f"--recompute-granularity selective --recompute-modules {' '.join([*already, module])}", ()
     if settings.micro_batch_size > 1:
         smaller = settings.micro_batch_size // 2 if settings.micro_batch_size % 2 == 0 else 1
         yield f"--micro-batch-size {smaller}", ()
 
-    yield f"--tensor-model-parallel-size {2 * parallel.tensor}" + " --sequence-parallel" * (parallel.tensor == 1), ()
+    sequence_parallel = "--sequence-parallel" if parallel.tensor == 1 else ""
+    yield f"--tensor-model-parallel-size {2 * parallel.tensor} {sequence_parallel}", ()
     yield f"--pipeline-model-parallel-size {2 * parallel.pipeline}", ()
     yield f"--context-parallel-size {2 * parallel.context}", ()
-    if experts:
+    if settings.num_experts:
         yield "--moe-permute-fusion", ()
         yield f"--expert-model-parallel-size {2 * parallel.expert}", ()
     if parallel.virtual > 1:

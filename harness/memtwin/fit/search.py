@@ -14,6 +14,7 @@ from memtwin.megatron.job import Job
 from memtwin.megatron.job.argv import Flags, mentioned, split_argv
 from memtwin.megatron.load import load_job, merge_flags
 from memtwin.megatron.readers.description import Description
+from memtwin.profile import SCHEMA
 
 MOST_LISTED = 10
 # Settings that only one kind of layout can have. A dumped job loses them with its layout.
@@ -36,7 +37,7 @@ class Found:
         return (parallel.pipeline - 1) / (parallel.virtual * self.job.micro_batches)
 
     def to_dict(self) -> dict[str, Any]:
-        peak = max(need.allocated for need in self.verdict.needs)
+        peak = self.verdict.highest.allocated
         return {**self.change.to_dict(), "peak_bytes": peak, "bubble": self.bubble, **self.verdict.to_dict()}
 
 
@@ -48,6 +49,15 @@ class Outcome:
     """The layout with the most headroom among those tried."""
     kept: Flags
     warnings: Sequence[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `fit --json` prints."""
+        job = self.nearest.job
+        answer = {"schema": SCHEMA, "system": "megatron", "evidence": "twin", "gpu": job.gpu}
+        answer |= {"world_size": job.world_size, "layouts": [found.to_dict() for found in self.layouts]}
+        if not self.layouts:
+            answer["nearest"] = self.nearest.to_dict()
+        return answer | {"unmodelled": list(job.unmodelled)}
 
 
 def search(description: Description, flags: Sequence[str], world_size: int, **options: Any) -> Outcome:
@@ -71,9 +81,8 @@ class _Searcher:
         own = split_argv(flags)
         self.warnings = list(description.warnings)
         # A model's assumed micro-batch size and global batch are for the search to choose.
-        opened = [(name, ("null",)) for name in (layouts.MICRO_BATCH, layouts.GLOBAL_BATCH)] * (
-            description.kind == "shape"
-        )
+        assumed = (layouts.MICRO_BATCH, layouts.GLOBAL_BATCH) if description.kind == "shape" else ()
+        opened = [(name, ("null",)) for name in assumed]
         given = merge_flags(description, [*opened, *own], world_size, self.warnings)
         self.names = mentioned(own)
         self.remove: list[str] = []
@@ -152,7 +161,7 @@ class _Searcher:
     def _estimate(self, layout: Layout) -> Found | None:
         flags = self.space.flags(layout)
         adds_sequence = layout.tensor > 1 and "--sequence-parallel" not in self.names
-        for attempt in [[*flags, "--sequence-parallel"]] * adds_sequence + [flags]:
+        for attempt in [[*flags, "--sequence-parallel"], flags] if adds_sequence else [flags]:
             try:
                 job = load_job(self.base, flags=attempt, **self.options)
             except InputError as refusal:

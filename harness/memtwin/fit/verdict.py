@@ -3,17 +3,17 @@
 docs/fit.md gives the method, and the evidence for each figure here.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from memtwin.gpus import GPUS
 from memtwin.megatron.job import Job
+from memtwin.megatron.traits import uses_expandable_segments
 from memtwin.megatron.twin.outside import outside_bytes
 from memtwin.profile import Profile, RankProfile
+from memtwin.text import MIB
 
-MIB = 2**20
 FITS, TIGHT, DOES_NOT_FIT, UNSURE = "fits", "tight", "does not fit", "unsure"
 
 
@@ -58,6 +58,7 @@ class Verdict:
     fails_in: str | None
     """The first of `resident state`, `step 1` and `step 2` that is too large."""
     unmodelled: Sequence[str]
+    expandable_segments: bool
 
     @property
     def headroom(self) -> Band:
@@ -70,8 +71,17 @@ class Verdict:
         return max(self.needs, key=lambda need: need.total.low if self.fails_in else need.total.high)
 
     @property
+    def highest(self) -> Need:
+        """The rank with the highest allocated peak."""
+        return max(self.needs, key=lambda need: need.allocated)
+
+    @property
+    def has_room(self) -> bool:
+        return self.headroom.low >= 0
+
+    @property
     def as_modelled(self) -> str:
-        return FITS if self.headroom.low >= 0 else TIGHT if self.headroom.high >= 0 else DOES_NOT_FIT
+        return FITS if self.has_room else TIGHT if self.headroom.high >= 0 else DOES_NOT_FIT
 
     @property
     def answer(self) -> str:
@@ -101,7 +111,9 @@ def judge(job: Job, profile: Profile) -> Verdict:
         if any(need(rank, getattr(rank, figure)).total.low > job.gpu_memory_bytes for rank in profile.ranks)
     )
     needs = [need(rank, rank.peak_bytes) for rank in profile.ranks]
-    return Verdict(job.gpu_memory_bytes, needs, next(too_large, None), profile.unmodelled)
+    return Verdict(
+        job.gpu_memory_bytes, needs, next(too_large, None), profile.unmodelled, uses_expandable_segments(job)
+    )
 
 
 def reserved_band(job: Job, rank: int, allocated: int) -> Band:
@@ -113,13 +125,8 @@ def reserved_band(job: Job, rank: int, allocated: int) -> Band:
     stage, vocabulary = parallel.stage_of(rank), settings.padded_vocab_size // parallel.tensor
     logits = settings.micro_batch_size * settings.seq_length // parallel.context * vocabulary * (2 + 4)
     embedding_gradient = settings.hidden_size * vocabulary * 2
-    high += max(logits * (stage == parallel.pipeline - 1), embedding_gradient * (stage == 0))
+    high += max(logits if stage == parallel.pipeline - 1 else 0, embedding_gradient if stage == 0 else 0)
     return Band(allocated if uses_expandable_segments(job) else allocated * (100 + share.low) // 100, high)
-
-
-def uses_expandable_segments(job: Job) -> bool:
-    options = job.env.get("PYTORCH_CUDA_ALLOC_CONF") or job.env.get("PYTORCH_ALLOC_CONF", "")
-    return bool(re.search(r"expandable_segments\s*:\s*True", options))
 
 
 def outside_allocator(job: Job) -> Band:

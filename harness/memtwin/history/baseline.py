@@ -36,7 +36,7 @@ def read_baseline(path: Path) -> list[RunRecord]:
         ) from error
 
 
-def accept(path: Path, runs: Sequence[RunRecord]) -> None:
+def accept_runs(path: Path, runs: Sequence[RunRecord]) -> None:
     """Make each run the baseline of its series. Those of other series stay, as do the cases that a run left out."""
     baselines = {run.series: run for run in read_baseline(path)} if path.exists() else {}
     for run in runs:

@@ -19,7 +19,7 @@ DEFECT = 0.05
 """A factor further than this from 1 points to a mechanism that the twin has wrong."""
 
 
-def calibrate(newest_first: Iterable[RunRecord]) -> list[Calibration]:
+def fit_calibrations(newest_first: Iterable[RunRecord]) -> list[Calibration]:
     """One calibration for each setup and stack, newest first. A job counts once: a year of repeats proves no more."""
     groups: defaultdict[object, dict[str, CaseRecord]] = defaultdict(dict)
     for run in newest_first:

@@ -86,7 +86,7 @@ def accepted_runs(history: History, path: Path | None) -> list[RunRecord]:
     return [history.located(run) for run in read_baseline(path or default)] if path or default.exists() else []
 
 
-def gate(
+def run_gate(
     history: History, baseline_path: Path | None = None, patterns: Sequence[str] = (), evidence: str | None = None
 ) -> list[Verdict]:
     """Judge the current runs. A baseline that is named must be comparable; `patterns` limit all to some cases."""

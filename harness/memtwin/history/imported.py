@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from memtwin.errors import InputError
+from memtwin.history.store import add_run
 from memtwin.megatron import twin
 from memtwin.megatron.job import Job
 from memtwin.megatron.job.argv import collect, split_argv
@@ -16,6 +17,8 @@ from memtwin.megatron.job.flags import flag_table
 from memtwin.megatron.load import load_job
 from memtwin.profile import Profile, RankProfile
 from memtwin.recorded.recording import Recording, Setting
+from memtwin.validation.cases import Case
+from memtwin.validation.run import Run, compare_stored
 
 _PRIVATE_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSWORD|DIR|PATH|HOME|FILE")
 _PUBLIC_TEXTS = ("--tokenizer-type", "--step-batch-size-schedule")
@@ -120,9 +123,6 @@ def _placed(rank: RankProfile, job: Job, recording: Recording) -> RankProfile:
 
 def store(reports: Path, imports: Sequence[Imported]) -> list[Path]:
     """One run of the history for each date, GPU and version."""
-    from memtwin.history import store as history
-    from memtwin.validation.cases import Case
-    from memtwin.validation.run import Run, compare_stored
 
     now = datetime.now(UTC)
     results = defaultdict(list)
@@ -131,7 +131,7 @@ def store(reports: Path, imports: Sequence[Imported]) -> list[Path]:
             measured = imported.measured
             result = compare_stored(Case.of(imported.name, shareable(imported.job)), measured)
             results[imported.date or now, measured.gpu, measured.versions.get("megatron")].append(result)
-    return [history.add(reports, Run("recorded", group, started=date)) for (date, *_), group in results.items()]
+    return [add_run(reports, Run("recorded", group, started=date)) for (date, *_), group in results.items()]
 
 
 def shareable(job: Job) -> Job:

@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import IO
 
 from memtwin.errors import InputError
-from memtwin.history import store as history
 from memtwin.history.storage import MALFORMED
-from memtwin.history.store import Shard, current_commit
+from memtwin.history.store import Shard, add_run, current_commit
 from memtwin.probes import launch
 from memtwin.profile import Profile
 from memtwin.validation.cases import Case, digest
@@ -68,7 +67,7 @@ class Draft:
     """
 
     def __init__(self, reports: Path, probe: str, cases: Sequence[Case], shard: Shard | None, name: str | None) -> None:
-        self._add = partial(history.add, reports, shard=shard, name=name or uuid.uuid4().hex)
+        self._add = partial(add_run, reports, shard=shard, name=name or uuid.uuid4().hex)
         self._run = Run(probe, [CaseResult(case, not_run="The run was stopped before it.") for case in cases])
         self._files = [self._add(self._run)]
 

@@ -49,7 +49,7 @@ def current_commit() -> str | None:
     return None
 
 
-def add(
+def add_run(
     reports: Path, run: Run, *, shard: Shard | None = None, name: str | None = None, measured_at: datetime | None = None
 ) -> Path:
     """Store a run under `reports`, in a new file. Files that have one `name` are read as one run."""

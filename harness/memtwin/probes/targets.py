@@ -97,3 +97,4 @@ DEEPSPEED = Target(
 FASTERTRANSFORMER = DEEPSPEED._replace(
     system="fastertransformer", packages=("torch", "transformers"), load=_load_fastertransformer
 )
+TARGETS = {target.system: target for target in (MEGATRON, DEEPSPEED, FASTERTRANSFORMER)}

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from memtwin import text
 from memtwin.history.calibration import MODULE_QUANTITIES, RANK_QUANTITIES, Calibrated, Calibration, Factor
-from memtwin.report import text
-from memtwin.report.text import UNKNOWN, Block, Table, figure
+from memtwin.text import UNKNOWN, Block, Table, figure
 
 
 def calibration_report(calibrations: Sequence[Calibration]) -> Iterator[Block]:

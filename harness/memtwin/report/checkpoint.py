@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from memtwin import text
 from memtwin.profile import Profile
-from memtwin.report import text
-from memtwin.report.text import Block, Table
+from memtwin.text import Block, Table
 
 
 def checkpoint_report(profile: Profile) -> Iterator[Block]:

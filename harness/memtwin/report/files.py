@@ -12,7 +12,7 @@ from memtwin.history.records import known
 from memtwin.history.storage import write_text
 from memtwin.report import markdown, outcomes
 from memtwin.report.validation import full_report
-from memtwin.validation.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
+from memtwin.validation.compare import BY_RESIDENT_BYTES, SLACK_BYTES, TOLERANCES
 from memtwin.validation.kinds import kind_of
 from memtwin.validation.run import CaseResult, Run
 from memtwin.validation.status import Status
@@ -75,8 +75,7 @@ def _case_record(result: CaseResult) -> dict[str, Any]:
 
 def _tolerances(run: Run) -> dict[str, float]:
     own = {name: limit for name, limit in asdict(TOLERANCES[run.evidence]).items() if limit is not None}
-    others = any(result.case.system != "megatron" for result in run.results)
-    return asdict(OTHER_SYSTEMS) | own if others else own
+    return own if all(system.probe_shows_peak for system in run.systems) else asdict(BY_RESIDENT_BYTES) | own
 
 
 def _with_evidence(table: pd.DataFrame, evidence: str) -> pd.DataFrame:

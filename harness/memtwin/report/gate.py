@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
+from memtwin import text
 from memtwin.history.gate import BOTH, TWIN, Finding, Move, Verdict
 from memtwin.history.records import RunRecord
-from memtwin.report import outcomes, text
-from memtwin.report.text import UNKNOWN, Block, Table, figure
+from memtwin.report import outcomes
+from memtwin.text import UNKNOWN, Block, Table, figure
 from memtwin.validation.status import Status
 
 LABELS = {

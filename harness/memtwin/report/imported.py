@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from memtwin import text
 from memtwin.fit.verdict import judge, reserved_band
 from memtwin.history.imported import Imported
+from memtwin.megatron.traits import describe
 from memtwin.profile import RankProfile
-from memtwin.report import text
-from memtwin.report.profile import describe_job
-from memtwin.report.text import MIB, UNKNOWN, Block, Table
+from memtwin.report.profile import out_of_memory, source_lines
+from memtwin.text import MIB, UNKNOWN, Block, Table
 
 _FIGURES = {"Resident": "resident_bytes", "Step-1 peak": "first_step_peak_bytes", "Peak": "peak_bytes"}
 _MOST_MODULES = 20
@@ -16,29 +17,22 @@ _MOST_MODULES = 20
 def imported_report(imported: Imported) -> Iterator[Block]:
     measured, job, estimate = imported.measured, imported.job, imported.estimate
     head = [text.evidence("recorded"), f"Run: {imported.name}. " + text.stack([measured.gpu], measured.versions)]
-    yield "\n".join([*head, *(describe_job(job, measured) if job else ())])
+    yield "\n".join([*head, *(describe(job, measured) if job else ())])
     if rows := [row for real, ours in _pairs(imported) for row in _rows(imported, real, ours)]:
         yield Table("Recorded and estimated, in MiB", rows, left=["Figure"])
     if modules := list(imported.recording.peak_by_module.items())[:_MOST_MODULES]:
         held = [{"MiB": text.in_unit(size, MIB), "Module": module} for module, size in modules]
         yield Table("Who holds the memory at the peak, by the stack frames", held, left=["Module"])
-    for rank in measured.ranks:
-        if rank.peak_lines:
-            lines = [{"MiB": text.in_unit(line.bytes, MIB), "Allocated by": line.line} for line in rank.peak_lines]
-            yield Table("The source lines that hold the most at the peak", lines, left=["Allocated by"])
+    yield from (source_lines(rank) for rank in measured.ranks if rank.peak_lines)
 
-    closing = [
-        f"Rank {rank.rank} ran out of memory in step {rank.out_of_memory_in_step}."
-        for rank in measured.ranks
-        if rank.out_of_memory_in_step is not None
-    ]
+    closing = out_of_memory(measured)
     if closing and job and estimate:
         verdict = judge(job, estimate)
         closing.append(
             f"The twin's verdict: {verdict.answer}" + (f" ({verdict.fails_in})." if verdict.fails_in else ".")
         )
     if all(rank.peak_bytes is None for rank in measured.ranks) and estimate:
-        peak = max(rank.peak_bytes or 0 for rank in estimate.ranks)
+        peak = estimate.highest_peak_bytes
         closing.append(f"The record ends before step 2, for which the twin predicts a peak of {text.size(peak)}.")
     if measured.unmodelled:
         closing.append(f"NOT MODELLED, so the estimate may be wrong: {' '.join(measured.unmodelled)}")
@@ -53,9 +47,9 @@ def many_report(imports: Sequence[Imported]) -> Iterator[Block]:
         real, ours = max(_pairs(imported), key=lambda pair: pair[0].peak_bytes or pair[0].first_step_peak_bytes or 0)
         figure = "Peak" if real.peak_bytes else "Step-1 peak"
         row = _row(figure, *(getattr(side, _FIGURES[figure]) for side in (real, ours)))
-        name = imported.name + " *" * bool(imported.measured.unmodelled)
+        name = f"{imported.name} *" if imported.measured.unmodelled else imported.name
         rows.append({"Run": name, "GPU": imported.measured.gpu, "Rank": str(real.rank), **row})
-    note = "* has flags that are not modelled." * any(imported.measured.unmodelled for imported in imports)
+    note = "* has flags that are not modelled." if any(imported.measured.unmodelled for imported in imports) else ""
     yield Table(f"{text.plural(len(rows), 'run')}: the fullest rank of each, in MiB", rows, ["Run", "Figure"], note)
 
 

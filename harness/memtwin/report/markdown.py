@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from memtwin.report.text import Block, Table
+from memtwin.text import Block, Table
 
 # An underscore inside a word is plain text already, and module paths are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")

@@ -1,34 +1,19 @@
-"""A profile's modules as a tree, with like layers and like chunks folded."""
+"""The report on a profile's modules: a table for each model chunk, or for several that are equal."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Iterator
 
-from memtwin.profile import ModuleRow, Profile
-from memtwin.report import text
-from memtwin.report.text import MIB, Block, Table
-
-
-@dataclass(frozen=True, slots=True)
-class Node:
-    """A module with its children's figures added in. Only its parent knows its name, so like layers are equal."""
-
-    type: str
-    parameters: int
-    activation_bytes: int
-    forward_peak_bytes: int
-    children: tuple[tuple[str, "Node"], ...]
+from memtwin import text
+from memtwin.profile import Profile
+from memtwin.report.tree import Branch, chunk_trees
+from memtwin.text import MIB, Block, Table
 
 
 def module_report(profile: Profile) -> Iterator[Block]:
-    owners: defaultdict[Node, dict[int, list[int]]] = defaultdict(dict)
+    owners: defaultdict[Branch, dict[int, list[int]]] = defaultdict(dict)
     for rank in profile.ranks:
-        chunks: defaultdict[int, list[ModuleRow]] = defaultdict(list)
-        for row in rank.modules or ():
-            chunks[row.chunk].append(row)
-        for chunk, rows in chunks.items():
-            owners[_tree(rows)].setdefault(rank.rank, []).append(chunk)
+        for chunk, tree in chunk_trees([rank.modules]).items():
+            owners[tree].setdefault(rank.rank, []).append(chunk)
     interleaved = any(any(held) for ranks in owners.values() for held in ranks.values())
     for tree, ranks in owners.items():
         names = [
@@ -44,43 +29,21 @@ def module_report(profile: Profile) -> Iterator[Block]:
         )
 
 
-def _tree(rows: Iterable[ModuleRow]) -> Node:
-    by_path = {row.path: row for row in rows}
-    children: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    for path in by_path:
-        while path:
-            parent = path.rpartition(".")[0]
-            children[parent][path] = None
-            path = parent
-
-    def node(path: str) -> Node:
-        row = by_path.get(path) or ModuleRow(0, path, "", 0, 0, 0)
-        below = [node(child) for child in children[path]]
-        return Node(
-            type=row.type,
-            parameters=row.parameters + sum(child.parameters for child in below),
-            activation_bytes=row.activation_bytes + sum(child.activation_bytes for child in below),
-            forward_peak_bytes=max([row.forward_peak_bytes, *(child.forward_peak_bytes for child in below)]),
-            children=tuple(zip((child.rpartition(".")[2] for child in children[path]), below, strict=True)),
-        )
-
-    return node("")
-
-
-def _rows(node: Node, label: str, depth: int) -> Iterator[dict[str, str]]:
-    if depth and not (node.parameters or node.activation_bytes or node.forward_peak_bytes):
-        return
-    if node.children and all(name.isdecimal() for name, _ in node.children):
-        for _, run in groupby(node.children, key=lambda child: child[1]):
-            names, (layer, *like) = zip(*run, strict=True)
-            span = f"{names[0]}-{names[-1]} (x{len(names)})" if like else names[0]
-            yield from _rows(layer, f"{label}.{span}", depth)
+def _rows(branch: Branch, label: str, depth: int) -> Iterator[dict[str, str]]:
+    if branch.children and all(fold.name[0].isdigit() for fold in branch.children):
+        for name, times, layer in branch.children:
+            yield from _rows(layer, f"{label}.{name} (x{times})" if times > 1 else f"{label}.{name}", depth)
         return
     yield {
-        "Module": " " * depth + f"{label} {node.type}".strip(),
-        "Params": text.elements(node.parameters),
-        "Kept MiB": text.in_unit(node.activation_bytes, MIB),
-        "Forward peak MiB": text.in_unit(node.forward_peak_bytes, MIB),
+        "Module": " " * depth + f"{label} {branch.type}".strip(),
+        "Params": text.elements(branch.parameters[0]),
+        "Kept MiB": text.in_unit(branch.kept[0], MIB),
+        "Forward peak MiB": text.in_unit(_forward_peak(branch), MIB),
     }
-    for name, child in node.children:
+    for name, _, child in branch.children:
         yield from _rows(child, name, depth + 1)
+
+
+def _forward_peak(branch: Branch) -> int:
+    """A module whose parent calls its children directly has no figure of its own."""
+    return max([branch.forward_peak[0] or 0, *(_forward_peak(fold.branch) for fold in branch.children)])

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from statistics import median
 
-from memtwin.report import text
-from memtwin.report.text import Table
+from memtwin import text
+from memtwin.text import Table
 from memtwin.validation.kinds import RunKind, kind_of
 from memtwin.validation.run import CaseResult, Run
 from memtwin.validation.status import Status

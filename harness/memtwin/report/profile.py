@@ -2,22 +2,42 @@
 
 from collections.abc import Iterator
 
+from memtwin import text
+from memtwin.assessment import Assessment
 from memtwin.gpus import GPUS
-from memtwin.megatron.job import Job
 from memtwin.profile import Place, Profile, RankProfile
-from memtwin.report import text
-from memtwin.report.text import GIB, MIB, UNKNOWN, Block, Table
-from memtwin.systems import AnyJob
-from memtwin.validation.labels import parallel_label
+from memtwin.report.modules import module_report
+from memtwin.report.verdict import routing_report, verdict_report
+from memtwin.systems import AnyJob, system_of
+from memtwin.text import GIB, MIB, UNKNOWN, Block, Table
 
 _PARTS = {"kv_cache": "KV cache"}
 
 
-def profile_report(job: AnyJob, profile: Profile) -> Iterator[Block]:
+def estimate_report(job: AnyJob, assessment: Assessment, modules: bool) -> Iterator[Block]:
+    yield from _figures(job, assessment.profile, modules)
+    if assessment.routing:
+        yield routing_report(assessment.routing)
+    if assessment.calibrated:
+        from memtwin.report.calibration import calibrated_report
+
+        yield from calibrated_report(assessment.calibrated)
+    if assessment.verdict:
+        yield from verdict_report(job, assessment.verdict, assessment.savings)
+    else:
+        yield "\n".join(_peak_against_capacity(job, assessment.profile))
+
+
+def measurement_report(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
+    yield from _figures(job, profile, modules)
+    yield "\n".join(_peak_against_capacity(job, profile))
+
+
+def _figures(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
     capacity, fullest = _capacity(job, profile), _fullest(profile)
     unit_name, unit = ("GiB", GIB) if (fullest.peak_bytes or GIB) >= GIB else ("MiB", MIB)
 
-    about = describe_job(job, profile) if isinstance(job, Job) else job.describe(profile)
+    about = system_of(job).describe(job, profile)
     yield "\n".join([text.evidence(profile.evidence), text.stack([profile.gpu], profile.versions), *about])
 
     stages = [
@@ -49,13 +69,19 @@ def profile_report(job: AnyJob, profile: Profile) -> Iterator[Block]:
         yield Table("The module in which the peak falls", places, left=["Module"])
 
     if fullest.peak_lines:
-        lines = [{"MiB": text.in_unit(line.bytes, MIB), "Allocated by": line.line} for line in fullest.peak_lines]
-        yield Table(f"The source lines that hold the most at the peak of rank {fullest.rank}", lines, ["Allocated by"])
+        yield source_lines(fullest)
+    if modules:
+        yield from module_report(profile)
 
 
-def plain_verdict(job: AnyJob, profile: Profile) -> str:
-    """The allocated peak against the capacity, for a profile that gets no band."""
-    return "\n".join(_verdict(profile, _fullest(profile), _capacity(job, profile)))
+def source_lines(rank: RankProfile) -> Table:
+    lines = [{"MiB": text.in_unit(line.bytes, MIB), "Allocated by": line.line} for line in rank.peak_lines or ()]
+    return Table(f"The source lines that hold the most at the peak of rank {rank.rank}", lines, ["Allocated by"])
+
+
+def out_of_memory(profile: Profile) -> list[str]:
+    failed = [rank for rank in profile.ranks if rank.out_of_memory_in_step is not None]
+    return [f"Rank {rank.rank} ran out of memory in step {rank.out_of_memory_in_step}." for rank in failed]
 
 
 def _capacity(job: AnyJob, profile: Profile) -> int | None:
@@ -76,22 +102,10 @@ def _module(place: Place) -> str:
     return "outside the modules" if place.module is None else place.module or "the model's own code, such as the loss"
 
 
-def describe_job(job: Job, profile: Profile) -> Iterator[str]:
-    batches = text.plural(job.micro_batches, "micro-batch")
-    yield (
-        f"Job: {text.plural(job.settings.num_layers, 'layer')} on {text.plural(job.world_size, 'GPU')}"
-        + (f" ({parallel_label(job.parallel)})" if job.world_size > 1 else "")
-        + f"; {batches} of {job.settings.micro_batch_size} x {job.settings.seq_length} tokens."
-    )
-    ran = min(rank.micro_batches or job.micro_batches for rank in profile.ranks)
-    if ran < job.micro_batches:
-        yield f"The probe was capped at {ran} of the {batches}, enough to fill the pipeline."
-
-
-def _verdict(profile: Profile, fullest: RankProfile, capacity: int | None) -> Iterator[str]:
-    for rank in profile.ranks:
-        if rank.out_of_memory_in_step is not None:
-            yield f"Rank {rank.rank} ran out of memory in step {rank.out_of_memory_in_step}."
+def _peak_against_capacity(job: AnyJob, profile: Profile) -> Iterator[str]:
+    """The closing lines for a profile that gets no verdict."""
+    capacity, fullest = _capacity(job, profile), _fullest(profile)
+    yield from out_of_memory(profile)
     if (peak := fullest.peak_bytes) is None:
         return
     line = f"The highest peak is {text.size(peak)}, on rank {fullest.rank}"
@@ -104,7 +118,7 @@ def _verdict(profile: Profile, fullest: RankProfile, capacity: int | None) -> It
         resident_too = any((rank.resident_bytes or 0) > capacity for rank in profile.ranks)
         yield "It does not fit" + (": the resident state alone is too large." if resident_too else ".")
     if reserved := max(rank.reserved_peak_bytes or 0 for rank in profile.ranks):
-        modelled = ", by a model of the allocator" * (profile.evidence == "trace")
+        modelled = ", by a model of the allocator" if profile.evidence == "trace" else ""
         yield f"With its cache, the allocator reserved up to {text.size(reserved)}{modelled}."
         yield "The CUDA context and NCCL need room on top of that."
     else:

@@ -1,60 +1,57 @@
-"""Prints paragraphs and tables with Rich. Nothing in them is read as markup."""
+"""Prints paragraphs and tables as plain text, wrapped to the terminal's width."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import shutil
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
-import rich.box
-import rich.table
-from rich.console import Console
+import click
 
-from memtwin.report.text import Block, Table
+from memtwin.text import Block, Table
+
+_GAP = "  "
+_NARROWEST = 8
 
 
 def show(blocks: Iterable[Block]) -> None:
-    console = _console()
-    for index, block in enumerate(blocks):
-        if index:
-            console.print()
-        if isinstance(block, str):
-            console.print(block)
-            continue
-        console.print(block.title, style="bold")
-        console.print(_table(block))
-        if block.note:
-            console.print(block.note, style="dim")
+    width = shutil.get_terminal_size().columns
+    parts = (_wrapped(block, width) if isinstance(block, str) else _table(block, width) for block in blocks)
+    click.echo("\n\n".join("\n".join(lines) for lines in parts))
 
 
-@contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
-    """Gives a function that prints one finished item on standard error, above a bar where that is a terminal."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
-    console = _console(stderr=True)
-    console.print(title)
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=total)
-
-        def advance(line: str) -> None:
-            bar.advance(task)
-            console.print(f"{bar.tasks[0].completed:>{len(str(total))}.0f}/{total} {line}", soft_wrap=True)
-
-        yield advance
+def _wrapped(text: str, width: int) -> list[str]:
+    return [part for line in text.splitlines() for part in textwrap.wrap(line, width, break_on_hyphens=False)]
 
 
-def _console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def _table(table: Table, width: int) -> Iterator[str]:
+    widths = _column_widths(table, width)
 
+    def lines(cells: Iterable[Sequence[str]]) -> Iterator[str]:
+        for parts in zip_longest(*cells, fillvalue=""):
+            columns = zip(parts, widths.items(), strict=True)
+            padded = (part.ljust(size) if name in table.left else part.rjust(size) for part, (name, size) in columns)
+            yield _GAP.join(padded).rstrip()
 
-def _table(table: Table) -> rich.table.Table:
-    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in table.rows[0]:
-        if heading in table.left:
-            drawn.add_column(heading, overflow="fold")
-        else:
-            # A heading wraps to the width of its figures, and the figures never do.
-            width = max(map(len, [*heading.split(), *(row[heading] for row in table.rows)]))
-            drawn.add_column(heading, justify="right", width=width, overflow="fold")
+    yield from (click.style(line, bold=True) for line in _wrapped(table.title, width))
+    # Headings stand on the rule, so they are laid out from the bottom up.
+    yield from reversed(list(lines(_wrapped(name, size)[::-1] for name, size in widths.items())))
+    yield "─" * (sum(widths.values()) + len(_GAP) * (len(widths) - 1))
     for row in table.rows:
-        drawn.add_row(*row.values(), style="red" if row.get("Result") == "FAIL" else None)
-    return drawn
+        for line in lines(_wrapped(row[name], size) for name, size in widths.items()):
+            yield click.style(line, fg="red") if row.get("Result") == "FAIL" else line
+    yield from (click.style(line, dim=True) for line in _wrapped(table.note, width))
+
+
+def _column_widths(table: Table, width: int) -> dict[str, int]:
+    """Figures never wrap, and their heading wraps to their width. The widest columns of words give way."""
+    widths = {}
+    for name in table.rows[0]:
+        heading = [name] if name in table.left else name.split()
+        widths[name] = max(1, *map(len, heading), *(len(row[name]) for row in table.rows))
+    words = [name for name in widths if name in table.left]
+    while words and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > width:
+        widest = max(words, key=widths.__getitem__)
+        if widths[widest] <= _NARROWEST:
+            break
+        widths[widest] -= 1
+    return widths

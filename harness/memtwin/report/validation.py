@@ -7,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from memtwin.report import outcomes, text
-from memtwin.report.text import UNKNOWN, Block, Table, percent
-from memtwin.validation.compare import OTHER_SYSTEMS, SLACK_BYTES, TOLERANCES
+from memtwin import text
+from memtwin.report import outcomes
+from memtwin.text import UNKNOWN, Block, Table, percent
+from memtwin.validation.compare import BY_RESIDENT_BYTES, SLACK_BYTES, TOLERANCES
 from memtwin.validation.run import CaseResult, Run
 from memtwin.validation.status import FAILING, Status
 from memtwin.validation.summary import Summary
@@ -105,14 +106,13 @@ def _preamble(run: Run) -> Iterator[str]:
             "and its parameters exact where they were recorded. An expected failure is no pass."
         )
         return
-    megatron = {result.case.system == "megatron" for result in run.results}
-    bars = [f"its peak within {tolerance.peak * 100:g}%"] * (True in megatron)
-    if False in megatron:
-        where = " for DeepSpeed and FasterTransformer" * len(bars)
-        bars.append(f"its resident bytes within {(OTHER_SYSTEMS.resident or 0) * 100:g}%{where}")
+    bar = f"its peak within {tolerance.peak * 100:g}%"
+    if others := [system.title for system in run.systems if not system.probe_shows_peak]:
+        resident = f"its resident bytes within {(BY_RESIDENT_BYTES.resident or 0) * 100:g}%"
+        bar = resident if len(others) == len(run.systems) else f"{bar} or {resident} for {' and '.join(others)}"
     yield (
         f"Error is twin / {run.evidence} - 1, and 0 means equal to the byte. Each row shows its worst check. "
-        f"To pass, every rank needs {' or '.join(bars)}, the activations of each module type "
+        f"To pass, every rank needs {bar}, the activations of each module type "
         f"within {tolerance.activations * 100:g}% and the parameters of each module exact; a difference of up to "
         f"{SLACK_BYTES // 1024} KiB always passes. Other errors are reported and not judged."
     )

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from memtwin import text
 from memtwin.fit.layouts import Change
 from memtwin.fit.routing import Routing
 from memtwin.fit.savings import Saving
-from memtwin.fit.verdict import DOES_NOT_FIT, FITS, TIGHT, Band, Verdict, uses_expandable_segments
-from memtwin.megatron.job import Job
+from memtwin.fit.verdict import DOES_NOT_FIT, FITS, TIGHT, Band, Verdict
 from memtwin.megatron.job.argv import join_argv
-from memtwin.report import text
-from memtwin.report.text import GIB, Block, Table
+from memtwin.systems import AnyJob
+from memtwin.text import GIB, Block, Table
 
 if TYPE_CHECKING:
     from memtwin.fit.search import Found, Outcome
@@ -27,7 +27,7 @@ ORDER = (
 )
 
 
-def verdict_report(job: Job, verdict: Verdict, savings: Sequence[Saving]) -> Iterator[Block]:
+def verdict_report(job: AnyJob, verdict: Verdict, savings: Sequence[Saving]) -> Iterator[Block]:
     need = verdict.fullest
     rows = {
         "Allocated at the peak": Band(need.allocated, need.allocated),
@@ -50,13 +50,12 @@ def verdict_report(job: Job, verdict: Verdict, savings: Sequence[Saving]) -> Ite
     yield "\n".join(_closing(job, verdict))
 
 
-def _closing(job: Job, verdict: Verdict) -> Iterator[str]:
-    answer = verdict.as_modelled
-    highest = max(verdict.needs, key=lambda need: need.allocated)
+def _closing(job: AnyJob, verdict: Verdict) -> Iterator[str]:
+    answer, highest = verdict.as_modelled, verdict.highest
     yield f"The highest peak is {text.size(highest.allocated)} allocated, on rank {highest.rank}."
     if len({job.parallel.stage_of(need.rank) for need in verdict.needs}) < job.parallel.pipeline:
         yield "The verdict is on the chosen ranks only: another pipeline stage may need more."
-    if answer == TIGHT and not uses_expandable_segments(job):
+    if answer == TIGHT and not verdict.expandable_segments:
         yield "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True keeps the allocator's cache small."
     if answer != FITS:
         yield "`memtwin fit` searches the layouts for one with room."
@@ -86,7 +85,9 @@ def routing_report(routing: Routing) -> str:
     line += " (--expert-imbalance)."
     if routing.fails_at:
         return f"{line} The job stops fitting at an imbalance of {routing.fails_at:g}."
-    return line + f" No imbalance up to {routing.tried:g} rules the job out." * (routing.tried > routing.imbalance)
+    if routing.tried > routing.imbalance:
+        return f"{line} No imbalance up to {routing.tried:g} rules the job out."
+    return line
 
 
 def search_report(outcome: "Outcome") -> Iterator[Block]:
@@ -109,7 +110,7 @@ def search_report(outcome: "Outcome") -> Iterator[Block]:
         lacking = _gib(-outcome.nearest.verdict.headroom.high)
         yield f"No layout fits. The nearest that was tried has {lacking} GiB too little:"
         return
-    fit = outcome.layouts[0].verdict.as_modelled == FITS
+    fit = outcome.layouts[0].verdict.has_room
     title = "Layouts that fit" if fit else "No layout fits for certain. These are tight"
     rows = [{"": str(number), **_row(found)} for number, found in enumerate(outcome.layouts, 1)]
     yield Table(f"{title}, with memory in GiB", rows, left=["Recompute"], note=ORDER)
@@ -121,7 +122,9 @@ def flag_lines(outcome: "Outcome") -> Iterator[str]:
     if removed := dict.fromkeys(name for found in shown for name in found.change.remove):
         yield f"First take these out of the job: {' '.join(removed)}"
     for number, found in enumerate(shown, 1):
-        yield f"# {number}\n" * bool(outcome.layouts) + shlex.join(found.change.flags)
+        if outcome.layouts:
+            yield f"# {number}"
+        yield shlex.join(found.change.flags)
 
 
 def _row(found: "Found") -> dict[str, str]:
@@ -132,13 +135,14 @@ def _row(found: "Found") -> dict[str, str]:
     return {name: str(size) for name, size in sizes.items()} | {
         "Recompute": settings.recompute_granularity or "none",
         "Bubble": f"{found.bubble:.0%}",
-        "Peak": _gib(max(need.allocated for need in found.verdict.needs)),
+        "Peak": _gib(found.verdict.highest.allocated),
         "Least headroom": _gib(found.verdict.headroom.low),
     }
 
 
 def _change(change: Change) -> str:
-    return "; ".join(filter(None, [" ".join(change.flags), " ".join(["remove", *change.remove]) * bool(change.remove)]))
+    removal = f"remove {' '.join(change.remove)}" if change.remove else ""
+    return "; ".join(filter(None, [" ".join(change.flags), removal]))
 
 
 def _gib(size: int) -> str:

@@ -6,12 +6,10 @@ from contextlib import suppress
 from statistics import median
 
 from memtwin import systems
-from memtwin.megatron.job import Job
-from memtwin.megatron.job.flags import flag_table
+from memtwin.parallel import parallel_label
 from memtwin.probes import launch
 from memtwin.profile import Profile
 from memtwin.validation.cases import Case
-from memtwin.validation.labels import parallel_label
 
 _PATIENCE_SECONDS = 600
 
@@ -64,9 +62,5 @@ def _features(case: Case) -> frozenset[str]:
         job = case.job()
         features |= {word.rstrip("0123456789") for word in parallel_label(job.parallel).split()}
         features |= {row.type for rank in systems.estimate(job).ranks for row in rank.modules or ()}
-        if isinstance(job, Job):
-            for name, words in job.flags.items():
-                flag = flag_table()[name]
-                if flag.effect != "none":
-                    features |= {name, *(f"{name} {word}" for word in words if flag.item_kind == "str")}
+        features.update(systems.system_of(job).features(job))
     return frozenset(features)

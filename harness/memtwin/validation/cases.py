@@ -65,7 +65,7 @@ class Case:
 
     @property
     def system(self) -> str:
-        return str(self.config.get("SYSTEM") or "megatron").strip().lower()
+        return str(self.config.get("SYSTEM") or systems.DEFAULT).strip().lower()
 
     def job(self, *, gpu: str | None = None, versions: Mapping[str, str] | None = None) -> systems.AnyJob:
         """`versions` are those of the stack that measured it."""
@@ -74,8 +74,7 @@ class Case:
         world_size = str(self.config.get("WORLD_SIZE", ""))
         if world_size and not re.fullmatch(r"[0-9]{1,9}", world_size):
             raise InputError(f"WORLD_SIZE is {world_size!r}. Give the number of GPUs, such as `WORLD_SIZE: 8`.")
-        job = systems.load_case(
-            self.system,
+        job: systems.AnyJob = systems.system_named(self.system).load_case(
             self.config,
             world_size=int(world_size) if world_size else None,
             gpu=gpu or str(self.config.get("GPU") or "h100"),

@@ -10,6 +10,7 @@ from functools import partial
 
 from memtwin.errors import InputError
 from memtwin.profile import ModuleRow, Profile, RankProfile
+from memtwin.systems import SYSTEMS
 
 SLACK_BYTES = 64 * 1024
 """A difference of this many bytes passes whatever its percentage."""
@@ -33,8 +34,8 @@ TOLERANCES = {
     # imports; the recorded runs that ship with memtwin have a tolerance for each kind.
     "recorded": Tolerance(peak=0.025, activations=0.02),
 }
-OTHER_SYSTEMS = Tolerance(peak=0.01, activations=0.02, resident=0.005)
-"""For DeepSpeed and FasterTransformer, whose probes show the peak on a GPU only in part or not at all."""
+BY_RESIDENT_BYTES = Tolerance(peak=0.01, activations=0.02, resident=0.005)
+"""For a system whose probes show the peak on a GPU only in part or not at all."""
 _STACK = {"megatron": "megatron_version", "torch": "torch_version", "transformer_engine": "te_version"}
 """The packages that the twin's rules depend on, each with its argument of `load_job`."""
 
@@ -123,7 +124,8 @@ def tolerance_of(measured: Profile) -> Tolerance:
             f"compare takes the estimate, then a measurement by {' or '.join(TOLERANCES)}; "
             f"its second profile rests on {measured.evidence!r}."
         )
-    return TOLERANCES[measured.evidence] if measured.system == "megatron" else OTHER_SYSTEMS
+    shows_peak = measured.system in SYSTEMS and SYSTEMS[measured.system]().probe_shows_peak
+    return TOLERANCES[measured.evidence] if shows_peak else BY_RESIDENT_BYTES
 
 
 def compare_within(estimate: Profile, measured: Profile, tolerance: Tolerance) -> Comparison:
@@ -140,7 +142,7 @@ def compare_within(estimate: Profile, measured: Profile, tolerance: Tolerance) -
 def _other_stack(estimate: Profile, measured: Profile) -> str | None:
     ours, theirs = _release_series(estimate), _release_series(measured)
     differing = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
-    if not differing or measured.system != "megatron":
+    if not differing:
         return None
     estimated, real = (", ".join(f"{name} {side[name]}" for name in differing) for side in (ours, theirs))
     arguments = ", ".join(f'{_STACK[name]}="{version}"' for name, version in theirs.items())

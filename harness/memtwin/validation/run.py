@@ -7,18 +7,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from queue import SimpleQueue
+from typing import Any
 
-from memtwin import systems
+from memtwin import probes
 from memtwin.errors import CannotRunHere, InputError, MemtwinError, ProbeError
-from memtwin.fit import verdict
 from memtwin.gpus import GPUS
-from memtwin.megatron.job import Job
+from memtwin.parallel import parallel_label
+from memtwin.probes.targets import TARGETS
 from memtwin.profile import Profile
+from memtwin.systems import SYSTEMS, AnyJob, System, system_of
 from memtwin.validation.budget import Budget, widest_first
 from memtwin.validation.cases import Case
 from memtwin.validation.compare import Check, Comparison, compare_within, tolerance_of
 from memtwin.validation.kinds import kind_of
-from memtwin.validation.labels import parallel_label, version_labels
+from memtwin.validation.labels import version_labels
+from memtwin.validation.probers import Probers, choose_for_all
 from memtwin.validation.status import FAILING, Status, nothing_judged
 
 
@@ -27,7 +30,7 @@ class CaseResult:
     """What came of one case, as far as it got."""
 
     case: Case
-    job: systems.AnyJob | None = None
+    job: AnyJob | None = None
     measured: Profile | None = None
     estimate: Profile | None = None
     comparison: Comparison | None = None
@@ -113,6 +116,11 @@ class Run:
         return version_labels(profile.versions for profile in self._measurements)
 
     @property
+    def systems(self) -> list[System[Any]]:
+        names = {result.case.system for result in self.results}
+        return [row() for name, row in SYSTEMS.items() if name in names]
+
+    @property
     def _measurements(self) -> list[Profile]:
         return [result.measured for result in self.results if result.measured]
 
@@ -131,14 +139,14 @@ def validate(
     A case whose name is in `finished` takes its measurement from there. `on_result` is called in the caller's thread
     as each case ends. Under a `budget` the widest cases go first. Raises ProbeError if the probe cannot start.
     """
-    evidence, lacking = systems.choose_for_all(probe, (case.system for case in cases))
+    evidence, lacking = choose_for_all(probe, (case.system for case in cases))
     results = {
         case.name: CaseResult(case, measured=(finished or {}).get(case.name), skipped=lacking.get(case.system))
         for case in cases
     }
     run = Run(evidence, list(results.values()))
     runnable = [case for case in cases if case.system not in lacking]
-    idle: SimpleQueue[systems.Probers] = SimpleQueue()
+    idle: SimpleQueue[Probers] = SimpleQueue()
 
     def work(result: CaseResult) -> CaseResult:
         measuring = result.measured is None
@@ -156,11 +164,11 @@ def validate(
 
     for result in (result for result in run.results if result.skipped):
         on_result(result)
-    slots = min(systems.slots(evidence, runnable[0].system), len(runnable)) if runnable else 1
+    slots = min(probes.slots(evidence, TARGETS[runnable[0].system]), len(runnable)) if runnable else 1
     order = widest_first(runnable) if budget else runnable
     with ExitStack() as stack:
         for slot in range(slots):
-            idle.put(stack.enter_context(systems.Probers(evidence, slot, time_limit)))
+            idle.put(stack.enter_context(Probers(evidence, slot, time_limit)))
         pool = ThreadPoolExecutor(slots)
         # On Ctrl-C no further case starts, and closing the probers ends those that run.
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
@@ -181,7 +189,7 @@ def compare_stored(case: Case, measured: Profile) -> CaseResult:
     return result
 
 
-def _run_case(result: CaseResult, prober: systems.Probers | None) -> None:
+def _run_case(result: CaseResult, prober: Probers | None) -> None:
     case, start = result.case, time.monotonic()
     step = "case"
     try:
@@ -192,7 +200,7 @@ def _run_case(result: CaseResult, prober: systems.Probers | None) -> None:
             result.measured = prober.measure(result.job)
         step, measured = "twin", result.measured
         job = result.job = _job_as_measured(case, measured)
-        estimate = systems.estimate(job, [rank.rank for rank in measured.ranks])
+        estimate = system_of(job).estimate(job, [rank.rank for rank in measured.ranks])
         if case.recorded:
             # There are no measured modules to set the twin's beside, and they would be most of the time and the file.
             estimate = replace(estimate, ranks=[replace(rank, modules=None) for rank in estimate.ranks])
@@ -210,7 +218,7 @@ def _run_case(result: CaseResult, prober: systems.Probers | None) -> None:
     result.seconds = time.monotonic() - start
 
 
-def _job_as_measured(case: Case, measured: Profile) -> systems.AnyJob:
+def _job_as_measured(case: Case, measured: Profile) -> AnyJob:
     """The case's job on the stack and the GPU that really ran it."""
     own = case.job(versions=measured.versions)
     if measured.gpu == own.gpu:
@@ -224,24 +232,25 @@ def _job_as_measured(case: Case, measured: Profile) -> systems.AnyJob:
         raise CannotRunHere(str(error)) from error
 
 
-def _require_room(job: systems.AnyJob, estimate: Profile, measured: Profile) -> None:
+def _require_room(job: AnyJob, estimate: Profile, measured: Profile) -> None:
     """Running out of memory counts against the twin only if the twin said that the job fits this GPU."""
     ran_out = any(rank.out_of_memory_in_step is not None for rank in measured.ranks)
-    if ran_out and measured.evidence == "cuda" and isinstance(job, Job) and job.gpu == measured.gpu:
-        answer = verdict.judge(job, estimate).as_modelled
-        if answer != verdict.FITS:
+    if ran_out and measured.evidence == "cuda" and job.gpu == measured.gpu:
+        verdict = system_of(job).judge(job, estimate)
+        if verdict and not verdict.has_room:
+            answer = verdict.as_modelled
             raise CannotRunHere(f"The job ran out of memory on this {job.gpu}, where the twin's verdict is '{answer}'.")
 
 
-def _compare_recorded(job: systems.AnyJob, estimate: Profile, measured: Profile) -> Comparison:
+def _compare_recorded(job: AnyJob, estimate: Profile, measured: Profile) -> Comparison:
     """A run that ran out of memory is judged by the peak that it did report, and by the twin's verdict."""
     comparison = compare_within(estimate, measured, kind_of(job).tolerance)
     checks = list(comparison.checks)
     for rank in measured.ranks:
-        if (step := rank.out_of_memory_in_step) is not None and isinstance(job, Job):
-            foreseen = verdict.judge(job, estimate)
+        step = rank.out_of_memory_in_step
+        if step is not None and (foreseen := system_of(job).judge(job, estimate)):
             expected = {"resident state": 1, "step 1": 1, "step 2": 2}.get(foreseen.fails_in or "")
-            wrong = foreseen.as_modelled == verdict.FITS or expected not in (None, min(step, 2))
+            wrong = foreseen.has_room or expected not in (None, min(step, 2))
             said = foreseen.as_modelled + (f" in {foreseen.fails_in}" if foreseen.fails_in else "")
             problem = f"the run ran out of memory in step {step}, and the twin's verdict is '{said}'" if wrong else None
             checks.append(Check(rank.rank, "out_of_memory_in_step", expected, min(step, 2), 0.0, problem=problem))

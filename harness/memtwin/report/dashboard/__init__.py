@@ -14,7 +14,7 @@ from memtwin.version import __version__
 _SCRIPTS = ("common.js", "trends.js", "errors.js", "cases.js", "main.js")
 
 
-def dashboard(history: History, accepted: Sequence[RunRecord]) -> str:
+def dashboard_page(history: History, accepted: Sequence[RunRecord]) -> str:
     folder = files(__name__)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}

@@ -1,10 +1,11 @@
 """What the page shows, as plain data: the verdicts for its template, and the rest for its scripts."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from memtwin import text
 from memtwin.history.calibration import RANK_QUANTITIES
 from memtwin.history.figures import WHOLE_RANK
 from memtwin.history.gate import BOTH, REAL, TWIN, Finding, Verdict, alike, counterparts, with_lost_runs
@@ -12,8 +13,8 @@ from memtwin.history.records import CaseRecord, RunRecord, Setup
 from memtwin.history.store import History
 from memtwin.history.trends import MODEL_RUNS, Scope, Step, steps
 from memtwin.profile import RankProfile
-from memtwin.report import gate, text
-from memtwin.report.dashboard.trees import module_tree
+from memtwin.report import gate
+from memtwin.report.tree import Branch, chunk_trees, folded
 from memtwin.validation.compare import SLACK_BYTES, TOLERANCES
 from memtwin.validation.run import CaseResult
 
@@ -187,5 +188,18 @@ def _rank(rank: int, case: CaseRecord, old: CaseRecord | None, *results: CaseRes
         },
         "parts": [twin.at_peak, real.at_peak],
         "places": [each.peak_at and asdict(each.peak_at) for each in (twin, real)],
-        "tree": module_tree([each.modules if each else None for each in ranks]),
+        "tree": list(_tree(chunk_trees([each.modules if each else None for each in ranks]))),
     }
+
+
+def _tree(chunks: Mapping[int, Branch]) -> Iterator[list[Any]]:
+    """Rows of [depth, name, type, kept bytes, forward peak, parameters], top down."""
+
+    def rows(depth: int, name: str, times: int, branch: Branch) -> Iterator[list[Any]]:
+        label = f"{name} (each of {times})" if times > 1 else name
+        yield [depth, label, branch.type, branch.kept, branch.forward_peak, branch.parameters]
+        for fold in branch.children:
+            yield from rows(depth + 1, *fold)
+
+    for name, times, root in folded((str(chunk), root) for chunk, root in chunks.items()):
+        yield from rows(0, f"chunk {name}" if len(chunks) > 1 else "model", times, root)

@@ -1,4 +1,4 @@
-"""What every report is made of: paragraphs and tables of plain text, and the way figures are written."""
+"""What reports and messages are made of: paragraphs and tables of plain text, and the way figures are written."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,0 +1,61 @@
+"""From a job to its estimate and its verdict."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from memtwin.profile import Profile
+from memtwin.systems import AnyJob, system_of
+
+if TYPE_CHECKING:
+    from memtwin.fit.routing import Routing
+    from memtwin.fit.savings import Reload, Saving
+    from memtwin.fit.verdict import Verdict
+    from memtwin.history.calibration import Calibrated
+
+
+class Assessment(NamedTuple):
+    profile: Profile
+    verdict: "Verdict | None"
+    """None for a system that gives none."""
+    savings: Sequence["Saving"]
+    """What would help a job that does not fit for certain."""
+    routing: "Routing | None"
+    calibrated: "Calibrated | None"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `estimate --json` prints."""
+        content = (self.calibrated or self.profile).to_dict()
+        if self.verdict:
+            content["fit"] = self.verdict.to_dict() | {"savings": [saving.to_dict() for saving in self.savings]}
+        if self.routing:
+            content["routing"] = self.routing.to_dict()
+        return content
+
+
+def assess(
+    job: AnyJob,
+    ranks: Sequence[int] | None = None,
+    *,
+    calibration: str | os.PathLike[str] | None = None,
+    reload: "Reload | None" = None,
+) -> Assessment:
+    """Estimate a job, say whether it fits, and find what would help if it may not.
+
+    `calibration` is a file that `memtwin calibrate` wrote. Savings are tried on top of the job's own flags, unless
+    `reload` is given: it reads the job's source again with further flags, and so assumes anew what that leaves open.
+    """
+    system, calibrated = system_of(job), None
+    profile = raw = system.estimate(job, ranks)
+    if calibration:
+        from memtwin.history.calibration import apply_calibration
+
+        calibrated = apply_calibration(Path(calibration), raw)
+        profile = calibrated.profile
+    verdict = system.judge(job, profile)
+    savings: Sequence[Saving] = ()
+    if verdict and not verdict.has_room:
+        every_stage = system.estimate(job, None) if ranks else raw
+        savings = system.savings(job, every_stage, reload)
+    return Assessment(profile, verdict, savings, system.routing(job, raw), calibrated)
