@@ -70,7 +70,8 @@ FEATURES = {
 
 HEAD = """# Features
 
-`python docs/make_features.py` writes this page. [`flags.txt`](../harness/memtwin/job/flags.txt) classes every flag.
+`python docs/make_features.py` writes this page. [`settings.py`](../harness/memtwin/megatron/job/settings.py) and
+[`flags.txt`](../harness/memtwin/megatron/job/flags.txt) class every flag.
 
 | Best evidence | Means |
 |---|---|

@@ -65,7 +65,7 @@ def _words(text: str) -> set[str]:
 
 
 def gpu_named(text: str) -> Gpu:
-    if gpu := find_gpu(text):
+    if gpu := GPUS.get(text) or find_gpu(text):
         return gpu
     raise InputError(
         f"--gpu {text:.80} is not known. Choose from {', '.join(GPUS)}. For another GPU, name one of its generation "

@@ -15,8 +15,9 @@ import pytest
 
 from memtwin.errors import InputError
 from memtwin.megatron.job import Job
-from memtwin.megatron.job.flags import REFUSED, defaults, flag_table
+from memtwin.megatron.job.flags import defaults, flag_table
 from memtwin.megatron.job.probe_flags import flags_for_probe
+from memtwin.megatron.job.refused import REFUSED
 from memtwin.megatron.job.versions import parse_version
 from memtwin.megatron.load import load_job
 
@@ -30,7 +31,7 @@ SMALL += " --micro-batch-size 1 --vocab-size 1000 --bf16"
 # Megatron gets to these only when it builds the model and optimizer or runs a step, which the oracle cannot do.
 REFUSED_LATER = re.compile(
     "gives each rank .* micro-batches|--microbatch-group-size.* must be at least|^--ffn-hidden-size|^--padded-vocab"
-    "|^With --sequence-parallel|^--context-parallel-size .* (cannot be used|needs fused)|no fp32 kernel|a2a deals"
+    "|^With --sequence-parallel|^--context-parallel-size .* (cannot be used|needs fused)|no fp32 kernel|a2a splits"
     "|^--num-distributed-optimizer-instances|^--transformer-impl local cannot|^The query, key and value"
     "|uniform needs --recompute-num-layers 1|^--num-attention-heads .* --num-query-groups"
     "|^--use-precision-aware-optimizer needs --use-distributed-optimizer|^Megatron fails on"
@@ -149,7 +150,7 @@ def random_job(seed):
         a, b = rng.choices([2, 3, 4, 6], k=2)
         words.append(split.format(n=rng.choice([1, 2, 3]), a=a, b=b, layout=rng.choice(LAYOUTS)))
     chosen = " ".join(options[0] for options, _ in OPTIONS) + " ".join(PIPELINES)
-    switches = [name for name, flag in flag_table().items() if flag.effect == "modelled" and flag.is_switch]
+    switches = [name for name, flag in flag_table().items() if flag.effect != "unmodelled" and flag.is_switch]
     switches = [name for name in switches if sparse or not flag_table()[name].gates]
     # Megatron looks for TE for the first of these, and folds the second into other settings after `args` is final.
     switches = [name for name in switches if name not in ("--moe-permute-fusion", "--moe-layer-recompute")]

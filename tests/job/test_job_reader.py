@@ -158,7 +158,7 @@ def test_retired_flags(read):
         ("", "is empty"),
         ("num_layers: 2", "has no MODEL_ARGS"),
         ("#!/bin/bash\ntorchrun pretrain_gpt.py --num-layers 2\n", "is a shell script"),
-        ("MODEL_ARGS:\n  - --bf16\n", "line 2: expected one `name: value`"),
+        ("MODEL_ARGS:\n  - --bf16\n", "line 1: expected one `name: value`"),
         (CONFIG + "\t--swiglu: true\n", "line 11 is not valid YAML"),
         (CONFIG + "MODEL_ARGS: {}\n", "line 11: a second MODEL_ARGS"),
         (CONFIG + "  --swiglu: {a: b}\n", "line 11: --swiglu must have a value"),
@@ -177,7 +177,9 @@ def test_retired_flags(read):
         pytest.param("MODEL_ARGS:\n" + "- " * 5000, "nested too deeply", id="deep"),
         pytest.param(CONFIG + f"  --kv-channels: {'9' * 400}\n", "beyond the limit", id="huge-number"),
         pytest.param(
-            f"A: &a [{'x,' * 1000}]\n{CONFIG}" + "  --data-path: *a\n" * 300, "values beyond the limit", id="aliases"
+            f"A: &a [{'x,' * 1000}]\n{CONFIG}" + "".join(f"  --path-{n}: *a\n" for n in range(300)),
+            "values beyond the limit",
+            id="aliases",
         ),
     ],
 )

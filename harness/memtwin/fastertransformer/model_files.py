@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from memtwin.errors import InputError
+from memtwin.inputs.files import open_text
 from memtwin.inputs.limits import MAX_FILE_BYTES
 from memtwin.inputs.values import MAX_LAYERS, Values
-from memtwin.megatron.readers.description import open_text
 
 _SHARED_SECTIONS = ("structure", "request", "ft_instance_hyperparameter")
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from memtwin.errors import InputError
 from memtwin.history.records import CaseRecord, RunRecord
-from memtwin.history.storage import MALFORMED, check_schema, read_json, write_text
+from memtwin.history.storage import MALFORMED, MAX_JSON_BYTES, check_schema, write_text
+from memtwin.inputs.files import read_json
 from memtwin.validation.status import UNJUDGED
 
 SCHEMA = 2
@@ -16,7 +17,7 @@ SCHEMA = 2
 
 def read_baseline(path: Path) -> list[RunRecord]:
     try:
-        stored = read_json(path)
+        stored = read_json(path, MAX_JSON_BYTES)
         check_schema(stored, SCHEMA, path)
         return [
             RunRecord(

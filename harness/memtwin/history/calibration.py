@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from memtwin.errors import InputError
-from memtwin.history.storage import MALFORMED, check_schema, read_json, write_text
+from memtwin.history.storage import MALFORMED, MAX_JSON_BYTES, check_schema, write_text
+from memtwin.inputs.files import read_json
 from memtwin.profile import Profile, RankProfile
 
 SCHEMA = 1
@@ -76,7 +77,7 @@ def write_calibrations(path: Path, calibrations: Sequence[Calibration]) -> None:
 
 def read_calibrations(path: Path) -> list[Calibration]:
     try:
-        stored = read_json(path)
+        stored = read_json(path, MAX_JSON_BYTES)
         check_schema(stored, SCHEMA, path)
         return [
             Calibration(

@@ -67,7 +67,7 @@ def import_recording(recording: Recording, given: Given) -> Imported:
     world_size = given.world_size or description.world_size
     if recording.needs_job and description.kind == "dumped" and "--world-size" not in description.gaps:
         gap = {"--world-size": "The log does not say how many GPUs the run had"}
-        description = replace(description, gaps={**description.gaps, **gap})
+        description = description._replace(gaps={**description.gaps, **gap})
     warnings: list[str] = []
     stated = collect(description.flags, []).get("--vocab-size")
     if given.vocab_size and not stated:

@@ -1,6 +1,5 @@
 """What the stored formats have in common: writes that cannot be seen half done, and a version."""
 
-import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -36,15 +35,6 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write_text(path: Path, content: str) -> None:
     with replacing(path) as file:
         file.write(content.encode(errors="backslashreplace"))
-
-
-def read_json(path: Path) -> Any:
-    try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise InputError(f"{path} is larger than {MAX_JSON_BYTES // 2**20} MiB. Is it the right file?")
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def check_schema(stored: Mapping[str, Any], known: int, path: Path) -> None:

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from memtwin.errors import InputError
-from memtwin.inputs.limits import MAX_FLAGS, MAX_INTEGER
+from memtwin.inputs.argv import FALSE, TRUE, check_flag_limits, group_flags, respell
+from memtwin.inputs.files import read_json
+from memtwin.inputs.limits import MAX_INTEGER
 from memtwin.inputs.models import MODELS
-from memtwin.megatron.job.argv import FALSE, TRUE, split_argv
-from memtwin.megatron.readers.description import read_json
 
 MAX_LAYERS = 2_000
-"""Lower than for Megatron, since a pattern or a list of expert layers can make every layer differ."""
-_DASHES = "-\N{EN DASH}\N{EM DASH}"
+"""Lower than the limit in limits.py, since here a pattern or a list of expert layers can make every layer differ."""
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -63,7 +62,7 @@ class Values:
         self.refuse(key, "a number")
 
     def count(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_INTEGER) -> int:
-        """DeepSpeed's own examples write whole numbers as 5e8."""
+        """A whole number may be written as 5e8."""
         if key not in self and default is not None:
             return default
         with suppress(InputError):
@@ -104,15 +103,11 @@ def _hint(word: str, known: Collection[str]) -> str:
 
 def read_flags(words: Sequence[str], known: Collection[str], warnings: list[str]) -> Values:
     """Flags with hyphens or underscores. One that stands alone is true."""
-    first = next((word for word in (str(word).strip() for word in words) if word not in ("", "\\")), "--")
-    if not isinstance(words, str) and not first.startswith(tuple(_DASHES)):
-        raise InputError(f"{first!r:.80} is not a flag. Give flags such as {next(iter(known))} after the lone '--'.")
-    written = split_argv(words)
-    if len(written) > MAX_FLAGS:
-        raise InputError(f"The job has {len(written):,} flags, beyond the limit of {MAX_FLAGS:,}.")
+    written = group_flags(words, f"Give flags such as {next(iter(known))} after the lone '--'.")
+    check_flag_limits(written)
     flags = {}
     for name, values in written:
-        flag = "--" + name.lstrip(_DASHES).replace("_", "-").lower()
+        flag = respell(name)
         if flag in known:
             flags[flag] = " ".join(values) or True
         else:

@@ -1,25 +1,31 @@
 """From a job file and flags to a checked `Job`."""
 
-import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from operator import itemgetter
 
 from memtwin.errors import InputError
 from memtwin.gpus import capacity, gpu_named
+from memtwin.inputs.argv import Written
+from memtwin.megatron.job import Job, Settings
 from memtwin.megatron.job.arguments import Parsed, parse_arguments
-from memtwin.megatron.job.argv import Flags, Written, collect, join_argv, mentioned, split_argv
+from memtwin.megatron.job.argv import Flags, collect, join_argv, mentioned, split_argv
 from memtwin.megatron.job.assumed import assume_training, filling_batch
 from memtwin.megatron.job.checks import cautions, check
 from memtwin.megatron.job.derive import derive, parallel_sizes
 from memtwin.megatron.job.environment import job_environment
 from memtwin.megatron.job.flags import flag_table
-from memtwin.megatron.job.job import Job, Settings
 from memtwin.megatron.job.pipeline import split_layers
 from memtwin.megatron.job.versions import NEWEST_VERSION, OLDEST_VERSION, Version, format_version, parse_version
 from memtwin.megatron.readers.description import Description
 from memtwin.megatron.readers.source import Source, read_source
 from memtwin.stack import stack_of
+
+_SETTINGS = [field.name for field in fields(Settings)]
+_settings_among = itemgetter(*_SETTINGS)
+_OLDEST, _NEWEST = parse_version(OLDEST_VERSION), parse_version(NEWEST_VERSION)
 
 
 def load_job(
@@ -36,7 +42,7 @@ def load_job(
 ) -> Job:
     """Read a job as the named version of Megatron would, or raise `InputError` where that would refuse it.
 
-    `source` is a file in one of the forms of docs/inputs.md, a configuration as a mapping, or a built-in model's name.
+    `source` is a file that `memtwin estimate` reads, a configuration as a mapping, or a built-in model's name.
     `flags` are words of Megatron's command line, and override it. `world_size` defaults to the source's or to one
     model replica, and `gpu_memory`, in GiB, to the capacity of `gpu`. `environ` stands for the shell's variables, and
     defaults to them. `torch_version` and `te_version` default to those that usually go with the Megatron version.
@@ -58,7 +64,7 @@ def load_job(
 
     args = parsed.args
     args.gpu = gpu
-    derive(args, world_size, version)
+    derive(args, parsed.active, world_size, version)
     layers = split_layers(args)
     parallel = parallel_sizes(args, chunks=len(layers[0]))
     # Only the interleaved schedule can overlap its sends and receives.
@@ -73,7 +79,7 @@ def load_job(
         gpu_memory_bytes=gpu_memory_bytes,
         megatron_version=None if megatron_version is None else format_version(version),
         parallel=parallel,
-        settings=Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}),
+        settings=Settings(**dict(zip(_SETTINGS, _settings_among(vars(args)), strict=True))),
         layers=layers,
         unmodelled=parsed.unmodelled,
         warnings=(*warnings, *cautions(args, stack)),
@@ -113,9 +119,9 @@ def _supply(flags: Sequence[str]) -> str:
 
 def _version_warnings(parsed: Parsed, version: Version) -> Iterator[str]:
     name = format_version(version)
-    if not parse_version(OLDEST_VERSION) <= version <= parse_version(NEWEST_VERSION):
+    if not _OLDEST <= version <= _NEWEST:
         yield f"memtwin knows Megatron {OLDEST_VERSION} to {NEWEST_VERSION}, and reads {name} as the nearest of those."
-    for flag in parsed.active:
-        if flag.name in parsed.unmodelled and version < flag.versions.since:
+    for flag in [flag_table()[unmodelled] for unmodelled in parsed.unmodelled]:
+        if version < flag.versions.since:
             # Not an error: a development commit has flags of the releases after the one that it reports.
             yield f"{flag.name} came with Megatron {format_version(flag.versions.since)}; releases of {name} lack it."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from memtwin.errors import InputError
 from memtwin.gpus import GPUS
-from memtwin.megatron.readers.description import read_json
+from memtwin.inputs.files import read_json
 from memtwin.megatron.readers.log import Report
 from memtwin.megatron.readers.source import read_source
 from memtwin.profile import RankProfile

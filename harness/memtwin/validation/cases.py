@@ -13,11 +13,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
-
 from memtwin import systems
 from memtwin.errors import InputError
+from memtwin.inputs.files import read_text
 from memtwin.inputs.limits import MAX_VALUES
+from memtwin.inputs.yaml_document import YamlDocument
 from memtwin.megatron.job import Job
 from memtwin.megatron.readers.model_config import read_model_config
 from memtwin.recorded.builtin import RecordedRun, recorded_runs
@@ -86,21 +86,6 @@ class Case:
 def digest(content: object) -> str:
     """A short hash of JSON data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Keeps every value as written, as the job's reader does, and lets no variant or key hide an earlier one."""
-
-    yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # noqa: RUF012
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            # A flag may be repeated, as on a command line.
-            if key.value in seen and not key.value.startswith("-"):
-                raise InputError(f"{self.name}, line {key.start_mark.line + 1}: {key.value} is given twice.")
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
 
 
 def builtin_folder() -> Path:
@@ -176,11 +161,12 @@ def read_cases(path: Path) -> list[Case]:
 def _read_file(name: str, path: Path) -> Case:
     warnings: list[str] = []
     shared = read_model_config(path, warnings)
-    try:
-        with path.open("rb") as file:
-            config = yaml.load(file, _TextLoader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not a plain YAML mapping: {' '.join(str(error).split())}") from None
+    document = YamlDocument(read_text(path), str(path), follow_tags=True)
+    for place, key, _ in document.repeats:
+        # A flag may be repeated, as on a command line.
+        if not key.startswith("-"):
+            raise InputError(f"{place}: {key} is given twice.")
+    config = document.content
     if config.get("SCHEMA", str(SCHEMA)) != str(SCHEMA):
         raise InputError(f"{path} has SCHEMA {config['SCHEMA']}, and this memtwin reads {SCHEMA}. Upgrade memtwin.")
     config |= {"MODEL_ARGS": dict(shared.flags), "ENV_VARS": shared.env}

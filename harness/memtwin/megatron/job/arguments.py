@@ -2,48 +2,72 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from memtwin.errors import InputError
 from memtwin.inputs.limits import MAX_INTEGER
-from memtwin.megatron.job.flags import Flag, defaults, flag_table
+from memtwin.megatron.job.flags import Flag, defaults, flag_table, flags_by_dest
+from memtwin.megatron.job.refused import other_architecture, refuse_named_architecture
 from memtwin.megatron.job.versions import Version
 
 Args = SimpleNamespace
 
-_VARIABLE = re.compile(r"\$[{(A-Za-z_0-9]")
-_SPEC_ARCHITECTURES = {"mamba": "Mamba or hybrid", "hybrid": "Mamba or hybrid", "bert": "BERT", "t5": "T5"}
+# The arguments of which it depends on others whether the twin follows them.
+_UNMODELLED_IF: dict[str, Callable[[Args], object]] = {
+    "hierarchical_context_parallel_sizes": lambda args: "a2a+p2p" in args.cp_comm_type,
+    **dict.fromkeys(
+        ("sft", "dataloader_inter_document_masking"),
+        # Unfused attention pads every document to the longest, so its size depends on the data.
+        lambda args: args.attention_backend == "unfused" or not (args.bf16 or args.fp16),
+    ),
+    "fine_grained_activation_offloading": lambda args: args.recompute_granularity == "full",
+    "overlap_moe_expert_parallel_comm": lambda args: args.recompute_granularity == "full",
+}
+# Otherwise Megatron does not look at the value.
+_READ_IF: dict[str, Callable[[Args], object]] = {
+    "cp_comm_type": lambda args: args.context_parallel_size > 1,
+    "cross_entropy_fusion_impl": lambda args: args.cross_entropy_loss_fusion,
+    "recompute_modules": lambda args: args.recompute_granularity == "selective" or args.recompute_activations,
+}
 
 
 class Parsed(NamedTuple):
     args: Args
-    active: dict[Flag, Any]
-    """The given flags that bear on memory, with their values. A flag whose feature is off is not among them."""
+    active: list[Flag]
+    """The given flags that bear on memory. A flag whose feature is off is not among them."""
     unmodelled: tuple[str, ...]
 
 
 def parse_arguments(flags: Mapping[str, tuple[str, ...]], version: Version) -> Parsed:
-    table, default = flag_table(), defaults(version)
-    given = [table[name] for name in flags]
-    for flag in given:
+    table = flag_table()
+    last_for_dest = {}
+    for name, words in flags.items():
+        flag = table[name]
+        if flag.dest:
+            last_for_dest[flag.dest] = flag
         # Old versions described a plain GPT with ratios and encoder sizes of zero.
-        if flag.effect == "architecture" and flags[flag.name] not in (("0",), ("0.0",)):
-            raise _other_architecture(flag.name, flag.architecture)
+        elif flag.architecture and words not in (("0",), ("0.0",)):
+            raise other_architecture(name, flag.architecture)
 
-    values = dict(default)
-    active: dict[Flag, Any] = {}
-    last_for_dest = {flag.dest: flag for flag in given if flag.dest}
+    args = Args()
+    values = vars(args)
+    values.update(defaults(version))
     # A feature's own flag is read before the flags that only it gives a meaning.
-    for flag in sorted(last_for_dest.values(), key=lambda flag: bool(flag.gates)):
-        if not flag.gates or any(is_set(values, gate, version) for gate in flag.gates):
-            values[flag.dest] = active[flag] = _parse(flag, flags[flag.name])
+    active = [flag for flag in last_for_dest.values() if not flag.gates]
+    for flag in active:
+        values[flag.dest] = _parse(flag, flags[flag.name])
+    for flag in last_for_dest.values():
+        for gate in flag.gates:
+            if is_set(values, gate, version):
+                values[flag.dest] = _parse(flag, flags[flag.name])
+                active.append(flag)
+                break
 
-    args = Args(**values)
     _refuse_other_architectures(args)
-    unmodelled = tuple(flag.name for flag in active if _is_unmodelled(flag, values, version))
-    return Parsed(args, active, unmodelled)
+    doubtful = [flag for flag in active if flag.modelled or flag.effect == "unmodelled" or flag.dest in _UNMODELLED_IF]
+    return Parsed(args, active, tuple(flag.name for flag in doubtful if _is_unmodelled(flag, args, version)))
 
 
 def is_set(values: Mapping[str, object], dest: str, version: Version) -> bool:
@@ -52,38 +76,38 @@ def is_set(values: Mapping[str, object], dest: str, version: Version) -> bool:
     return value != defaults(version)[dest] and not (value == 0 and dest in ("num_experts", "mtp_num_layers"))
 
 
-def _is_unmodelled(flag: Flag, values: Mapping[str, Any], version: Version) -> bool:
-    value = values[flag.dest]
+def flags_on(args: Args, *dests: str) -> list[str]:
+    """The flags of those among these arguments that are on."""
+    return [flags_by_dest()[dest].name for dest in dests if getattr(args, dest)]
+
+
+def _is_unmodelled(flag: Flag, args: Args, version: Version) -> bool:
+    if flag.dest in _UNMODELLED_IF:
+        return bool(_UNMODELLED_IF[flag.dest](args))
     if flag.effect == "unmodelled":
-        if flag.dest == "hierarchical_context_parallel_sizes":
-            return "a2a+p2p" in values["cp_comm_type"]
-        return is_set(values, flag.dest, version)
-    if flag.dest in ("sft", "dataloader_inter_document_masking"):
-        # Unfused attention pads every document to the longest, so its size depends on the data.
-        return values["attention_backend"] == "unfused" or not (values["bf16"] or values["fp16"])
-    if flag.dest in ("fine_grained_activation_offloading", "overlap_moe_expert_parallel_comm"):
-        return bool(values["recompute_granularity"] == "full")
-    is_read = {
-        "cp_comm_type": values["context_parallel_size"] > 1,
-        "cross_entropy_fusion_impl": values["cross_entropy_loss_fusion"],
-        "recompute_modules": values["recompute_granularity"] == "selective" or values["recompute_activations"],
-    }.get(flag.dest, True)
-    return bool(is_read and flag.modelled and set(value if flag.is_list else [value]) - set(flag.modelled))
+        return is_set(vars(args), flag.dest, version)
+    if flag.dest in _READ_IF and not _READ_IF[flag.dest](args):
+        return False
+    value = getattr(args, flag.dest)
+    return not set(value).issubset(flag.modelled) if flag.is_list else value not in flag.modelled
 
 
 def _parse(flag: Flag, words: tuple[str, ...]) -> object:
     text = " ".join(words)
+    # Most flags are a plain count or a bare switch.
+    if flag.kind == "int" and text.isdecimal() and len(text) < 10:
+        return int(text)
+    if not words and flag.is_switch:
+        return flag.kind == "on"
     if flag.kind == "any":
         return text
-    if _VARIABLE.search(text):
+    if "$" in text and re.search(r"\$[{(A-Za-z_0-9]", text):
         raise InputError(
             f"{flag.name} is {_quote(text)}, and bears on memory. memtwin expands no variables: "
             f"write the value itself, or override it with {flag.name} on the command line."
         )
     if flag.is_switch:
-        if words:
-            raise InputError(f"{flag.name} is a switch: it can be true or false, but not {_quote(text)}.")
-        return flag.kind == "on"
+        raise InputError(f"{flag.name} is a switch: it can be true or false, but not {_quote(text)}.")
     if not text and flag.kind[-1] != "*":
         raise InputError(f"{flag.name} needs a value.")
     if flag.is_list:
@@ -94,10 +118,12 @@ def _parse(flag: Flag, words: tuple[str, ...]) -> object:
 
 
 def _parse_item(flag: Flag, text: str) -> object:
-    if flag.choices and text not in flag.choices:
-        raise InputError(f"{flag.name} cannot be {_quote(text)}. Choose from {', '.join(flag.choices)}.")
+    if flag.choices:
+        if text not in flag.choices:
+            raise InputError(f"{flag.name} cannot be {_quote(text)}. Choose from {', '.join(flag.choices)}.")
+        return text
     # In a probe's command line, such a value would be a flag of its own.
-    if re.match(r"-(?![\d.])", text):
+    if text.startswith("-") and not re.match(r"-[\d.]", text):
         raise InputError(f"{flag.name} cannot be {_quote(text)}, which looks like a flag. Give each flag its own line.")
     match flag.item_kind:
         case "int":
@@ -132,15 +158,10 @@ def _quote(text: str) -> str:
 
 def _refuse_other_architectures(args: Args) -> None:
     if args.position_embedding_type == "relative":
-        raise _other_architecture("--position-embedding-type relative", "T5")
+        raise other_architecture("--position-embedding-type relative", "T5")
     if args.encoder_seq_length and args.decoder_seq_length:
-        raise _other_architecture("--encoder-seq-length with --decoder-seq-length", "T5")
+        raise other_architecture("--encoder-seq-length with --decoder-seq-length", "T5")
     if (args.tokenizer_type or "").startswith("BertWordPiece"):
-        raise _other_architecture(f"--tokenizer-type {args.tokenizer_type}", "BERT or T5")
-    for word in re.split(r"[\W_]+", (args.spec or "").lower()):
-        if word in _SPEC_ARCHITECTURES:
-            raise _other_architecture(f"--spec {args.spec}", _SPEC_ARCHITECTURES[word])
-
-
-def _other_architecture(flags: str, architecture: str) -> InputError:
-    return InputError(f"{flags} belongs to a {architecture} model. memtwin covers GPT-style decoders only.")
+        raise other_architecture(f"--tokenizer-type {args.tokenizer_type}", "BERT or T5")
+    if args.spec:
+        refuse_named_architecture(f"--spec {args.spec}", re.split(r"[\W_]+", args.spec.lower()))

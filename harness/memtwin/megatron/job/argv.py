@@ -4,21 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 
 from memtwin.errors import InputError
-from memtwin.inputs.limits import MAX_FLAGS, MAX_VALUES
-from memtwin.megatron.job.flags import REFUSED, Flag, flag_table
+from memtwin.inputs.argv import FALSE, TRUE, Written, check_flag_limits, group_flags, respell
+from memtwin.megatron.job.flags import Flag, flag_table
+from memtwin.megatron.job.refused import REFUSED
 
-Written = tuple[str, tuple[str, ...]]
-"""A flag's name as written, and the words that follow it."""
 Flags = dict[str, tuple[str, ...]]
 """Known flags in Megatron's spelling, each with its values."""
 
-TRUE = ("true", "yes", "on", "1")
-FALSE = ("false", "no", "off", "0")
 UNSET = ("false", "null", "none", "~")
 
-# Word processors turn two hyphens into a dash.
-_DASHES = "-\N{EN DASH}\N{EM DASH}"
-_FLAG = re.compile(f"[{_DASHES}]+[A-Za-z]")
 # Looking for the nearest spelling costs milliseconds a flag.
 _MAX_SUGGESTIONS = 20
 _OTHER_SYSTEMS = {"--deepspeed": "deepspeed", "--tensor-para-size": "fastertransformer"}
@@ -28,44 +22,27 @@ _TOKENIZERS = ("NullTokenizer", "GPT2BPETokenizer", "BertWordPieceLowerCase", "B
 
 def split_argv(argv: Sequence[str]) -> list[Written]:
     """Group a command line into flags and their values."""
-    if isinstance(argv, str):
-        raise InputError("flags must be a list of words, not one string: split it with shlex.split.")
-    groups: list[tuple[str, list[str]]] = []
-    for word in (str(word).strip() for word in argv):
-        if word in ("", "\\", "--"):
-            continue
-        if _FLAG.match(word):
-            name, *value = re.split(r"\s*=\s*|\s+", word, maxsplit=1)
-            groups.append((name, value))
-        elif groups:
-            groups[-1][1].append(word)
-        else:
-            raise InputError(f"{word!r} is not a flag: give only the flags that follow pretrain_gpt.py.")
-    return [(name, tuple(values)) for name, values in groups]
+    return group_flags(argv, "Give only the flags that follow pretrain_gpt.py.")
 
 
 def collect(written: Sequence[Written], warnings: list[str]) -> Flags:
     """The known flags that are set, in the order of their last mention. A later mention replaces an earlier one."""
-    if len(written) > MAX_FLAGS:
-        raise InputError(f"The job has {len(written):,} flags, beyond the limit of {MAX_FLAGS:,}.")
-    if sum(len(words) for _, words in written) > MAX_VALUES:
-        raise InputError(f"The job's flags have values beyond the limit of {MAX_VALUES:,}. Leave out the data paths.")
+    check_flag_limits(written)
+    table = flag_table()
     flags: Flags = {}
     unknown: dict[str, None] = {}
     for name, words in written:
-        flag = _find(name, warnings)
+        flag = table.get(name) or _find(name, warnings)
         if flag is None:
-            if _respell(name) not in REFUSED:
+            if respell(name) not in REFUSED:
                 unknown[name] = None
             elif not _is_unset(words):
-                raise InputError(f"{name}: {REFUSED[_respell(name)]}")
+                raise InputError(f"{name}: {REFUSED[respell(name)]}")
             continue
         flags.pop(flag.name, None)
-        values = _values(flag, words)
+        values = _values(flag, words) if words else ()
         if values is not None:
-            choices = _TOKENIZERS if flag.dest == "tokenizer_type" else flag.choices
-            spellings = {choice.lower(): choice for choice in choices}
-            flags[flag.name] = tuple(spellings.get(value.lower(), value) for value in values) if choices else values
+            flags[flag.name] = _spell_choices(flag, values) if flag.choices or flag.kind == "any" else values
     for count, name in enumerate(unknown):
         hint = _nearest(name) if count < _MAX_SUGGESTIONS else ""
         warnings.append(f"{name} is not a flag that memtwin knows, and is ignored.{hint}")
@@ -81,14 +58,17 @@ def join_argv(flags: Mapping[str, Sequence[str]]) -> list[str]:
     return [word for name, values in flags.items() for word in (name, *values)]
 
 
-def _respell(name: str) -> str:
-    return "--" + name.strip().lstrip(_DASHES).replace("_", "-").lower()
+def _spell_choices(flag: Flag, values: tuple[str, ...]) -> tuple[str, ...]:
+    choices = _TOKENIZERS if flag.dest == "tokenizer_type" else flag.choices
+    if not choices or (len(values) == 1 and values[0] in choices):
+        return values
+    spellings = {choice.lower(): choice for choice in choices}
+    return tuple(spellings.get(value.lower(), value) for value in values)
 
 
 def _find(name: str, warnings: list[str]) -> Flag | None:
     table = flag_table()
-    spelling = _respell(name)
-    if flag := table.get(name) or table.get(spelling):
+    if flag := table.get(name) or table.get(spelling := respell(name)):
         return flag
     if spelling in REFUSED:
         return None
@@ -103,9 +83,9 @@ def _find(name: str, warnings: list[str]) -> Flag | None:
 def _nearest(name: str) -> str:
     from difflib import get_close_matches
 
-    if _respell(name) in _OTHER_SYSTEMS:
-        return f" Did you mean to add `--system {_OTHER_SYSTEMS[_respell(name)]}`?"
-    matches = get_close_matches(_respell(name), flag_table(), n=1)
+    if respell(name) in _OTHER_SYSTEMS:
+        return f" Did you mean to add `--system {_OTHER_SYSTEMS[respell(name)]}`?"
+    matches = get_close_matches(respell(name), flag_table(), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
@@ -116,6 +96,8 @@ def _is_unset(words: tuple[str, ...]) -> bool:
 
 def _values(flag: Flag, words: tuple[str, ...]) -> tuple[str, ...] | None:
     """The flag's values as Megatron would be given them, or None if the words turn it off."""
+    if flag.kind == "int" and words[0].isdecimal():
+        return words
     if _is_unset(words):
         return None
     if flag.is_switch:

@@ -8,6 +8,8 @@ from memtwin.megatron.job.argv import Flags
 
 LONGEST_ASSUMED_SEQUENCE = 4096
 _MODEL_PARALLEL = ("--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-model-parallel-size")
+_LEADING_DENSE_LAYERS = re.compile(r"\[0\]\*([0-9]{1,9})\+\[1\]\*[1-9][0-9]*")
+_CAUSAL_WINDOW = re.compile(r"([0-9]{1,9}),0")
 
 
 def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
@@ -20,10 +22,9 @@ def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
     }
     if "--fp16" not in given:
         usual["--bf16"] = ()
-    tensor, context, _ = (number(given, name) for name in _MODEL_PARALLEL)
-    can_split = number(usual | given, "--seq-length") % (tensor * context) == 0
+    tensor, context = number(given, "--tensor-model-parallel-size"), number(given, "--context-parallel-size")
     is_barred = "--distribute-saved-activations" in given or given.get("--transformer-impl") == ("local",)
-    if tensor > 1 and can_split and not is_barred:
+    if tensor > 1 and not is_barred and number(usual | given, "--seq-length") % (tensor * context) == 0:
         usual["--sequence-parallel"] = ()
     assumed = {name: words for name, words in usual.items() if name not in mentioned}
     given |= assumed
@@ -31,13 +32,13 @@ def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
     length = number(given, "--seq-length")
     if given.get("--position-embedding-type") == ("rope",) and "--max-position-embeddings" not in mentioned:
         given["--max-position-embeddings"] = (str(max(positions, length)),)
-    leading = re.fullmatch(r"\[0\]\*([0-9]{1,9})\+\[1\]\*[1-9][0-9]*", "".join(given.get("--moe-layer-freq", ())))
+    leading = _LEADING_DENSE_LAYERS.fullmatch("".join(given.get("--moe-layer-freq", ())))
     if leading and "--moe-layer-freq" not in mentioned:
         # A model that is cut in depth keeps its leading dense layers.
         layers = number(given, "--num-layers")
         dense = min(int(leading[1]), layers)
         given["--moe-layer-freq"] = (f"[0]*{dense}+[1]*{layers - dense}",)
-    window = re.fullmatch(r"([0-9]{1,9}),0", "".join(given.get("--window-size", ())))
+    window = _CAUSAL_WINDOW.fullmatch("".join(given.get("--window-size", ())))
     if window and int(window[1]) + 1 >= length:
         del given["--window-size"]
     return assumed
@@ -58,4 +59,4 @@ def filling_batch(given: Flags, world_size: int | None) -> Flags:
 def number(given: Mapping[str, Sequence[str]], name: str, default: int = 1) -> int:
     """A flag's count, or the default. What is no count is left to the flag's own parser to refuse."""
     text = "".join(given.get(name, ()))
-    return int(text) if re.fullmatch(r"0*[1-9][0-9]{0,14}", text) else default
+    return (int(text) or default) if text.isdecimal() and len(text) < 16 else default

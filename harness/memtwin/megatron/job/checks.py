@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from memtwin.errors import InputError
 from memtwin.megatron.job import versions
-from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.arguments import Args, flags_on
 from memtwin.megatron.job.experts import expert_cautions, expert_problems, has_dense_layers
 from memtwin.megatron.job.job import Parallel
 from memtwin.megatron.job.optimizer import optimizer_problems
@@ -106,15 +106,8 @@ def _model(args: Args, stack: Stack) -> Iterator[str]:
     if args.mtp_num_layers and learned:
         yield "--mtp-num-layers needs --position-embedding-type rope or none."
     if uses_torch_norm(args):
-        for name, is_set in (
-            ("--sequence-parallel", args.sequence_parallel),
-            ("--apply-layernorm-1p", args.layernorm_zero_centered_gamma),
-        ):
-            if is_set:
-                yield (
-                    f"--transformer-impl local cannot run --normalization RMSNorm with {name}. "
-                    "Use --transformer-impl transformer_engine."
-                )
+        for name in flags_on(args, "sequence_parallel", "layernorm_zero_centered_gamma"):
+            yield f"--transformer-impl local cannot run --normalization RMSNorm with {name}. Use transformer_engine."
 
 
 def _tensor_parallelism(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
@@ -178,7 +171,7 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
     if "a2a" in args.cp_comm_type and heads % parallel.context:
         name = "--num-query-groups" if args.group_query_attention else "--num-attention-heads"
         yield (
-            f"--cp-comm-type a2a deals key heads to the context ranks, but {name} leaves each tensor rank {heads}, "
+            f"--cp-comm-type a2a splits key heads among context ranks, but {name} leaves each tensor rank {heads}, "
             f"not a multiple of {context}. Use --cp-comm-type p2p."
         )
 
@@ -186,12 +179,8 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
 def _latent_attention(args: Args, stack: Stack) -> Iterator[str]:
     if not args.multi_latent_attention:
         return
-    for name, is_set in (
-        ("--group-query-attention", args.group_query_attention),
-        ("--rotary-interleaved", args.rotary_interleaved),
-    ):
-        if is_set:
-            yield f"--multi-latent-attention cannot be used with {name}. Keep one."
+    for name in flags_on(args, "group_query_attention", "rotary_interleaved"):
+        yield f"--multi-latent-attention cannot be used with {name}. Keep one."
     if args.transformer_impl == "local":
         yield "Megatron fails on --multi-latent-attention with --transformer-impl local. Use transformer_engine."
     uneven = args.qk_head_dim + args.qk_pos_emb_head_dim != args.v_head_dim

@@ -1,13 +1,13 @@
 """The values that Megatron works out from its arguments before it builds anything."""
 
-from functools import cache
+from collections.abc import Sequence
 from math import lcm
 
 from memtwin.errors import InputError
 from memtwin.inputs.limits import MAX_LAYERS, MAX_WORLD_SIZE
 from memtwin.megatron.job.arguments import Args
 from memtwin.megatron.job.experts import derive_experts
-from memtwin.megatron.job.flags import flag_table
+from memtwin.megatron.job.flags import Flag, flags_by_dest
 from memtwin.megatron.job.job import Parallel
 from memtwin.megatron.job.optimizer import derive_optimizer
 from memtwin.megatron.job.overlap import derive_graphs
@@ -23,21 +23,11 @@ _REQUIRED = (
     "max_position_embeddings",
     "micro_batch_size",
 )
-_MAY_BE_ZERO = (
-    *("recompute_num_layers", "wgrad_deferral_limit", "num_experts", "mtp_num_layers", "cpu_offloading_num_layers"),
-    *(
-        "num_layers_at_start_in_bf16",
-        "num_layers_at_end_in_bf16",
-        "min_offloaded_tensor_size",
-        "fine_grained_offloading_max_inflight_offloads",
-        "cuda_graph_warmup_steps",
-    ),
-)
 
 
-def derive(args: Args, world_size: int | None, version: Version) -> None:
+def derive(args: Args, given: Sequence[Flag], world_size: int | None, version: Version) -> None:
     """Fill in `args` as Megatron's validation does, and add `world_size` and `data_parallel_size`."""
-    _require_sizes(args)
+    _require_sizes(args, given)
     _derive_parallel_sizes(args, world_size)
     _derive_model(args)
     _derive_precision(args)
@@ -83,22 +73,18 @@ def vocabulary(args: Args, version: Version) -> int:
     raise InputError("The size of the vocabulary is not known: memtwin opens no tokenizer files. Add --vocab-size.")
 
 
-@cache
-def _counts() -> dict[str, str]:
-    return {flag.dest: flag.name for flag in flag_table().values() if flag.effect == "modelled" and flag.kind == "int"}
-
-
-def _require_sizes(args: Args) -> None:
-    for dest, name in _counts().items():
-        value, least = getattr(args, dest), 0 if dest in _MAY_BE_ZERO else 1
-        if value is not None and value < least:
-            raise InputError(f"{name} must be at least {least}, not {value}.")
-    for dest in ("num_layers", "seq_length"):
-        if (value := getattr(args, f"encoder_{dest}")) is not None:
-            if getattr(args, dest) is not None:
-                raise InputError(f"{_counts()[dest]} and {_counts()[f'encoder_{dest}']} are both set. Keep one.")
-            setattr(args, dest, value)
-    if missing := [_counts()[dest] for dest in _REQUIRED if getattr(args, dest) is None]:
+def _require_sizes(args: Args, given: Sequence[Flag]) -> None:
+    values = vars(args)
+    for flag in given:
+        if flag.kind == "int" and values[flag.dest] < flag.least and flag.effect != "unmodelled":
+            raise InputError(f"{flag.name} must be at least {flag.least}, not {values[flag.dest]}.")
+    if args.num_layers and args.encoder_num_layers:
+        raise InputError("--num-layers and --encoder-num-layers are both set. Keep one.")
+    if args.seq_length and args.encoder_seq_length:
+        raise InputError("--seq-length and --encoder-seq-length are both set. Keep one.")
+    args.num_layers = args.num_layers or args.encoder_num_layers
+    args.seq_length = args.seq_length or args.encoder_seq_length
+    if missing := [flags_by_dest()[dest].name for dest in _REQUIRED if values[dest] is None]:
         raise InputError(f"The job lacks {', '.join(missing)}. Add {'them' if len(missing) > 1 else 'it'}.")
     if args.num_layers > MAX_LAYERS:
         raise InputError(f"--num-layers {args.num_layers} is beyond the limit of {MAX_LAYERS:,}.")

@@ -14,7 +14,7 @@ _FROM_FILE_ONLY = ("CUDA_DEVICE_MAX_CONNECTIONS", "NCCL_ALGO")
 
 def job_environment(shell: Mapping[str, str], env_vars: Mapping[str, str]) -> dict[str, str]:
     """The shell's variables that bear on memory, overridden by the job file's."""
-    env = {name: shell[name] for name in shell if _FROM_SHELL.fullmatch(name)}
+    env = {name: shell[name] for name in filter(_FROM_SHELL.fullmatch, shell)}
     for name, value in env_vars.items():
         if not (_FROM_SHELL.fullmatch(name) or name in _FROM_FILE_ONLY):
             continue

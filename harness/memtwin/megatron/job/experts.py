@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.inputs.limits import MAX_LAYERS
@@ -24,30 +25,29 @@ def derive_experts(args: Args) -> None:
         args.moe_layer_freq = _layer_pattern(args.moe_layer_freq)
 
 
-def _layer_pattern(text: str) -> int | tuple[int, ...]:
+def _layer_pattern(text: str) -> Any:
     """Megatron passes this text to `eval`. Only lists, their sums and their repetitions are read here."""
-
-    def read(node: ast.expr) -> int | tuple[int, ...]:
-        match node:
-            case ast.Constant(int(number)):
-                return number
-            case ast.List(items) if all(isinstance(item, ast.Constant) and item.value in (0, 1) for item in items):
-                return tuple(ast.literal_eval(item) for item in items)
-            case ast.BinOp(left, ast.Add() | ast.Mult() as operator, right):
-                match read(left), operator, read(right):
-                    case tuple(one), ast.Add(), tuple(other):
-                        return one + other
-                    case (tuple(part), ast.Mult(), int(times)) | (int(times), ast.Mult(), tuple(part)):
-                        if max(len(part), 1) * times <= MAX_LAYERS:
-                            return part * times
-        raise ValueError
-
     try:
-        return read(ast.parse(text, mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return _evaluate(ast.parse(text, mode="eval").body)
+    except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
         raise InputError(
             f"--moe-layer-freq must be a number, or a list of up to {MAX_LAYERS:,} zeros and ones such as [0]*3+[1]*58."
         ) from None
+
+
+def _evaluate(node: ast.expr) -> Any:
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.List) and set(items := tuple(map(_evaluate, node.elts))) <= {0, 1}:
+        return items
+    if isinstance(node, ast.BinOp):
+        left, right = _evaluate(node.left), _evaluate(node.right)
+        if isinstance(node.op, ast.Add) and len(left) + len(right) <= MAX_LAYERS:
+            return left + right
+        part, times = (left, right) if isinstance(left, tuple) else (right, left)
+        if isinstance(node.op, ast.Mult) and max(len(part), 1) * times <= MAX_LAYERS:
+            return part * times
+    raise ValueError
 
 
 def has_dense_layers(args: Args) -> bool:

@@ -1,35 +1,28 @@
-"""The table of Megatron's flags, read from flags.txt, whose head describes the format."""
+"""The table of Megatron's flags: the fields of `Settings`, then flags.txt, whose head describes the attributes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from memtwin.megatron.job.refused import ARCHITECTURES
+from memtwin.megatron.job.settings import DType, Settings
 from memtwin.megatron.job.versions import EARLIER_DEFAULTS, Span, Version, parse_version
 
-Effect = Literal["modelled", "unmodelled", "architecture", "none"]
-
-# Earlier names of flags that still exist. They are read as the new name.
-RENAMED = {
-    "--use-custom-fsdp": "--use-megatron-fsdp",
-    "--muon-use-nesterov": "--muon-nesterov",
+_KINDS: dict[object, str] = {
+    int: "int",
+    float: "float",
+    str: "str",
+    tuple[str, ...]: "str+",
+    tuple[float, ...]: "float+",
 }
-
-# Flags that bear on memory and that a job cannot use, each with the way out.
-REFUSED = {
-    "--batch-size": "Megatron no longer takes it. Use --micro-batch-size.",
-    "--model-parallel-size": "Megatron no longer takes it. Use --tensor-model-parallel-size.",
-    "--checkpoint-activations": (
-        "Megatron no longer takes it. Use --recompute-granularity full with --recompute-method and "
-        "--recompute-num-layers."
-    ),
-    "--yaml-cfg": "memtwin does not read that form of configuration. Give the flags, or a model_config.yaml.",
-}
+_KINDS |= {annotation | None: kind for annotation, kind in _KINDS.items()} | {DType: "str"}  # type: ignore[operator]
 
 
 class Flag(NamedTuple):
     name: str
-    effect: Effect
+    effect: Literal["modelled", "neutral", "unmodelled", "architecture", "none"]
     kind: str = "any"
     dest: str = ""
     default: object = None
@@ -38,9 +31,16 @@ class Flag(NamedTuple):
     """The values that the twin follows; empty if it follows them all."""
     gates: tuple[str, ...] = ()
     """The flag does nothing unless one of these arguments is set."""
+    alias: tuple[str, ...] = ()
+    bridge: str = ""
+    follows: str = ""
+    least: int = 1
     versions: Span = Span()
     for_probe: bool = False
     architecture: str = ""
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def is_switch(self) -> bool:
@@ -58,56 +58,63 @@ class Flag(NamedTuple):
 @cache
 def flag_table() -> Mapping[str, Flag]:
     """Every known flag under each of its spellings."""
-    table: dict[str, Flag] = {}
+    flags = [*_from_settings(), *_from_text()]
+    for other in ARCHITECTURES:
+        flags += [Flag(name, "architecture", architecture=other.name) for name in other.flags.split()]
+    return {name: flag for flag in flags for name in (flag.name, *flag.alias)}
+
+
+@cache
+def flags_by_dest() -> Mapping[str, Flag]:
+    """The first flag of each argument."""
+    return {flag.dest: flag for flag in reversed(list(flag_table().values())) if flag.dest}
+
+
+@cache
+def defaults(version: Version) -> Mapping[str, object]:
+    """What each argument holds when no flag sets it."""
+    newest = {dest: flag.default for dest, flag in flags_by_dest().items()}
+    return newest | {dest: value for dest, value, span in EARLIER_DEFAULTS if span.covers(version)}
+
+
+def _from_settings() -> Iterator[Flag]:
+    for field in fields(Settings):
+        if not field.metadata:
+            continue
+        usual = {"name": "--" + field.name.replace("_", "-"), "kind": _KINDS.get(field.type)}
+        attributes: dict[str, Any] = {**usual, "effect": "modelled", "dest": field.name, **field.metadata}
+        if field.type is bool:
+            attributes["default"] = bool(attributes["default"])
+            attributes["kind"] = attributes["kind"] or ("off" if attributes["default"] else "on")
+        yield _flag(**attributes)
+
+
+def _from_text() -> Iterator[Flag]:
     section: list[str] = []
     for line in Path(__file__).with_name("flags.txt").read_text(encoding="utf-8").splitlines():
         if not line or line.startswith("#"):
             continue
         if line.startswith("["):
             section = line.strip("[]").split()
-        elif section[0] == "no":
-            table.update((name, Flag(name, "none")) for name in line.split())
-        elif section[0] == "architecture":
-            model = " ".join(section[1:])
-            table.update((name, Flag(name, "architecture", architecture=model)) for name in line.split())
+        elif section == ["no", "effect"]:
+            yield from (Flag(name, "none") for name in line.split())
         else:
-            table.update(_entries(line, "modelled" if section[0] == "modelled" else "unmodelled", tuple(section[2:])))
-    return table | {old: table[new] for old, new in RENAMED.items()}
+            name, kind, *pairs = line.split()
+            attributes: dict[str, Any] = {"dest": name[2:].replace("-", "_"), "gates": ",".join(section[2:])}
+            attributes |= dict(pair.split("=") for pair in pairs)
+            attributes["default"] = _default(kind, attributes.get("default", ""))
+            yield _flag(name=name, effect=section[0], kind=kind, **attributes)
 
 
-@cache
-def defaults(version: Version) -> Mapping[str, object]:
-    """What each modelled or unmodelled argument holds when no flag sets it."""
-    newest = {flag.dest: flag.default for flag in flag_table().values() if flag.dest}
-    return newest | {dest: value for dest, value, span in EARLIER_DEFAULTS if span.covers(version)}
+def _flag(since: str = "", until: str = "", probe: str = "yes", least: int = 1, **attributes: Any) -> Flag:
+    for key in attributes.keys() & ("choices", "modelled", "gates", "alias"):
+        attributes[key] = tuple(attributes[key].split(",")) if attributes[key] else ()
+    if since or until:
+        attributes["versions"] = Span(parse_version(since or "0.0"), parse_version(until or "999.0"))
+    return Flag(for_probe=probe != "no", least=int(least), **attributes)
 
 
-def _entries(line: str, effect: Effect, gates: tuple[str, ...]) -> dict[str, Flag]:
-    name, kind, *pairs = line.split()
-    attributes = dict(pair.split("=") for pair in pairs)
-
-    def items(key: str) -> tuple[str, ...]:
-        return tuple(attributes[key].split(",")) if key in attributes else ()
-
-    flag = Flag(
-        name,
-        effect,
-        kind,
-        dest=attributes.get("dest") or name[2:].replace("-", "_"),
-        default=_default(kind, items("default")),
-        choices=items("choices"),
-        modelled=items("modelled"),
-        gates=gates,
-        versions=Span(parse_version(attributes.get("since", "0.0")), parse_version(attributes.get("until", "999.0"))),
-        for_probe=attributes.get("probe") != "no",
-    )
-    return dict.fromkeys((name, *items("alias")), flag)
-
-
-def _default(kind: str, texts: tuple[str, ...]) -> object:
+def _default(kind: str, text: str) -> object:
     if kind in ("on", "off"):
-        return {"true": True, "false": False, "none": None}[texts[0]] if texts else kind == "off"
-    if not texts:
-        return None
-    convert = {"int": int, "expr": int, "float": float}.get(kind.rstrip("+*"), str)
-    return tuple(map(convert, texts)) if kind[-1] in "+*" else convert(texts[0])
+        return None if text == "none" else kind == "off"
+    return {"int": int, "expr": int, "float": float}.get(kind, str)(text) if text else None

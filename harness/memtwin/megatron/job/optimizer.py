@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from memtwin.megatron.job import versions
-from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.arguments import Args, flags_on
 from memtwin.megatron.job.job import Parallel
 from memtwin.stack import Stack
 
@@ -11,8 +11,8 @@ from memtwin.stack import Stack
 def derive_optimizer(args: Args) -> None:
     if args.use_megatron_fsdp:
         args.use_distributed_optimizer = True
-    deals_out = args.optimizer == "dist_muon" or args.use_distributed_optimizer
-    args.use_layer_wise_distributed_optimizer = deals_out and args.optimizer not in ("adam", "sgd")
+    is_distributed = args.optimizer == "dist_muon" or args.use_distributed_optimizer
+    args.use_layer_wise_distributed_optimizer = is_distributed and args.optimizer not in ("adam", "sgd")
     if args.use_layer_wise_distributed_optimizer:
         args.optimizer, args.use_distributed_optimizer = args.optimizer.removeprefix("dist_"), False
 
@@ -23,13 +23,10 @@ def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator
     if args.use_megatron_fsdp:
         yield from _fsdp(args, parallel, stack)
     if not args.use_distributed_optimizer and args.optimizer in ("adam", "sgd"):
-        for name, is_set in (
-            ("--overlap-param-gather", args.overlap_param_gather),
-            ("--use-precision-aware-optimizer", args.use_precision_aware_optimizer),
-            (f"--num-distributed-optimizer-instances {instances}", instances > 1),
-        ):
-            if is_set:
-                yield f"{name} needs --use-distributed-optimizer."
+        for name in flags_on(args, "overlap_param_gather", "use_precision_aware_optimizer"):
+            yield f"{name} needs --use-distributed-optimizer."
+        if instances > 1:
+            yield f"--num-distributed-optimizer-instances {instances} needs --use-distributed-optimizer."
     if (replicas := parallel.data * parallel.context) % instances:
         yield (
             f"--num-distributed-optimizer-instances {instances} must divide the {replicas} data- and context-parallel "
@@ -52,13 +49,10 @@ def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator
 
 def _other_optimizers(args: Args) -> Iterator[str]:
     if args.optimizer not in ("adam", "sgd"):
-        for name, is_set in (
-            ("--fp16", args.fp16),
-            ("--use-megatron-fsdp", args.use_megatron_fsdp),
-            ("--num-distributed-optimizer-instances", args.num_distributed_optimizer_instances > 1),
-        ):
-            if is_set:
-                yield f"--optimizer {args.optimizer} cannot be used with {name}. Keep one."
+        for name in flags_on(args, "fp16", "use_megatron_fsdp"):
+            yield f"--optimizer {args.optimizer} cannot be used with {name}. Keep one."
+        if args.num_distributed_optimizer_instances > 1:
+            yield f"--optimizer {args.optimizer} cannot be used with --num-distributed-optimizer-instances. Keep one."
         if args.overlap_param_gather and not args.use_layer_wise_distributed_optimizer:
             yield "--overlap-param-gather needs --use-distributed-optimizer."
     if args.optimizer_cpu_offload:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from memtwin.megatron.job import versions
-from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.arguments import Args, flags_on
 from memtwin.megatron.job.experts import has_dense_layers
 from memtwin.megatron.job.job import Parallel
 from memtwin.stack import Stack
@@ -27,12 +27,8 @@ def overlap_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator[s
     yield from _op_fuser(args, parallel)
     yield from _graphs(args)
     if args.transformer_impl == "local":
-        for name, is_set in (
-            ("--use-transformer-engine-op-fuser", args.use_transformer_engine_op_fuser),
-            ("--fine-grained-activation-offloading", args.fine_grained_activation_offloading),
-        ):
-            if is_set:
-                yield f"{name} needs --transformer-impl transformer_engine."
+        for name in flags_on(args, "use_transformer_engine_op_fuser", "fine_grained_activation_offloading"):
+            yield f"{name} needs --transformer-impl transformer_engine."
 
 
 def _expert_overlap(args: Args, parallel: Parallel) -> Iterator[str]:

@@ -1,10 +1,10 @@
-"""How the transformer layers are dealt to the chunks of the pipeline stages."""
+"""How the transformer layers are split among the chunks of the pipeline stages."""
 
 import re
 
 from memtwin.errors import InputError
 from memtwin.inputs.limits import MAX_LAYOUT_LENGTH
-from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.arguments import Args, flags_on
 
 Layers = tuple[tuple[int, ...], ...]
 
@@ -15,6 +15,12 @@ _FIRST = "--decoder-first-pipeline-num-layers"
 _LAST = "--decoder-last-pipeline-num-layers"
 _EMBEDDING = "--account-for-embedding-in-pipeline-split"
 _LOSS = "--account-for-loss-in-pipeline-split"
+_CONFLICTS = (
+    ((_LAYOUT,), (_PER_CHUNK, _CHUNKS, _FIRST, _LAST, _EMBEDDING, _LOSS), "The layout alone places every layer."),
+    ((_PER_CHUNK,), (_CHUNKS,), "Keep one."),
+    ((_PER_CHUNK,), (_FIRST, _LAST), f"Interleave uneven stages with {_CHUNKS}."),
+    ((_FIRST, _LAST), (_EMBEDDING, _LOSS), "Keep one way of giving the first and last stages fewer layers."),
+)
 
 
 def split_layers(args: Args) -> Layers:
@@ -36,8 +42,10 @@ def split_layers(args: Args) -> Layers:
             raise InputError(f"{_CHUNKS} {chunks} must divide the layers of every pipeline stage, but one has {count}.")
 
     layers = [[count // chunks] * chunks for count in stages]
-    layers[0][0] -= args.account_for_embedding_in_pipeline_split
-    layers[-1][-1] -= args.account_for_loss_in_pipeline_split
+    if args.account_for_embedding_in_pipeline_split:
+        layers[0][0] -= 1
+    if args.account_for_loss_in_pipeline_split:
+        layers[-1][-1] -= 1
     return tuple(map(tuple, layers))
 
 
@@ -51,13 +59,7 @@ def _refuse_mixed_splits(args: Args) -> None:
         _EMBEDDING: args.account_for_embedding_in_pipeline_split,
         _LOSS: args.account_for_loss_in_pipeline_split,
     }
-    conflicts = (
-        ((_LAYOUT,), (_PER_CHUNK, _CHUNKS, _FIRST, _LAST, _EMBEDDING, _LOSS), "The layout alone places every layer."),
-        ((_PER_CHUNK,), (_CHUNKS,), "Keep one."),
-        ((_PER_CHUNK,), (_FIRST, _LAST), f"Interleave uneven stages with {_CHUNKS}."),
-        ((_FIRST, _LAST), (_EMBEDDING, _LOSS), "Keep one way of lightening the first and last stages."),
-    )
-    for these, those, way_out in conflicts:
+    for these, those, way_out in _CONFLICTS:
         for this in filter(given.get, these):
             for that in filter(given.get, those):
                 raise InputError(f"{this} cannot be used with {that}. {way_out}")
@@ -65,8 +67,7 @@ def _refuse_mixed_splits(args: Args) -> None:
 
 def _even_stages(args: Args) -> list[int]:
     pipeline = args.pipeline_model_parallel_size
-    extra = [_EMBEDDING] * args.account_for_embedding_in_pipeline_split
-    extra += [_LOSS] * args.account_for_loss_in_pipeline_split
+    extra = flags_on(args, "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
     total = args.num_layers + len(extra)
     if total % pipeline:
         counted = f" ({total} with {' and '.join(extra)})" if extra else ""

@@ -1,6 +1,6 @@
 """Everything about a job's flags that depends on a package's version, each rule with its reason.
 
-Which flags a version has is recorded with the flags, in flags.txt.
+Which flags a version has is recorded with the flags, in settings.py and flags.txt.
 """
 
 from typing import NamedTuple
@@ -49,7 +49,7 @@ OFFLOAD_REFUSES_VIEWS = Span(since=(0, 21))
 # Earlier versions let FSDP's own dtypes win, and say nothing.
 FSDP_REFUSES_NARROW_GRADIENTS = Span(since=(0, 21))
 
-# (argument, its earlier default, the versions that had it). flags.txt has the newest defaults.
+# (argument, its earlier default, the versions that had it). The newest stands with the flag.
 EARLIER_DEFAULTS: tuple[tuple[str, object, Span], ...] = (
     ("moe_grouped_gemm", False, Span(until=(0, 20))),
     ("moe_token_dispatcher_type", "allgather", Span(until=(0, 20))),

@@ -5,26 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from memtwin.errors import InputError
+from memtwin.megatron.job.flags import flags_by_dest
+from memtwin.megatron.job.refused import refuse_named_architecture
 from memtwin.megatron.readers.description import Description
 from memtwin.megatron.readers.fields import NOTHING, Fields, flags_from_fields
 
 # Later sections win: the dataset's sequence length is the one that counts, and the precision recipe is applied last.
 _SECTIONS = ("tokenizer", "dist", "train", "optimizer", "ddp", "model", "dataset", "mixed_precision")
-_RENAMED = {
-    "num_moe_experts": "num_experts",
-    "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
-    "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
-    "sequence_length": "seq_length",
-    "create_attention_mask": "create_attention_mask_in_dataloader",
-    "grad_reduce_in_fp32": "accumulate_allreduce_grads_in_fp32",
-    "bucket_size": "ddp_bucket_size",
-    "num_buckets": "ddp_num_buckets",
-    "pad_buckets_for_high_nccl_busbw": "ddp_pad_buckets_for_high_nccl_busbw",
-    "reduce_scatter_with_fp32_accumulation": "ddp_reduce_scatter_with_fp32_accumulation",
-}
 _OF_DATASET = ("seq_length", "create_attention_mask_in_dataloader", "skip_getting_attention_mask_from_dataset")
 _SYMBOLS = {"embedding": "e", "decoder": "t", "mtp": "m", "loss": "l"}
-_OTHER_MODELS = re.compile(r"mamba|hybrid|t5|bert|llava|mimo|vl(?:model|moe)")
 _MAX_ITEMS = 200_000
 
 
@@ -34,17 +23,18 @@ def read_bridge_config(config: Mapping[str, Any], origin: str) -> Description:
     if not model:
         raise InputError(f"{origin} has no settings under `model`. Is it a run_config.yaml?")
     model |= _lower(model.pop("transformer", None))
-    if other := _OTHER_MODELS.search(str(_lower(sections["model"]).get("_target_", "")).lower().rpartition(".")[2]):
-        raise InputError(f"{origin} describes another architecture ({other[0]}). memtwin covers GPT-style decoders.")
+    target = str(_lower(sections["model"]).get("_target_", "")).lower().rpartition(".")[2]
+    refuse_named_architecture(f"{target} in {origin}", target)
     sections["model"] = model
     sections.setdefault("dataset", _lower(sections.get("data")).get("dataset"))
 
+    dests = {flag.bridge: dest for dest, flag in flags_by_dest().items() if flag.bridge}
     fields: Fields = {}
     gaps: dict[str, str] = {}
     layout = model.pop("pipeline_model_parallel_layout", None)
     for section in _SECTIONS:
         for key, value in _lower(sections.get(section)).items():
-            name, text = _RENAMED.get(key, key), _text(value)
+            name, text = dests.get(key, key), _text(value)
             is_position = name == "position_embedding_type"
             if (text not in NOTHING or is_position) and (section != "dataset" or name in _OF_DATASET):
                 fields[name] = text

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from memtwin.inputs.log_text import Prefixes, Scanner
+from memtwin.inputs.yaml_document import YamlDocument
 from memtwin.megatron.readers.bridge import read_bridge_config
 from memtwin.megatron.readers.description import Description
 from memtwin.megatron.readers.dump import MAX_STRAY_LINES
-from memtwin.megatron.readers.model_config import load_yaml
 
 STARTS = ("- task configuration -", "configuration summary (non-default values")
 
@@ -47,10 +46,10 @@ def read_settings(scanner: Scanner, prefixes: Prefixes, start: str, origin: str)
         kept = (
             line if line.count("'") % 2 == line.count('"') % 2 == 0 else re.split("['\"]", line)[0] for line in lines
         )
-        return read_bridge_config(load_yaml("\n".join(kept), origin), origin)
+        return read_bridge_config(YamlDocument("\n".join(kept), origin).content, origin)
     description = read_bridge_config(_summary(lines), origin)
     why = f"Megatron-Bridge leaves some settings out of the summary in {origin}; its run_config.yaml has them all"
-    return replace(description, gaps={**description.gaps, **dict.fromkeys(_NOT_IN_SUMMARY, why)})
+    return description._replace(gaps={**description.gaps, **dict.fromkeys(_NOT_IN_SUMMARY, why)})
 
 
 def _lines(scanner: Scanner, prefixes: Prefixes, shape: re.Pattern[str], end: str) -> tuple[list[str], bool]:
@@ -65,7 +64,7 @@ def _lines(scanner: Scanner, prefixes: Prefixes, shape: re.Pattern[str], end: st
         elif shape.match(text):
             kept.append(text)
         elif kept and label is not None and _FRAGMENT.fullmatch(text):
-            kept[-1] += " " * kept[-1].endswith(":") + text
+            kept[-1] += f" {text}" if kept[-1].endswith(":") else text
         stump = text if re.fullmatch(r"\s+\w+", text) else ""
     return kept, False
 

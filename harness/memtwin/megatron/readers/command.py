@@ -5,15 +5,15 @@ import shlex
 from collections.abc import Sequence
 
 from memtwin.errors import InputError
+from memtwin.inputs.argv import FLAG
 from memtwin.megatron.job.argv import split_argv
+from memtwin.megatron.job.refused import refuse_named_architecture
 from memtwin.megatron.readers.description import Description
 
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u00a0", "''\"\" ")
 _COMMENT = re.compile(r"`#[^`]*`|(?:^|(?<=[\s\\]))#.*")
-_FLAG = re.compile(r"[-\N{EN DASH}\N{EM DASH}]+[A-Za-z]")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PROGRAM = re.compile(r"\S+\.py", re.IGNORECASE)
-_OTHER_PROGRAM = re.compile(r"pretrain_(?:bert|t5|mamba|hybrid|vlm|retro)(?:\.py)?$", re.IGNORECASE)
 _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(?:run|launch)|ft_launcher", re.IGNORECASE)
 _END_OF_COMMAND = re.compile(r"\|&?|&&?|;|[0-9&]?>.*")
 # A variable that holds flags, where others hold one path.
@@ -34,7 +34,7 @@ def read_command(text: str, origin: str) -> Description:
             raise InputError(f"{origin} has a quote that is never closed. Is the command cut off?") from None
         if words[:1] == ["export"] and all(map(_ASSIGNMENT.fullmatch, words[1:])):
             env |= dict(word.split("=", 1) for word in words[1:])
-        elif any(map(_FLAG.match, words)):
+        elif any(map(FLAG.match, words)):
             commands.append(words)
         elif words and words[0] != "cd":
             raise _script(text, origin)
@@ -45,9 +45,9 @@ def read_command(text: str, origin: str) -> Description:
     start = next((index + 1 for index, word in enumerate(words) if _PROGRAM.fullmatch(word)), 0)
     if not start and "-m" in words:
         start = len(words) - words[::-1].index("-m") + 1
-    start = start or next(index for index, word in enumerate(words) if _FLAG.match(word))
-    if start and (other := _OTHER_PROGRAM.search(words[start - 1])):
-        raise InputError(f"{origin} runs {other[0]}, for another architecture. memtwin covers GPT-style decoders only.")
+    start = start or next(index for index, word in enumerate(words) if FLAG.match(word))
+    if start and (program := re.search(r"pretrain_([a-z0-9]+)(?:\.py)?$", words[start - 1].lower())):
+        refuse_named_architecture(f"{program[0]} in {origin}", [program[1]])
     end = next((index for index in range(start, len(words)) if _END_OF_COMMAND.fullmatch(words[index])), len(words))
     env |= {match[1]: match[2] for word in words[:start] if (match := _ASSIGNMENT.fullmatch(word))}
     warnings = []
@@ -65,7 +65,7 @@ def _logical_lines(text: str) -> list[str]:
         line = _COMMENT.sub("", raw).strip().removeprefix("$ ").removeprefix("> " if goes_on else "")
         if not line or line.startswith("```"):
             continue
-        if not (lines and (goes_on or _FLAG.match(line))):
+        if not (lines and (goes_on or FLAG.match(line))):
             lines.append([])
         goes_on = line.endswith("\\")
         lines[-1].append(line.removesuffix("\\"))

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from memtwin.inputs.log_text import Prefixes, Scanner
-from memtwin.megatron.readers.fields import Fields, flags_by_dest
+from memtwin.megatron.job.flags import flags_by_dest
+from memtwin.megatron.readers.fields import Fields
 
 STARTS = ("- arguments -", "account_for_embedding_in_pipeline_split ")
 """The heading, and the first entry in case srun cut the heading."""
@@ -76,12 +77,12 @@ def _entry(stump: str, text: str) -> re.Match[str] | None:
 
 
 def _kind(name: str) -> str:
-    return "int" if name in _OTHER_NUMBERS else flags[0].kind if (flags := flags_by_dest().get(name)) else "any"
+    return "int" if name in _OTHER_NUMBERS else flag.kind if (flag := flags_by_dest().get(name)) else "any"
 
 
 def _is_sound(name: str, value: str) -> bool:
     """Whether the value is a whole one of the argument's type."""
-    choices = flags[0].choices if (flags := flags_by_dest().get(name)) else ()
+    choices = flag.choices if (flag := flags_by_dest().get(name)) else ()
     match _kind(name):
         case "any":
             return True

@@ -1,13 +1,12 @@
 """From the values of Megatron's `args`, as a log or a run config prints them, back to flags."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cache
 
-from memtwin.megatron.job.argv import Written
-from memtwin.megatron.job.flags import Flag, defaults, flag_table
-from memtwin.megatron.job.versions import EARLIER_DEFAULTS, NEWEST_VERSION, format_version, parse_version
+from memtwin.inputs.argv import FALSE, Written
+from memtwin.megatron.job.flags import Flag, flag_table, flags_by_dest
+from memtwin.megatron.job.refused import ARCHITECTURES
+from memtwin.megatron.job.versions import EARLIER_DEFAULTS, format_version
 
 Fields = dict[str, str]
 """Values in lower case, as Python prints them, under the names of `args`."""
@@ -15,33 +14,7 @@ Fields = dict[str, str]
 NOTHING = ("none", "null", "~", "", "[]", "()")
 _FORMER_NAMES = {"apply_layernorm_1p": "layernorm_zero_centered_gamma", "use_custom_fsdp": "use_megatron_fsdp"}
 _DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16", "uint8": "fp8"}
-# Arguments that only other architectures set. The rest of theirs have values in a GPT's dump too.
-_OTHER_ARCHITECTURES = (
-    *("is_hybrid_model", "hybrid_layer_pattern", "hybrid_override_pattern"),
-    *("decoder_num_layers", "vision_pretraining", "retro_add_retriever"),
-)
-# Megatron fills in each of these from the other, and they must follow it if a flag changes that.
-_COPIES = {
-    "encoder_num_layers": "num_layers",
-    "encoder_seq_length": "seq_length",
-    "max_seq_length_per_sample": "seq_length",
-    "tensor_parallel_num_weight_shards": "tensor_model_parallel_size",
-    "tensor_parallel_num_sequence_shards": "tensor_model_parallel_size",
-    "expert_tensor_parallel_num_weight_shards": "expert_tensor_parallel_size",
-    "expert_tensor_parallel_size": "tensor_model_parallel_size",
-    "moe_router_aux_loss_fusion": "moe_router_fusion",
-    "microbatch_group_size_per_vp_stage": "pipeline_model_parallel_size",
-}
 _UNDATED_VERSION = (0, 17)
-
-
-@cache
-def flags_by_dest() -> Mapping[str, list[Flag]]:
-    found = defaultdict(list)
-    for flag in dict.fromkeys(flag_table().values()):
-        if flag.dest:
-            found[flag.dest].append(flag)
-    return dict(found)
 
 
 def flags_from_fields(printed: Mapping[str, str]) -> list[Written]:
@@ -50,7 +23,7 @@ def flags_from_fields(printed: Mapping[str, str]) -> list[Written]:
     if printed.get("position_embedding_type") == "none":
         fields["position_embedding_type"] = "none"
     _undo_validation(fields)
-    others = (name for name in _OTHER_ARCHITECTURES if fields.get(name, "false") not in ("false", "0"))
+    others = [name for other in ARCHITECTURES for name in other.dumped.split() if fields.get(name, "0") not in FALSE]
     found = {flag: words for name, value in fields.items() for flag, words in _flag(name, value)}
     features = {flag.dest for flag in found}
     return [
@@ -61,10 +34,10 @@ def flags_from_fields(printed: Mapping[str, str]) -> list[Written]:
 
 def version_from_fields(printed: Mapping[str, str]) -> str | None:
     """A log names no version, but a whole dump lists the arguments that its version has."""
-    flags = [same for name, same in flags_by_dest().items() if name in printed]
+    flags = [flag for dest, flag in flags_by_dest().items() if dest in printed]
     if len(flags) < len(flags_by_dest()) / 3:
         return None
-    return format_version(max(_UNDATED_VERSION, *(min(flag.versions.since for flag in same) for same in flags)))
+    return format_version(max(_UNDATED_VERSION, *(flag.versions.since for flag in flags)))
 
 
 def settle_vocabulary(fields: Fields, size: str | None, padded: str | None) -> None:
@@ -90,7 +63,7 @@ def _undo_validation(fields: Fields) -> None:
     def holds(name: str) -> bool:
         return fields.get(name) == "true"
 
-    derived = [name for name, source in _COPIES.items() if name in fields and fields[name] == fields.get(source)]
+    derived = [dest for dest, flag in flags_by_dest().items() if fields.get(dest, "") == fields.get(flag.follows)]
     # The dump shows what the checkpoint supplied.
     derived += ["use_checkpoint_args", "use_mp_args_from_checkpoint_args"]
     if holds("use_layer_wise_distributed_optimizer"):
@@ -115,18 +88,18 @@ def _undo_validation(fields: Fields) -> None:
 
 
 def _flag(dest: str, value: str) -> Iterator[tuple[Flag, tuple[str, ...]]]:
-    default = defaults(parse_version(NEWEST_VERSION)).get(dest)
-    always = any(dest == changed for changed, _, _ in EARLIER_DEFAULTS)
-    for flag in flags_by_dest().get(dest, ()):
-        if flag.is_switch and value in ("true", "false"):
-            if (flag.kind == "on") == (value == "true") and (always or default != (value == "true")):
-                yield flag, ()
-            continue
-        words = _words(flag, value)
-        usual = tuple(str(item).lower() for item in (default if isinstance(default, tuple) else [default]))
-        if always or words != usual:
-            yield flag, words
+    """The flag that gives this value, unless that is the default in every version."""
+    if not (flag := flags_by_dest().get(dest)):
         return
+    words = _words(flag, value)
+    default = flag.default if isinstance(flag.default, tuple) else [flag.default]
+    if words == tuple(str(item).lower() for item in default) and all(dest != old for old, _, _ in EARLIER_DEFAULTS):
+        return
+    if flag.is_switch and value in ("true", "false"):
+        kind = "on" if value == "true" else "off"
+        yield from ((switch, ()) for switch in flag_table().values() if switch.dest == dest and switch.kind == kind)
+    else:
+        yield flag, words
 
 
 def _words(flag: Flag, value: str) -> tuple[str, ...]:

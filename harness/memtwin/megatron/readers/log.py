@@ -3,22 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from memtwin.errors import InputError
+from memtwin.inputs.files import open_text
 from memtwin.inputs.limits import MAX_RUNS
 from memtwin.inputs.log_text import Prefixes, Scanner
+from memtwin.megatron.job.flags import flags_by_dest
 from memtwin.megatron.readers import bridge_log, dump
-from memtwin.megatron.readers.description import Description, open_text
-from memtwin.megatron.readers.fields import (
-    NOTHING,
-    flags_by_dest,
-    flags_from_fields,
-    settle_vocabulary,
-    version_from_fields,
-)
+from memtwin.megatron.readers.description import Description
+from memtwin.megatron.readers.fields import NOTHING, flags_from_fields, settle_vocabulary, version_from_fields
 
 STARTS = (*dump.STARTS, *bridge_log.STARTS)
 _ITERATION, _OUT_OF_MEMORY = "consumed samples", "cuda out of memory"
@@ -131,7 +127,7 @@ def read_log(path: Path) -> Description:
             f"The run in {path} ran out of memory{gpu}. The verdict is for the GPU that --gpu and --gpu-memory name, "
             "so check that it is the run's. `memtwin import` shows what the run recorded."
         )
-    return replace(description, warnings=warnings)
+    return description._replace(warnings=warnings)
 
 
 def describe(run: Run, path: Path) -> Description:
@@ -171,7 +167,9 @@ def describe(run: Run, path: Path) -> Description:
 
 
 def _flag_for(name: str) -> list[str]:
-    return ["--world-size"] if name == "world_size" else [flag.name for flag in flags_by_dest().get(name, ())][:1]
+    if name == "world_size":
+        return ["--world-size"]
+    return [flags_by_dest()[name].name] if name in flags_by_dest() else []
 
 
 def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) -> None:

@@ -8,16 +8,16 @@ from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.inputs.limits import MAX_FILE_BYTES
-from memtwin.megatron.readers.description import Description, open_text, read_json
-from memtwin.megatron.readers.model_config import load_yaml, read_model_config
+from memtwin.inputs.models import MODELS
+from memtwin.megatron.readers.description import Description
 
 Source = str | os.PathLike[str] | Mapping[str, object] | Description
 
 _IN_FOLDER = ("model_config.yaml", "run_config.yaml", "config.json")
-_LOG_SETTINGS = re.compile(r"- arguments -|- task configuration -|configuration summary \(non-default|_split +\.{5}")
-_LOG_LINES = re.compile(r"consumed samples:|iterations\) memory|using world size:|\w \.{10}|\[rank ?[0-9]+\]|nccl info")
-_MODEL_ARGS = re.compile(r"""(?:^|[{,])[ \t]*["']?model_args["']?[ \t]*:""", re.MULTILINE)
-_COMMAND = re.compile(r"^#!|(?<!\S)[-\N{EN DASH}\N{EM DASH}]{1,2}[a-z]|\.py\b")
+_LOG_SETTINGS = r"- arguments -|- task configuration -|configuration summary \(non-default|_split +\.{5}"
+_LOG_LINES = r"consumed samples:|iterations\) memory|using world size:|\w \.{10}|\[rank ?[0-9]+\]|nccl info"
+_MODEL_ARGS = r"""(?m)(?:^|[{,])[ \t]*["']?model_args["']?[ \t]*:"""
+_COMMAND = r"^#!|(?<!\S)[-\N{EN DASH}\N{EM DASH}]{1,2}[a-z]|\.py\b"
 _FORMS = (
     "It is no training log, pasted command, Hugging Face config.json or Megatron-Bridge run config, and has no "
     "MODEL_ARGS: the key of a model_config.yaml under which Megatron's flags go, as in `--num-layers: 32`."
@@ -30,10 +30,10 @@ def read_source(source: Source | None) -> Description:
         return source or Description()
     if isinstance(source, Mapping):
         return _from_mapping(source, "The job")
-    path = Path(source)
     # os.path answers False for a name that is too long or out of reach, where pathlib raises.
-    if not os.path.exists(path):  # noqa: PTH110
+    if not os.path.exists(source or os.curdir):  # noqa: PTH110
         return _built_in(os.fspath(source))
+    path = Path(source)
     if path.is_dir():
         found = next((path / name for name in _IN_FOLDER if (path / name).is_file()), None)
         if not found:
@@ -45,27 +45,32 @@ def read_source(source: Source | None) -> Description:
 
 
 def _from_file(path: Path) -> Description:
+    from memtwin.inputs.files import open_text, read_json
+
     with open_text(path) as file:
         text = file.read(MAX_FILE_BYTES + 1)
     if not text.strip():
         raise InputError(f"{path} is empty.")
     lower, large = text.lower(), len(text) > MAX_FILE_BYTES
-    is_script = lower.startswith("#!") and not large and not _LOG_SETTINGS.search(lower)
-    if not is_script and not _LOG_SETTINGS.search(lower) and _MODEL_ARGS.search(lower):
+    has_settings = re.search(_LOG_SETTINGS, lower)
+    is_script = lower.startswith("#!") and not large and not has_settings
+    if not is_script and not has_settings and re.search(_MODEL_ARGS, lower):
         if re.search(r"^hf_config[ \t]*:", lower, re.MULTILINE):
             raise InputError(f"{path} is a case of another system than Megatron. `memtwin validate` runs it.")
         has_variants = re.search(r"^variants[ \t]*:", lower, re.MULTILINE)
         left_out = f"The VARIANTS of {path} are left out. `memtwin validate` runs them."
         return _from_model_config(path, [left_out] if has_variants else [])
-    if large or _LOG_SETTINGS.search(lower) or (_LOG_LINES.search(lower) and not is_script):
+    if large or has_settings or (re.search(_LOG_LINES, lower) and not is_script):
         from memtwin.megatron.readers.log import read_log
 
         return read_log(path)
     if text.lstrip().startswith("{"):
         return _from_mapping(read_json(path), str(path))
     if not is_script and re.search(r"^model[ \t]*:", lower, re.MULTILINE):
-        return _from_mapping(load_yaml(text, str(path)), str(path))
-    if _COMMAND.search(lower):
+        from memtwin.inputs.yaml_document import YamlDocument
+
+        return _from_mapping(YamlDocument(text, str(path)).content, str(path))
+    if re.search(_COMMAND, lower):
         from memtwin.megatron.readers.command import read_command
 
         return read_command(text, str(path))
@@ -90,19 +95,20 @@ def _from_mapping(config: Mapping[str, Any], origin: str) -> Description:
 
 
 def _from_model_config(source: Path | Mapping[str, object], warnings: list[str]) -> Description:
-    config = read_model_config(source, warnings)
-    return Description(config.flags, config.env, warnings=warnings)
+    from memtwin.megatron.readers.model_config import read_model_config
+
+    return read_model_config(source, warnings)
 
 
 def _built_in(name: str) -> Description:
-    from memtwin.inputs.models import MODELS
-
     def plain(text: str) -> str:
         return re.sub(r"[\s_-]", "", text.lower())
 
-    for known, config in MODELS.items():
-        if plain(known) == plain(name):
-            return _from_mapping(config, known)
+    known = name if name in MODELS else next((known for known in MODELS if plain(known) == plain(name)), None)
+    if known:
+        from memtwin.megatron.readers.hugging_face import read_hugging_face
+
+        return read_hugging_face(MODELS[known], known)
     if Path(name).suffix[1:].isalpha():
         raise InputError(f"Cannot read {name}: No such file or directory.")
     raise InputError(f"Cannot read {name}: there is no such file, and the built-in models are {', '.join(MODELS)}.")
