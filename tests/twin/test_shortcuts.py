@@ -9,20 +9,21 @@ import pytest
 from random_jobs import random_job, random_sparse_job
 from schedule_simulation import simulate
 
-from memtwin.megatron.twin.layout import chunks_of
+from memtwin.megatron.twin.layout import stages_of
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import vector
+from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.state.buckets import START_ALIGNMENT, ParameterList, round_up, shard
 from memtwin.megatron.twin.step.pipeline import run_chunk
 from memtwin.megatron.twin.step.schedule import Interleaved, Order, Passes
-from memtwin.megatron.twin.structure import Parameter
 from memtwin.tape.autograd import Span, Tape
 from memtwin.tape.folding import FoldingTape
 
 HIDDEN = 512
 
 
-def figures(tape, model, chunk):
-    passes = run_chunk(tape, model, chunk, defers=False)
+def figures(tape, trees, chunk):
+    passes = run_chunk(tape, trees, chunk, defers=False)
     return passes.forward.peak, passes.backward.peak, passes.in_flight, tape.workspaces
 
 
@@ -30,9 +31,9 @@ def figures(tape, model, chunk):
 def test_folded_layers_give_what_running_every_layer_gives(draw):
     for seed in range(200):
         job, text, rank = draw(seed)
-        model = Model.of(job, job.parallel.context_rank_of(rank))
-        for chunk, _ in chunks_of(job, job.parallel.stage_of(rank)):
-            assert figures(FoldingTape({}), model, chunk) == figures(Tape(), model, chunk), text
+        trees = Trees(Model.of(job, job.parallel.context_rank_of(rank)))
+        for chunk, _ in stages_of(job)[job.parallel.stage_of(rank)]:
+            assert figures(FoldingTape({}), trees, chunk) == figures(Tape(), trees, chunk), text
 
 
 def random_passes(rng, receives, sends):
@@ -90,7 +91,10 @@ def test_buckets_fall_as_if_filled_one_parameter_at_a_time():
     for seed in range(300):
         rng = random.Random(seed)
         head, layer, tail = (
-            [Parameter(rng.choice([7, 64, 1000, 5000]), True, may_tie and rng.random() < 0.3) for _ in range(count)]
+            [
+                vector(rng.choice([7, 64, 1000, 5000]))._replace(is_tied_across_stages=may_tie and rng.random() < 0.3)
+                for _ in range(count)
+            ]
             for count, may_tie in ((rng.randint(0, 2), True), (rng.randint(1, 6), False), (rng.randint(0, 2), True))
         )
         layers, ranks = rng.randint(1, 30), rng.choice([1, 2, 3, 8])

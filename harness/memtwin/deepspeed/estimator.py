@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import accumulate
 
 from memtwin.deepspeed import surprises, zero
@@ -12,9 +11,9 @@ from memtwin.deepspeed.forward.ops import Pass, inputs_bytes
 from memtwin.deepspeed.job import DeepSpeedJob
 from memtwin.deepspeed.sharding import Sharder
 from memtwin.deepspeed.tree import Module
-from memtwin.megatron.twin.rows import LazyRows, _OwnerTape, dotted
 from memtwin.profile import ModuleRow, Place, Profile, RankProfile
 from memtwin.tape.autograd import Tape, rounded
+from memtwin.tape.rows import LazyRows, OwnerTape, dotted
 from memtwin.version import __version__
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "workspace")
@@ -85,7 +84,7 @@ def _rank(job: DeepSpeedJob, tree: Module, proxy_job: DeepSpeedJob, proxy: Modul
         peak_at=place,
         at_peak=dict(zip(_PARTS, parts, strict=True)),
         phase_peak_bytes=phases or None,
-        modules=_Rows(job, tree) if proxy is tree else None,
+        modules=LazyRows(_rows, job, tree) if proxy is tree else None,
     )
 
 
@@ -157,15 +156,8 @@ def _hybrid(job: DeepSpeedJob, tree: Module) -> Iterator[tuple[str, int]]:
         yield "to_training", fetched + rounded(weight)
 
 
-class _Rows(LazyRows):
-    def __init__(self, job: DeepSpeedJob, tree: Module) -> None:
-        self._job, self._tree = job, tree
-
-    @cached_property
-    def _rows(self) -> tuple[ModuleRow, ...]:
-        tape = _OwnerTape()
-        Pass(tape, self._job, folds=False).call(self._tree, FORWARDS[self._job.model.family])
-        return tuple(
-            ModuleRow(0, path, module.type, sum(module.own), tape.held[path], tape.peaks.get(path, 0))
-            for path, module in self._tree.each()
-        )
+def _rows(job: DeepSpeedJob, tree: Module) -> Iterator[ModuleRow]:
+    tape = OwnerTape()
+    Pass(tape, job, folds=False).call(tree, FORWARDS[job.model.family])
+    for path, module in tree.each():
+        yield ModuleRow(0, path, module.type, sum(module.own), tape.held[path], tape.peaks.get(path, 0))

@@ -6,10 +6,9 @@ forward function gets sharing and lifetimes right by holding its tensors in the 
 
 import weakref
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 Path = tuple[str | int, ...]
 """A module's place in a chunk. Layer numbers are integers."""
@@ -49,10 +48,10 @@ class Storage:
 class Edge:
     """Where a tensor's gradient collects. It does not keep the tensor alive."""
 
-    __slots__ = ("grad", "size")
+    __slots__ = ("grad", "requires_grad", "size")
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size, self.requires_grad = size, True
         self.grad: Storage | None = None
 
 
@@ -73,12 +72,13 @@ Entries past the inputs are weight gradients, which the gradient buffer absorbs 
 """
 
 
-class Node(NamedTuple):
-    path: Path
-    outputs: list[Edge]
-    inputs: list[Edge]
-    saved: list[Any]
-    backward: Backward | None
+Node = tuple[Path, list[Edge], list[Edge], Backward | None, list[Any]]
+"""An op: its place, its outputs, its inputs, its backward function, and what it has saved."""
+
+
+class Weight(Protocol):
+    @property
+    def requires_grad(self) -> bool: ...
 
 
 def pass_on(grads: list[Any], _: list[Any]) -> Sequence[Any]:
@@ -93,11 +93,6 @@ class Tape:
         self.recording = True
         self.nodes: list[Node] = []
         self.workspaces: dict[Hashable, int] = {}
-        self.offloaded: list[Any] = []
-        """Groups of saved tensors that are on the host, oldest first."""
-        self.offload_groups: Counter[str] = Counter()
-        self.kept_groups: Mapping[str, int] = {}
-        """For each name, the number of the group that stays on the GPU."""
         self.cached = 0
         """Bytes that the modules run so far each cache for good."""
         self.left_over: list[Any] = []
@@ -106,12 +101,16 @@ class Tape:
         """Bytes that modules keep until their next forward pass, each with a test of whether others hold them too."""
         self.remembers_graph = False
         """One of those has a gradient function, and so keeps the inputs of its graph, with their gradients."""
-        self.stranded: list[Storage] = []
+        self.kept_by_graph: list[Storage] = []
         """Such inputs and gradients, left by recompute until the next forward pass."""
-        self.rehearsals: list[Span] = []
-        """For each, what it holds between its two passes, and its peak."""
+        self._states: dict[type, Any] = {}
         self._positions = [0]
         self._places: list[Path] = [()]
+
+    def state[T](self, kind: type[T]) -> T:
+        """What a feature has to keep track of during one run. Each tape has one object of each `kind`."""
+        state: T = self._states[kind] if kind in self._states else self._states.setdefault(kind, kind())
+        return state
 
     def storage(self, size: int) -> Storage:
         return Storage(self.log, size)
@@ -134,8 +133,8 @@ class Tape:
         if size > self.workspaces.get(name, 0):
             self.workspaces[name] = rounded(size)
 
-    def fetch_main_grad(self) -> None:
-        """A linear layer is about to add to its weight's gradient buffer, which only FSDP has to allocate."""
+    def before_weight_gradient(self) -> None:
+        """An op is about to add to its weight's gradient buffer. A tape that allocates those on demand does so here."""
 
     def remember(self, *storages: Storage, with_graph: bool = False) -> None:
         """A module stores these on itself. One set exists however many micro-batches are in flight."""
@@ -147,12 +146,34 @@ class Tape:
         return sum(size for size, _ in self.attributes), sum(size for size, held in self.attributes if held())
 
     def record(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], saves: Sequence[Any], backward: Backward | None
+        self,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        saves: Sequence[Any],
+        backward: Backward | None,
+        weights: Sequence[Weight] = (),
+        saves_for_weights: Sequence[Any] = (),
     ) -> None:
-        """Note an op. Without `backward`, each input gets a fresh gradient of its own size."""
-        if self.recording:
-            edges = [tensor.edge for tensor in outputs], [tensor.edge for tensor in inputs]
-            self.nodes.append(Node(self.path, *edges, list(saves), backward))
+        """Note an op. Without `backward`, each input gets a fresh gradient of its own size.
+
+        `saves_for_weights` come first among the saved values, each as None where the weights are frozen. An op with
+        nothing to compute a gradient for is not noted, and saves nothing.
+        """
+        if not self.recording:
+            return
+        trains = False
+        for weight in weights:
+            trains |= weight.requires_grad
+        edges, needed = [], trains or not (inputs or weights)
+        for tensor in inputs:
+            edges.append(tensor.edge)
+            needed |= tensor.edge.requires_grad
+        if needed:
+            saved = [*(saves_for_weights if trains else [None] * len(saves_for_weights)), *saves]
+            self.nodes.append((self.path, [tensor.edge for tensor in outputs], edges, backward, saved))
+        else:
+            for tensor in outputs:
+                tensor.edge.requires_grad = False
 
     def before_backward(self, action: Callable[[], object]) -> None:
         """Run `action` when the backward pass comes to this point."""
@@ -163,10 +184,18 @@ class Tape:
 
         self.record((), (), (), backward)
 
-    def op(self, size: int, *inputs: Tensor, saves: Sequence[Any] = (), backward: Backward | None = None) -> Tensor:
+    def op(
+        self,
+        size: int,
+        *inputs: Tensor,
+        weights: Sequence[Weight] = (),
+        saves: Sequence[Any] = (),
+        saves_for_weights: Sequence[Any] = (),
+        backward: Backward | None = None,
+    ) -> Tensor:
         """An op with one fresh output."""
         output = Tensor(self.storage(size), size)
-        self.record((output,), inputs, saves, backward)
+        self.record((output,), inputs, saves, backward, weights, saves_for_weights)
         return output
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -196,7 +225,7 @@ class Tape:
         """Run and drop the recorded ops, last first, releasing in the order of PyTorch's engine."""
         nodes, path = self.nodes, self.path
         while nodes:
-            place, outputs, inputs, saved, rule = nodes.pop()
+            place, outputs, inputs, rule, saved = nodes.pop()
             if place is not self.path:
                 self.move_to(place)
             grads = [edge.grad for edge in outputs]
@@ -206,7 +235,7 @@ class Tape:
             del grads, saved
             for index, edge in enumerate(inputs):
                 if edge.grad is None:
-                    edge.grad = results[index]
+                    edge.grad = results[index] if edge.requires_grad else None
                 else:
                     # Releasing first makes the sum free exactly when PyTorch can do it in place.
                     edge.grad = None
@@ -215,23 +244,22 @@ class Tape:
             del results
         self.move_to(path)
 
-    def rehearse(self, function: Callable[[Tensor], Tensor], size: int) -> None:
-        """Run `function` forward and backward, for what it keeps for good. Its other allocations leave the log."""
-        lengths, outer, self.nodes = (len(self.log), len(self._positions)), self.nodes, []
-        workspaces, self.workspaces = self.workspaces, {}
+    def run_aside(self, function: Callable[[Tensor], Tensor], size: int) -> tuple[Span, dict[Hashable, int]]:
+        """Run `function` forward and backward, and take that out of the log again.
+
+        Gives what it holds between its two passes with its peak, and the workspaces that it needs.
+        """
+        start, moves = len(self.log), len(self._positions)
+        nodes, workspaces, self.nodes, self.workspaces = self.nodes, self.workspaces, [], {}
         output = function(Tensor(self.storage(0), size))
-        held = sum(self.log[lengths[0] :])
+        held = sum(self.log[start:])
         output.edge.grad = self.storage(0)
         self.backward()
         del output
-        needed, self.workspaces = self.workspaces, workspaces
-        if "cublas" in needed:
-            needed["cublas, on the streams of warm-up and capture"] = 2 * needed.pop("cublas")
-        for name, workspace in needed.items():
-            self.keep(name, workspace)
-        self.rehearsals.append(self.span(lengths[0])._replace(net=held))
-        self.nodes = outer
-        del self.log[lengths[0] :], self._positions[lengths[1] :], self._places[lengths[1] :]
+        found = self.span(start)._replace(net=held), self.workspaces
+        self.nodes, self.workspaces = nodes, workspaces
+        del self.log[start:], self._positions[moves:], self._places[moves:]
+        return found
 
     def span(self, start: int, without: int | None = None) -> Span:
         """The log from `start` on, as if its entry number `without` had not happened."""

@@ -22,9 +22,9 @@ class Summary(NamedTuple):
     remembered: tuple[int, int]
     remembers_graph: bool
     cached: int
-    stranded: int
-    strands_gradient: bool
-    """The input's gradient is among the stranded bytes."""
+    kept_by_graph: int
+    keeps_gradient: bool
+    """The input's gradient is among those bytes."""
 
 
 class FoldingTape(Tape):
@@ -35,12 +35,12 @@ class FoldingTape(Tape):
 
 def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tensor, mask: Tensor | None) -> Tensor:
     """Run `block` at each of `layers`. Blocks of one `kind` must behave alike. A plain tape runs every one."""
-    if not isinstance(tape, FoldingTape):
-        for first in layers:
-            hidden = block(tape, first, hidden, mask)
-        return hidden
+    # Until gradients begin to flow, a block saves less than its like do later.
+    while layers and not (isinstance(tape, FoldingTape) and hidden.edge.requires_grad):
+        hidden, layers = block(tape, layers[0], hidden, mask), layers[1:]
     if not layers:
         return hidden
+    assert isinstance(tape, FoldingTape)
     key = (kind, tape.recording, mask is None)
     if key not in tape.summaries:
         tape.summaries[key] = _summarize(tape, block, hidden.size, mask.size if mask else None)
@@ -64,16 +64,16 @@ def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tens
         level = 0 if incoming() else size
         play(level, opening, layers[-1])
         # From here on each block also releases its input, which the one before had made.
-        later = summary.backward_with_gradient_held if summary.strands_gradient else summary.backward
+        later = summary.backward_with_gradient_held if summary.keeps_gradient else summary.backward
         level, step = level + opening.net - size, later.net - size
         if count > 1:
             play(level, later, layers[-2])
             play(level + (count - 2) * step, later, layers[0])
-        others = count * summary.stranded - size * summary.strands_gradient
+        others = count * summary.kept_by_graph - size * summary.keeps_gradient
         tape.log.append(level + (count - 1) * step - others)
         grad = tape.storage(size)
-        if summary.stranded:
-            tape.stranded += [tape.storage(others)] + [grad] * summary.strands_gradient
+        if summary.kept_by_graph:
+            tape.kept_by_graph += [tape.storage(others)] + [grad] * summary.keeps_gradient
         return (grad,)
 
     # Without gradients nothing saves a block's input, so only the latest output is held.
@@ -95,7 +95,7 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     tape.move_to(outer.path)
     output = block(tape, 0, hidden, mask)
     forward, remembered = tape.span(start), (tape.remembered(), tape.remembers_graph, tape.cached)
-    saves_mask = mask is not None and any(saved is mask for node in tape.nodes for saved in node.saved)
+    saves_mask = mask is not None and any(saved is mask for node in tape.nodes for saved in node[-1])
 
     edge, released_at = output.edge, []
     del output
@@ -105,5 +105,5 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     start = len(tape.log)
     tape.backward()
     spans = forward, tape.span(start), tape.span(start, *released_at)
-    stranded = sum(storage.bytes for storage in tape.stranded), hidden.edge.grad in tape.stranded
-    return Summary(*spans, saves_mask, tape.workspaces, *remembered, *stranded)
+    kept_by_graph = sum(storage.bytes for storage in tape.kept_by_graph), hidden.edge.grad in tape.kept_by_graph
+    return Summary(*spans, saves_mask, tape.workspaces, *remembered, *kept_by_graph)

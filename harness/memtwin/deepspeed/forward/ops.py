@@ -7,8 +7,8 @@ from typing import Any
 
 from memtwin.deepspeed.job import DeepSpeedJob
 from memtwin.deepspeed.tree import Module
-from memtwin.megatron.twin.modules.recompute import checkpoint
 from memtwin.tape.autograd import Tape, Tensor, pass_on, rounded
+from memtwin.tape.recompute import checkpoint
 
 Layer = Callable[..., Any]
 """Takes the `Pass`, its module and its inputs."""

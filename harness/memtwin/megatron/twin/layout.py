@@ -1,14 +1,21 @@
 """Which layers, and which ends of the model, each chunk of a pipeline stage holds."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from itertools import cycle, groupby
 from typing import NamedTuple
 
 from memtwin.megatron.job import Job, Settings
-from memtwin.megatron.twin.modules.layer import Kind
 
-Runs = tuple[tuple[Kind, int], ...]
-"""Consecutive like layers: their kind, and how many there are."""
+
+class Kind(NamedTuple):
+    """All that tells one layer of a model from another."""
+
+    mixer: str
+    feed_forward: str
+    """Rows of the two tables in `modules/layer.py`."""
+    cp_comm_type: str
+    stays_bf16: bool
+    """It is exempt from the model's FP8 or FP4."""
 
 
 class Chunk(NamedTuple):
@@ -16,74 +23,76 @@ class Chunk(NamedTuple):
 
     is_first: bool
     is_last: bool
-    runs: Runs
-    has_final_norm: bool = False
-    predicts: Kind | None = None
-    """The kind of its MTP layers, where it has them."""
+    layers: tuple[Kind, ...]
+    has_final_norm: bool
+    mtp_layer: Kind | None = None
     depths_in: int = 1
     depths_out: int = 1
     """Sets of hidden states that come in and go out: from the MTP layers on, one for each depth."""
 
     @property
-    def layers(self) -> int:
-        return sum(count for _, count in self.runs)
-
-    @property
     def has_embedding(self) -> bool:
-        return self.is_first or self.predicts is not None
+        return self.is_first or self.mtp_layer is not None
 
 
-def chunks_of(job: Job, stage: int) -> list[tuple[Chunk, int]]:
-    """A stage's chunks in order, like neighbours given once with their number."""
-    settings, counts = job.settings, job.layers[stage]
-    layers_differ = len(set(settings.cp_comm_type)) > 1 or settings.moe_layer_freq != 1
-    if layers_differ or settings.first_last_layers_bf16 or settings.mtp_num_layers:
-        return [(chunk, len(list(group))) for chunk, group in groupby(_each_chunk(job, stage))]
-    kind = _kind(settings, 0)
-    chunks = [(Chunk(False, False, ((kind, layers),)), len(list(group))) for layers, group in groupby(counts)]
-    if stage == 0:
-        chunk, number = chunks[0]
-        chunks[:1] = [(chunk._replace(is_first=True), 1), (chunk, number - 1)][: min(number, 2)]
-    if stage == job.parallel.pipeline - 1:
-        chunk, number = chunks[-1]
-        chunks[-1:] = [(chunk, number - 1), (chunk._replace(is_last=True, has_final_norm=True), 1)][-min(number, 2) :]
-    return chunks
+Chunks = tuple[tuple[Chunk, int], ...]
+"""A stage's chunks in order, like neighbours given once with their number."""
 
 
-def with_keeper(settings: Settings, chunks: Sequence[tuple[Chunk, int]]) -> list[tuple[Chunk, int, bool]]:
-    """Marks the last chunk of a stage that has layers. Its backward comes first, so its last groups stay."""
+def layer_kinds(settings: Settings) -> tuple[Kind, ...]:
+    count, frequency = settings.num_layers, settings.moe_layer_freq
+    mixers = ["latent_attention" if settings.multi_latent_attention else "attention"] * count
+    if not settings.num_experts:
+        feed_forwards = ["mlp"] * count
+    elif isinstance(frequency, tuple):
+        feed_forwards = ["moe" if has_experts else "mlp" for has_experts in frequency]
+    else:
+        feed_forwards = ["mlp" if number % frequency else "moe" for number in range(count)]
+    in_bf16 = [False] * count
+    if settings.first_last_layers_bf16:
+        inner = range(settings.num_layers_at_start_in_bf16, count - settings.num_layers_at_end_in_bf16)
+        in_bf16 = [number not in inner for number in range(count)]
+    kinds: list[Kind] = []
+    for fields, like in groupby(zip(mixers, feed_forwards, cycle(settings.cp_comm_type), in_bf16)):
+        kinds += [Kind(*fields)] * len(list(like))
+    return tuple(kinds)
+
+
+def stages_of(job: Job) -> list[Chunks]:
+    """The chunks of every stage. Layers are dealt to each stage's first chunk, then to each one's second, and so on."""
+    settings, parallel, kinds = job.settings, job.parallel, layer_kinds(job.settings)
+    stages: list[list[Chunk]] = [[] for _ in job.layers]
+    start, depths = 0, 1
+    for index in range(parallel.virtual):
+        is_last_lap = index == parallel.virtual - 1
+        for stage, counts in enumerate(job.layers):
+            layers = kinds[start : start + counts[index]]
+            start += len(layers)
+            is_last = is_last_lap and stage == parallel.pipeline - 1
+            # With MTP the final norm stays with the decoder's last layer.
+            has_final_norm = is_last if settings.mtp_stage is None else bool(layers) and start == len(kinds)
+            mtp_layer, depths_in = None, depths
+            if is_last_lap and stage == settings.mtp_stage:
+                mtp_layer, depths = _mtp_layer(settings, layers, kinds), 1 + (settings.mtp_num_layers or 0)
+            chunk = Chunk(index == stage == 0, is_last, layers, has_final_norm, mtp_layer, depths_in, depths)
+            stages[stage].append(chunk)
+    return [tuple([(chunk, len(list(like))) for chunk, like in groupby(chunks)]) for chunks in stages]
+
+
+def _mtp_layer(settings: Settings, own: Sequence[Kind], kinds: Sequence[Kind]) -> Kind:
+    """MTP copies its chunk's last layer. Where there is none, it has experts if the model has."""
+    if own:
+        return own[-1]._replace(stays_bf16=False)
+    return Kind(kinds[-1].mixer, "moe" if settings.num_experts else "mlp", settings.cp_comm_type[-1], False)
+
+
+def with_keeper(settings: Settings, chunks: Chunks) -> list[tuple[Chunk, int, bool]]:
+    """Marks the last chunk of a stage that has layers. Its backward comes first, so its last offload groups stay."""
     marked = [(chunk, number, False) for chunk, number in chunks]
     if settings.fine_grained_activation_offloading:
-        last = max((index for index, (chunk, _) in enumerate(chunks) if chunk.layers or chunk.predicts), default=0)
+        last = max((index for index, (chunk, _) in enumerate(chunks) if chunk.layers or chunk.mtp_layer), default=0)
         chunk, number = chunks[last]
-        marked[last : last + 1] = [(chunk, number - 1, False), (chunk, 1, True)][number == 1 :]
+        marked[last] = chunk, 1, True
+        if number > 1:
+            marked.insert(last, (chunk, number - 1, False))
     return marked
-
-
-def _kind(settings: Settings, number: int) -> Kind:
-    pattern, exchanges = settings.moe_layer_freq, settings.cp_comm_type
-    is_sparse = pattern[number] if isinstance(pattern, tuple) else number % pattern == 0
-    inner = range(settings.num_layers_at_start_in_bf16, settings.num_layers - settings.num_layers_at_end_in_bf16)
-    stays_bf16 = settings.first_last_layers_bf16 and number not in inner
-    return Kind(exchanges[number % len(exchanges)], bool(settings.num_experts and is_sparse), stays_bf16)
-
-
-def _each_chunk(job: Job, stage: int) -> Iterator[Chunk]:
-    settings, parallel, start = job.settings, job.parallel, 0
-    mtp_stage, depths = settings.mtp_stage, 1 + (settings.mtp_num_layers or 0)
-    for index, counts in enumerate(zip(*job.layers, strict=True)):
-        layers = range(start + sum(counts[:stage]), start + sum(counts[: stage + 1]))
-        start += sum(counts)
-        runs = tuple((kind, len(list(group))) for kind, group in groupby(_kind(settings, each) for each in layers))
-        is_last = index == parallel.virtual - 1 and stage == parallel.pipeline - 1
-        # With MTP the final norm stays with the decoder's last layer.
-        has_final_norm = is_last if mtp_stage is None else settings.num_layers - 1 in layers
-        chunk = Chunk(index == stage == 0, is_last, runs, has_final_norm)
-        if index < parallel.virtual - 1 or mtp_stage is None or stage < mtp_stage:
-            yield chunk
-        elif stage == mtp_stage:
-            # MTP copies the chunk's last layer. Where there is none, it has experts if the model has.
-            kind = runs[-1][0] if runs else Kind(settings.cp_comm_type[-1], bool(settings.num_experts))
-            yield chunk._replace(predicts=kind._replace(stays_bf16=False), depths_out=depths)
-        else:
-            yield chunk._replace(depths_in=depths, depths_out=depths)

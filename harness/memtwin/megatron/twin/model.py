@@ -1,8 +1,7 @@
 """The sizes of one rank's share of the model, derived once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from memtwin.megatron.job import Job, Parallel, Settings
 from memtwin.megatron.twin.precision import Recipe
@@ -13,8 +12,7 @@ ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 FUSED_EXPERT_ALIGNMENT = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
+class Model(NamedTuple):
     settings: Settings
     parallel: Parallel
     rules: Rules
@@ -53,6 +51,8 @@ class Model:
     """How TE's linear layers quantize, if they do."""
     pairs_passes: bool
     """A forward pass runs layer by layer beside each backward pass."""
+    recomputed: Sequence[str]
+    """The modules of selective recompute."""
 
     @classmethod
     def of(cls, job: Job, context_rank: int) -> Self:
@@ -63,6 +63,7 @@ class Model:
         ffn_width, gating = settings.ffn_hidden_size // parallel.tensor, 2 if settings.swiglu else 1
         latent, packed = settings.multi_latent_attention, settings.packs_sequences
         rotates = settings.position_embedding_type in ("rope", "yarn", "mrope") and not latent
+        selective = settings.recompute_granularity == "selective"
         turned = int(settings.kv_channels * min(settings.rotary_percent, 1))
         return cls(
             settings=settings,
@@ -93,6 +94,7 @@ class Model:
             experts=Experts.of(settings, parallel, item) if settings.num_experts else None,
             recipe=Recipe.of(settings, rules.fp8_in_any_layout),
             pairs_passes=settings.overlap_moe_expert_parallel_comm and job.micro_batches > 1,
+            recomputed=settings.recompute_modules or ("core_attn",) if selective else (),
         )
 
     def wide(self, width: int) -> int:
@@ -105,7 +107,7 @@ class Model:
         return self.wide(self.heads * self.value_channels)
 
     @property
-    def overlaps_exchanges(self) -> bool:
+    def tp_comm_overlap(self) -> bool:
         """TE has no overlap buffers for latent attention's layers, and on meeting one Megatron turns overlap off."""
         return self.settings.tp_comm_overlap and self.uses_te and not self.settings.multi_latent_attention
 
@@ -115,18 +117,19 @@ class Model:
         return self.recipe is not None and self.recipe.name != "delayed"
 
     @property
-    def padded_loads(self) -> Sequence[int]:
+    def padded_splits(self) -> Sequence[int]:
         """Each local expert's rows, as its matrix products want them."""
         assert self.experts
         if not self.recipe:
-            return self.experts.loads
+            return self.experts.splits
         multiple = FUSED_EXPERT_ALIGNMENT if self.settings.use_transformer_engine_op_fuser else self.recipe.alignment
-        return [-(-load // multiple) * multiple for load in self.experts.loads]
+        return [-(-split // multiple) * multiple for split in self.experts.splits]
 
     @property
     def in_op_fuser(self) -> Self:
-        return replace(self, recipe=self.recipe and self.recipe._replace(caches_weights=False))
+        return self._replace(recipe=self.recipe and self.recipe._replace(caches_weights=False))
 
-    def recomputes(self, module: str) -> bool:
-        settings = self.settings
-        return settings.recompute_granularity == "selective" and module in (settings.recompute_modules or ["core_attn"])
+    @property
+    def checkpoint_ranks(self) -> int:
+        """The ranks that a checkpoint's saved input is split over; 0 where it stays whole."""
+        return self.parallel.tensor if self.settings.distribute_saved_activations else 0

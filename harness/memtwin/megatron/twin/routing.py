@@ -21,7 +21,7 @@ class Experts(NamedTuple):
     """Ranks whose tokens can come here: the expert ranks times their tensor ranks."""
     sent: int
     """Rows that this rank sends, a token counting once for each expert that it goes to."""
-    loads: tuple[int, ...]
+    splits: tuple[int, ...]
     """Rows that each local expert works on."""
     rows: int
     distinct: int
@@ -39,7 +39,7 @@ class Experts(NamedTuple):
         if settings.moe_expert_capacity_factor is not None:
             capacity = ceil(choices / count * settings.moe_expert_capacity_factor)
             pads = settings.moe_pad_expert_input_to_capacity
-            own, others = ([capacity if pads else min(load, capacity) for load in loads] for loads in (own, others))
+            own, others = ([capacity if pads else min(split, capacity) for split in splits] for splits in (own, others))
         return cls(
             total=count,
             local=local,
@@ -49,7 +49,7 @@ class Experts(NamedTuple):
             score_item={"fp32": 4, "fp64": 8}.get(settings.moe_router_dtype or "", item),
             senders=senders,
             sent=sum(own) + sum(others),
-            loads=tuple(senders * load for load in own),
+            splits=tuple(senders * split for split in own),
             rows=senders * sum(own),
             distinct=senders * min(sum(own), tokens),
         )

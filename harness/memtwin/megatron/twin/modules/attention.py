@@ -1,58 +1,74 @@
 """Self-attention around its core: projections, QK norm and RoPE."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.basic import norm
 from memtwin.megatron.twin.modules.core_attention import core_attention
 from memtwin.megatron.twin.modules.offload import Group
-from memtwin.megatron.twin.modules.recompute import checkpoint
 from memtwin.tape.autograd import Tape, Tensor
+from memtwin.tape.recompute import checkpoint
 
 
-def self_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, exchange: str) -> Tensor:
-    group = Group(tape, model, "qkv_linear")
-    projected = _query_key_value(tape, model, hidden)
-    group.commit()
-    query, key, value = projected
-    if model.rotary_width:
-        query, key = rope(tape, model, query), rope(tape, model, key)
-    context = attend(tape, model, exchange, query, key, value, mask)
-    if model.rules.attention_releases_inputs_early:
-        del projected, query, key, value
-    return project(tape, model, context)
+def self_attention(model: Model, kind: Kind) -> Module:
+    settings = model.settings
+
+    def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
+        group = Group(tape, model, "qkv_linear")
+        projected = _query_key_value(tape, model, self, hidden)
+        group.commit()
+        query, key, value = projected
+        if model.rotary_width:
+            query, key = rope(tape, model, query), rope(tape, model, key)
+        context = attend(tape, model, self, query, key, value, mask)
+        if model.rules.attention_releases_inputs_early:
+            del projected, query, key, value
+        return project(tape, model, self, context)
+
+    children, bias = core_and_projection(model, kind), settings.add_qkv_bias
+    children["linear_qkv"] = linear.norm_column(model, settings.hidden_size, model.qkv_width, bias, adds_bias=bias)
+    if settings.qk_layernorm:
+        children["q_layernorm"] = children["k_layernorm"] = norm(model, settings.kv_channels, model.uses_te)
+    return Module("SelfAttention", forward, (), children)
 
 
-def project(tape: Tape, model: Model, context: Tensor) -> Tensor:
-    group, width = Group(tape, model, "attn_proj"), model.heads * model.value_channels
-    output = tape.call("linear_proj", linear.row, model, context, width, model.requantizes)
+def core_and_projection(model: Model, kind: Kind) -> dict[str, Module]:
+    """The children that every kind of attention begins with."""
+    return {
+        "core_attention": core_attention(model, kind.cp_comm_type),
+        "linear_proj": linear.row(model, model.heads * model.value_channels, model.requantizes),
+    }
+
+
+def project(tape: Tape, model: Model, attention: Module, context: Tensor) -> Tensor:
+    group = Group(tape, model, "attn_proj")
+    output = attention.call(tape, "linear_proj", context)
     group.commit(context)
     return output
 
 
-def attend(tape: Tape, model: Model, exchange: str, *inputs: Tensor | None) -> Tensor:
+def attend(tape: Tape, model: Model, attention: Module, *inputs: Tensor | None) -> Tensor:
     """The core, on Q, K, V and the mask."""
-
-    def core(*inputs: Tensor | None) -> Tensor:
-        return tape.call("core_attention", core_attention, model, *inputs, exchange)
-
-    if model.recomputes("core_attn"):
-        return checkpoint(tape, core, *inputs)
+    if "core_attn" in model.recomputed:
+        return checkpoint(tape, partial(attention.call, tape, "core_attention"), *inputs)
     group = Group(tape, model, "core_attn")
-    context = core(*inputs)
+    context = attention.call(tape, "core_attention", *inputs)
     group.commit(*filter(None, inputs[:3]))
     return context
 
 
-def _query_key_value(tape: Tape, model: Model, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _query_key_value(tape: Tape, model: Model, attention: Module, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     settings = model.settings
     head = model.wide(settings.kv_channels)
-    mixed = tape.call("linear_qkv", linear.column, model, hidden, model.qkv_width, settings.add_qkv_bias)
+    mixed = attention.call(tape, "linear_qkv", hidden)
     if model.shares_groups:
         mixed = _gather_heads(tape, model, mixed)
-    query, key, value = (Tensor(mixed.storage, head * count, True) for count in (model.heads, *[model.groups] * 2))
+    query, key, value = [Tensor(mixed.storage, head * n, True) for n in (model.heads, model.groups, model.groups)]
     if model.shares_groups:
         _split_shared_group(tape, model, mixed, (query, key, value))
     else:
@@ -61,8 +77,8 @@ def _query_key_value(tape: Tape, model: Model, hidden: Tensor) -> tuple[Tensor, 
         # Each group's queries lie before its key and value, so lining up the heads takes a copy.
         query = tape.copy(query)
     if settings.qk_layernorm:
-        query = tape.call("q_layernorm", norm, model, query, settings.kv_channels)
-        key = tape.call("k_layernorm", norm, model, key, settings.kv_channels)
+        query = attention.call(tape, "q_layernorm", query)
+        key = attention.call(tape, "k_layernorm", key)
     return query, key, value
 
 

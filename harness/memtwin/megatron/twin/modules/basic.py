@@ -1,6 +1,7 @@
 """Norms, dropout and the residual sum."""
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module, Parameter, vector
 from memtwin.tape.autograd import Storage, Tape, Tensor, pass_on
 
 
@@ -10,12 +11,24 @@ def norm_statistics(tape: Tape, model: Model, size: int, width: int) -> list[Sto
     return [tape.floats(rows) for _ in range(1 if model.settings.normalization == "RMSNorm" else 2)]
 
 
-def norm(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
-    x = tape.contiguous(x)
-    return tape.op(x.size, x, saves=(x, norm_statistics(tape, model, x.size, width)))
+def norm_parameters(model: Model, width: int) -> tuple[Parameter, ...]:
+    return (vector(width),) * (1 if model.settings.normalization == "RMSNorm" else 2)
 
 
-def dropout(tape: Tape, model: Model, x: Tensor, probability: float) -> Tensor:
+def norm(model: Model, width: int, from_te: bool) -> Module:
+    def forward(tape: Tape, self: Module, x: Tensor) -> Tensor:
+        x = tape.contiguous(x)
+        return tape.op(x.size, x, weights=self.parameters, saves=(x, norm_statistics(tape, model, x.size, width)))
+
+    kind = model.settings.normalization
+    return Module(kind if from_te or kind == "RMSNorm" else "FusedLayerNorm", forward, norm_parameters(model, width))
+
+
+def dropout(model: Model, probability: float) -> Module:
+    return Module("Dropout", lambda tape, _, x: _drop(tape, model, x, probability))
+
+
+def _drop(tape: Tape, model: Model, x: Tensor, probability: float) -> Tensor:
     if not probability:
         return x
     return tape.op(x.size, x, saves=(tape.storage(x.size // model.item),))
@@ -25,7 +38,7 @@ def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, has_
     settings = model.settings
     if not settings.bias_dropout_fusion:
         biased = tape.copy(x) if has_bias else x
-        dropped = dropout(tape, model, biased, settings.hidden_dropout)
+        dropped = _drop(tape, model, biased, settings.hidden_dropout)
         return tape.op(x.size, residual, dropped, backward=pass_on)
     if not settings.hidden_dropout:
         return tape.op(x.size, residual, x, backward=pass_on)

@@ -11,8 +11,8 @@ from memtwin.megatron.twin.modules import attention_kernel as kernel
 from memtwin.tape.autograd import Storage, Tape, Tensor
 
 
-def attention(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
-    method = {"a2a": _all_to_all, "all_gather": _all_gather, "allgather": _all_gather}.get(exchange, _ring)
+def attention(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, cp_comm_type: str) -> Tensor:
+    method = {"a2a": _all_to_all, "all_gather": _all_gather, "allgather": _all_gather}.get(cp_comm_type, _ring)
     return method(tape, model, query, key, value)
 
 

@@ -1,55 +1,62 @@
 """The attention core: TE's choice of backend, and the two backends that are one kernel."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules import attention_kernel, context_parallel, unfused_attention
 from memtwin.tape.autograd import Tape, Tensor
 
 
-def core_attention(
-    tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, exchange: str
-) -> Tensor:
+def core_attention(model: Model, cp_comm_type: str) -> Module:
     if not model.uses_te:
-        return unfused_attention.local(tape, model, query, key, value, mask)
-    # TE reads Q, K and V in place only while they are still interleaved head by head.
-    interleaved = query.storage is value.storage and model.heads == model.groups and not model.shares_groups
-    if not interleaved:
-        query, key, value = map(tape.contiguous, (query, key, value))
-    if model.rules.attention_backend == "unfused":
-        return tape.call("unfused_attention", unfused_attention.te, model, query, key, value, mask)
-    if model.rules.attention_backend == "flash" and model.key_channels != model.value_channels:
-        return _padded_flash(tape, model, query, key, value, exchange)
-    if model.rules.attention_backend == "flash":
-        return tape.call("flash_attention", _flash, model, query, key, value, exchange)
-    return tape.call("fused_attention", _fused, model, query, key, value, exchange)
+        return unfused_attention.local(model)
+    backend, widest = f"{model.rules.attention_backend}_attention", max(model.key_channels, model.value_channels)
+    # flash-attn 2 needs keys and values of one width, so TE pads the narrower and trims the output.
+    pads = backend == "flash_attention" and model.key_channels != model.value_channels
+    padded = model._replace(key_channels=widest, value_channels=widest) if pads else model
+
+    def forward(tape: Tape, self: Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        # TE reads Q, K and V in place only while they are still interleaved head by head.
+        interleaved = query.storage is value.storage and model.heads == model.groups and not model.shares_groups
+        if not interleaved:
+            query, key, value = map(tape.contiguous, (query, key, value))
+        if not pads:
+            return self.call(tape, backend, query, key, value, mask)
+        wide = [x if x.size == padded.context else tape.op(padded.context, x) for x in (query, key, value)]
+        context = self.call(tape, backend, *wide, mask)
+        return context if context.size == model.context else tape.op(model.context, context)
+
+    children = {
+        "flash_attention": _flash(padded, cp_comm_type),
+        "fused_attention": _fused(model, cp_comm_type),
+        "unfused_attention": unfused_attention.te(model),
+    }
+    return Module("TEDotProductAttention", forward, (), children)
 
 
-def _fused(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
-    if model.parallel.context > 1:
-        query, key, value = map(tape.contiguous, (query, key, value))
-    return _attend(tape, model, query, key, value, exchange)
+def _fused(model: Model, cp_comm_type: str) -> Module:
+    def forward(tape: Tape, _: Module, query: Tensor, key: Tensor, value: Tensor, _mask: Tensor | None) -> Tensor:
+        if model.parallel.context > 1:
+            query, key, value = map(tape.contiguous, (query, key, value))
+        return _attend(tape, model, query, key, value, cp_comm_type)
+
+    return Module("FusedAttention", forward)
 
 
-def _flash(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
+def _flash(model: Model, cp_comm_type: str) -> Module:
     """flash-attn wants the batch first, which costs copies on the way in and out."""
-    if query.strided and model.settings.kv_channels == 128 and model.tokens >= 512:
-        query, key, value = _transpose_together(tape, query, key, value)
-    else:
-        query, key, value = (tape.copy(x) if model.batch > 1 or x.strided else x for x in (query, key, value))
-    context = _attend(tape, model, query, key, value, exchange)
-    return tape.copy(context) if model.batch > 1 else context
 
+    def forward(tape: Tape, _: Module, query: Tensor, key: Tensor, value: Tensor, _mask: Tensor | None) -> Tensor:
+        if query.strided and model.settings.kv_channels == 128 and model.tokens >= 512:
+            query, key, value = _transpose_together(tape, query, key, value)
+        else:
+            query, key, value = (tape.copy(x) if model.batch > 1 or x.strided else x for x in (query, key, value))
+        context = _attend(tape, model, query, key, value, cp_comm_type)
+        return tape.copy(context) if model.batch > 1 else context
 
-def _padded_flash(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
-    """flash-attn 2 needs keys and values of one width, so TE pads the narrower and trims the output."""
-    widest = max(model.key_channels, model.value_channels)
-    padded = replace(model, key_channels=widest, value_channels=widest)
-    query, key, value = (x if x.size == padded.context else tape.op(padded.context, x) for x in (query, key, value))
-    context = tape.call("flash_attention", _flash, padded, query, key, value, exchange)
-    return context if context.size == model.context else tape.op(model.context, context)
+    return Module("FlashAttention", forward)
 
 
 def _transpose_together(tape: Tape, *inputs: Tensor) -> Sequence[Tensor]:
@@ -60,9 +67,9 @@ def _transpose_together(tape: Tape, *inputs: Tensor) -> Sequence[Tensor]:
     return outputs
 
 
-def _attend(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, exchange: str) -> Tensor:
+def _attend(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, cp_comm_type: str) -> Tensor:
     if model.parallel.context > 1:
-        return context_parallel.attention(tape, model, query, key, value, exchange)
+        return context_parallel.attention(tape, model, query, key, value, cp_comm_type)
     call, interleaved = attention_kernel.Call(model.length, model.length, model.heads, model.groups), query.strided
 
     def backward(*_: list[Any]) -> Sequence[Any]:

@@ -1,9 +1,11 @@
 """Word and position embeddings."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module, Parameter, matrix
 from memtwin.megatron.twin.modules.basic import dropout
 from memtwin.tape.autograd import Tape, Tensor, pass_on
 
@@ -12,33 +14,54 @@ FUSED_GRADIENT_TOKENS = range(3073, 8193)
 """Outside this range, Megatron's fused embedding gradient falls back on torch's dense one."""
 
 
-def embedding(tape: Tape, model: Model, tokens: Tensor, positions: Tensor, *tied: Tensor) -> Tensor:
-    words = x = tape.call("word_embeddings", _words, model, tokens, *tied)
+def vocabulary_table(model: Model, has_copies: bool) -> Parameter:
+    shape, is_tied = (model.vocabulary, model.settings.hidden_size), has_copies and model.parallel.pipeline > 1
+    return Parameter(shape[0] * shape[1], shape, is_tied_across_stages=is_tied)
+
+
+def embedding(model: Model) -> Module:
+    settings = model.settings
+
+    def forward(tape: Tape, self: Module, tokens: Tensor, positions: Tensor, *tied: Tensor) -> Tensor:
+        words = x = self.call(tape, "word_embeddings", tokens, *tied)
+        if model.learned_positions:
+            places = self.call(tape, "position_embeddings", positions)
+            x = tape.op(x.size, words, places, backward=pass_on)
+        if not _scatters_words(model) and model.batch > 1:
+            x = tape.copy(x)
+        if model.parallel.sequence:
+            # A copy of this rank's share, so that the whole can be released.
+            x = tape.copy(x) if _scatters_words(model) else tape.op(model.hidden, x)
+        return self.call(tape, "embedding_dropout", x)
+
+    table = vocabulary_table(model, bool(settings.mtp_num_layers) or not settings.untie_embeddings_and_output_weights)
+    children = {"word_embeddings": Module("VocabParallelEmbedding", partial(_words, model), (table,))}
     if model.learned_positions:
-        places = tape.call("position_embeddings", _positions, model, positions)
-        x = tape.op(x.size, words, places, backward=pass_on)
-    if not _scatters_words(model) and model.batch > 1:
-        x = tape.copy(x)
-    if model.parallel.sequence:
-        # A copy of this rank's share, so that the whole can be released.
-        x = tape.copy(x) if _scatters_words(model) else tape.op(model.hidden, x)
-    return tape.call("embedding_dropout", dropout, model, x, model.settings.hidden_dropout)
+        table = matrix(settings.max_position_embeddings, settings.hidden_size)
+        children["position_embeddings"] = Module("Embedding", partial(_positions, model), (table,))
+    children["embedding_dropout"] = dropout(model, settings.hidden_dropout)
+    return Module("LanguageModelEmbedding", forward, (), children)
 
 
 def _scatters_words(model: Model) -> bool:
     return model.parallel.sequence and not model.learned_positions
 
 
-def _positions(tape: Tape, model: Model, positions: Tensor) -> Tensor:
-    table = model.settings.max_position_embeddings * model.settings.hidden_size * model.item
-    return tape.op(model.full_hidden, saves=(positions,), backward=lambda *_: (tape.storage(table),))
+def _positions(model: Model, tape: Tape, self: Module, positions: Tensor) -> Tensor:
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        return (tape.storage(self.parameters[0].elements * model.item),)
+
+    return tape.op(model.full_hidden, weights=self.parameters, saves=(positions,), backward=backward)
 
 
-def _words(tape: Tape, model: Model, tokens: Tensor, *tied: Tensor) -> Tensor:
+def _words(model: Model, tape: Tape, self: Module, tokens: Tensor, *tied: Tensor) -> Tensor:
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        return _table_gradient(tape, model)
+
     split = model.parallel.tensor > 1
     elsewhere = tape.storage(model.tokens) if split else None
     rows = tape.storage(INDEX_BYTES * model.tokens) if split else tokens
-    x = tape.op(model.full_hidden, *tied, saves=(rows,), backward=lambda *_: _table_gradient(tape, model))
+    x = tape.op(model.full_hidden, *tied, weights=self.parameters, saves=(rows,), backward=backward)
     if split:
         # Rows of other ranks are zeroed in place, and so is a copy of their gradient.
         x, looked_up = Tensor(x.storage, x.size), x

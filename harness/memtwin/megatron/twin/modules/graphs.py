@@ -3,7 +3,11 @@
 from collections.abc import Callable
 
 from memtwin.megatron.twin.model import Model
-from memtwin.tape.autograd import Tape, Tensor
+from memtwin.tape.autograd import Span, Tape, Tensor
+
+
+class Captured(list[Span]):
+    """For each graph that a tape has met, what it holds between its two passes, and its peak."""
 
 
 def is_graphed(model: Model, scope: str) -> bool:
@@ -13,7 +17,12 @@ def is_graphed(model: Model, scope: str) -> bool:
 
 def replayed(tape: Tape, block: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     size = x.size
-    tape.rehearse(block, size)
+    span, workspaces = tape.run_aside(block, size)
+    tape.state(Captured).append(span)
+    if "cublas" in workspaces:
+        workspaces["cublas, on the streams of warm-up and capture"] = 2 * workspaces.pop("cublas")
+    for name, workspace in workspaces.items():
+        tape.keep(name, workspace)
     output = Tensor(tape.storage(0), size)
     tape.record((output,), (x,), (), lambda *_: (tape.storage(0),))
     return output

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import IDENTITY, Module
 from memtwin.megatron.twin.modules import linear
-from memtwin.megatron.twin.modules.attention import attend, project
+from memtwin.megatron.twin.modules.attention import attend, core_and_projection, project
 from memtwin.megatron.twin.modules.offload import Group
-from memtwin.megatron.twin.modules.recompute import checkpoint_without_output
 from memtwin.tape.autograd import Tape, Tensor, pass_on, rounded
+from memtwin.tape.recompute import checkpoint_without_output
 
 YARN_FIRST_POSITIONS = 4096
 """YaRN starts with a table for Megatron's default of the original context length."""
@@ -24,47 +26,65 @@ def rope_tables(model: Model) -> int:
     return rounded(4 * model.positions * turned) + 2 * rounded(positions * turned * model.item)
 
 
-def latent_attention(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, exchange: str) -> Tensor:
-    group = Group(tape, model, "qkv_linear")
-    query_latent, latent, position = _compress(tape, model, hidden)
-    expand, discard = partial(_expand, tape, model), None
-    if model.recomputes("mla_up_proj"):
-        projected, discard = checkpoint_without_output(tape, expand, query_latent, latent, position)
-    else:
-        projected = expand(query_latent, latent, position)
-    del position
-    group.commit(hidden)
-    context = attend(tape, model, exchange, *projected, mask)
-    context = discard(context) if discard else context
-    return project(tape, model, context)
+def latent_attention(model: Model, kind: Kind) -> Module:
+    settings, channels = model.settings, model.settings.hidden_size
 
+    def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
+        group = Group(tape, model, "qkv_linear")
+        query_latent, latent, position = _compress(tape, model, self, hidden)
+        expand, discard = partial(_expand, tape, model, self), None
+        if "mla_up_proj" in model.recomputed:
+            projected, discard = checkpoint_without_output(tape, expand, query_latent, latent, position)
+        else:
+            projected = expand(query_latent, latent, position)
+        del position
+        group.commit(hidden)
+        context = attend(tape, model, self, *projected, mask)
+        context = discard(context) if discard else context
+        return project(tape, model, self, context)
 
-def _compress(tape: Tape, model: Model, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Every tensor rank has the whole of both down projections, and runs them on its own tokens."""
-    settings, query_latent = model.settings, hidden
-    channels, rank, turned = settings.hidden_size, settings.kv_lora_rank, settings.qk_pos_emb_head_dim
-    again = model.recomputes("layernorm")
+    def down(width: int) -> Module:
+        own = linear.parameters(model, channels, width, bias=False)
+        return linear.plain(model, "TELinear", own, saves_original="layernorm" in model.recomputed)
+
+    def up(rank: int, width: int) -> Module:
+        build = linear.norm_column if settings.qk_layernorm else linear.column
+        return build(model, rank, model.heads * width)
+
+    children = core_and_projection(model, kind)
+    children["rotary_pos_emb"] = Module("RotaryEmbedding" if settings.rope_type == "rope" else "YarnRotaryEmbedding")
     if settings.q_lora_rank:
-        query_latent = tape.call(
-            "linear_q_down_proj", linear.plain, model, hidden, channels, settings.q_lora_rank, again
-        )
-    both = tape.call("linear_kv_down_proj", linear.plain, model, hidden, channels, rank + turned, again)
+        children["linear_q_down_proj"] = down(settings.q_lora_rank)
+        children["linear_q_up_proj"] = up(settings.q_lora_rank, model.key_channels)
+    else:
+        children["linear_q_proj"] = up(channels, model.key_channels)
+    children["linear_kv_down_proj"] = down(settings.kv_lora_rank + settings.qk_pos_emb_head_dim)
+    children["linear_kv_up_proj"] = up(settings.kv_lora_rank, settings.qk_head_dim + model.value_channels)
+    if settings.q_lora_rank:
+        children["q_layernorm"] = IDENTITY
+    children["kv_layernorm"] = IDENTITY
+    return Module("MLASelfAttention", forward, (), children)
+
+
+def _compress(tape: Tape, model: Model, attention: Module, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Every tensor rank has the whole of both down projections, and runs them on its own tokens."""
+    settings = model.settings
+    channels, rank, turned = settings.hidden_size, settings.kv_lora_rank, settings.qk_pos_emb_head_dim
+    query_latent = attention.call(tape, "linear_q_down_proj", hidden) if settings.q_lora_rank else hidden
+    both = attention.call(tape, "linear_kv_down_proj", hidden)
     latent, position = (Tensor(both.storage, hidden.size // channels * width, True) for width in (rank, turned))
     tape.record((latent, position), (both,), (), None)
     return query_latent, latent, tape.op(model.wide(turned), position) if model.parallel.sequence else position
 
 
-def _expand(tape: Tape, model: Model, query_latent: Tensor, latent: Tensor, position: Tensor) -> Sequence[Tensor]:
+def _expand(
+    tape: Tape, model: Model, attention: Module, query_latent: Tensor, latent: Tensor, position: Tensor
+) -> Sequence[Tensor]:
     settings = model.settings
-    up, width = linear.te_norm_column if settings.qk_layernorm else linear.te_column, model.heads * model.key_channels
-    if settings.q_lora_rank:
-        query = tape.call("linear_q_up_proj", up, model, query_latent, settings.q_lora_rank, width)
-    else:
-        query = tape.call("linear_q_proj", up, model, query_latent, settings.hidden_size, width)
+    query = attention.call(tape, "linear_q_up_proj" if settings.q_lora_rank else "linear_q_proj", query_latent)
     if model.rules.latent_copied_before_projection:
         latent = tape.contiguous(latent)
-    pair_width = model.heads * (settings.qk_head_dim + model.value_channels)
-    pair = tape.call("linear_kv_up_proj", up, model, latent, settings.kv_lora_rank, pair_width)
+    pair = attention.call(tape, "linear_kv_up_proj", latent)
     if not settings.apply_rope_fusion:
         return _rotate_and_join(tape, model, query, pair, position)
     # The kernel turns the queries in place.

@@ -1,11 +1,12 @@
-"""One transformer layer."""
+"""One layer: a mixer and a feed-forward block, each from a table, each with its norm and its residual sum."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import IDENTITY, Module
 from memtwin.megatron.twin.modules.attention import self_attention
 from memtwin.megatron.twin.modules.basic import bias_dropout_add, norm
 from memtwin.megatron.twin.modules.graphs import is_graphed, replayed
@@ -13,75 +14,99 @@ from memtwin.megatron.twin.modules.latent_attention import latent_attention
 from memtwin.megatron.twin.modules.mlp import mlp
 from memtwin.megatron.twin.modules.moe import moe
 from memtwin.megatron.twin.modules.offload import Group
-from memtwin.megatron.twin.modules.recompute import checkpoint, checkpoint_without_output
 from memtwin.tape.autograd import Span, Tape, Tensor
+from memtwin.tape.recompute import checkpoint, checkpoint_without_output
 
 
-class Kind(NamedTuple):
-    """All that tells one layer of a model from another."""
+class Slot(NamedTuple):
+    """What a layer calls a block and its norm, and what `--offload-modules` calls the norm."""
 
-    exchange: str
-    """How its context-parallel ranks share keys and values."""
-    is_sparse: bool
-    stays_bf16: bool = False
-    """It is exempt from the model's FP8 or FP4."""
+    name: str
+    norm: str
+    offload_group: str
 
 
-def separate_norms(model: Model, kind: Kind) -> tuple[bool, bool]:
-    """Whether attention and the feed-forward block have a norm module. TE's first linear layer can hold it."""
-    return model.settings.multi_latent_attention or not model.uses_te, kind.is_sparse or not model.uses_te
+class Block(NamedTuple):
+    build: Callable[[Model, Kind], Module]
+    """The module's forward function takes the hidden states, and a mixer's the mask as well."""
+    slot: Slot
+    scope: str
+    """Its name in `--cuda-graph-modules`."""
+    holds_norm: bool = True
+    """With TE, its first linear layer holds its norm."""
+    returns_bias: bool = True
+    """It leaves its last linear layer's bias to the residual sum."""
 
 
-def layer(tape: Tape, model: Model, hidden: Tensor, mask: Tensor | None, kind: Kind) -> Tensor:
+_ATTENTION = Slot("self_attention", "input_layernorm", "attn_norm")
+_MLP = Slot("mlp", "pre_mlp_layernorm", "mlp_norm")
+MIXERS = {
+    "attention": Block(self_attention, _ATTENTION, "attn"),
+    "latent_attention": Block(latent_attention, _ATTENTION, "attn", holds_norm=False),
+}
+FEED_FORWARDS = {
+    "mlp": Block(mlp, _MLP, "mlp"),
+    "moe": Block(moe, _MLP, "moe", holds_norm=False, returns_bias=False),
+}
+_EMPTY_LAYER = {
+    "input_layernorm": IDENTITY,
+    "self_attention": IDENTITY,
+    "pre_cross_attn_layernorm": IDENTITY,
+    "cross_attention": IDENTITY,
+    "cross_attn_bda": Module("IdentityFuncOp"),
+    "pre_mlp_layernorm": IDENTITY,
+    "mlp": IDENTITY,
+}
+
+
+def layer(model: Model, kind: Kind) -> Module:
     if kind.stays_bf16:
-        model = replace(model, recipe=None)
+        model = model._replace(recipe=None)
+    blocks, children = (MIXERS[kind.mixer], FEED_FORWARDS[kind.feed_forward]), dict(_EMPTY_LAYER)
+    for block in blocks:
+        children[block.slot.name] = block.build(model, kind)
+        if not (block.holds_norm and model.uses_te):
+            children[block.slot.norm] = norm(model, model.settings.hidden_size, model.uses_te)
 
-    def attend(x: Tensor) -> Tensor:
-        module = latent_attention if model.settings.multi_latent_attention else self_attention
-        return tape.call("self_attention", module, model, x, mask, kind.exchange)
+    def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
+        # Under expert-parallel overlap another micro-batch goes forward meanwhile: through attention before this
+        # one's feed-forward block runs backward, and through its own feed-forward block before this one's attention.
+        paired: list[Span] = []
 
-    def feed_forward(x: Tensor) -> Tensor:
-        return tape.call("mlp", moe if kind.is_sparse else mlp, model, x)
+        def go_forward() -> None:
+            span = paired.pop(0)
+            tape.log += span.peak, span.net - span.peak
 
-    def recomputed_feed_forward(x: Tensor) -> Tensor:
-        return checkpoint(tape, feed_forward, x)
+        for block, inputs in zip(blocks, ([mask], []), strict=True):
+            run, start = partial(_residual, tape, model, self, block, inputs), len(tape.log)
+            hidden = replayed(tape, run, hidden) if is_graphed(model, block.scope) else run(hidden)
+            if model.pairs_passes:
+                paired.append(tape.span(start))
+                tape.before_backward(go_forward)
+        return hidden
 
-    biased, (first_norm, second_norm) = model.settings.add_bias_linear, separate_norms(model, kind)
-    second = recomputed_feed_forward if model.recomputes("mlp") and not kind.is_sparse else feed_forward
-    # Under expert-parallel overlap another micro-batch goes forward meanwhile: through attention before this one's
-    # feed-forward block runs backward, and through its own feed-forward block before this one's attention does.
-    paired: list[Span] = []
-
-    def go_forward() -> None:
-        span = paired.pop(0)
-        tape.log += span.peak, span.net - span.peak
-
-    for scope, name, block, has_bias in (
-        ("attn", "input_layernorm" * first_norm, attend, biased),
-        ("moe" if kind.is_sparse else "mlp", "pre_mlp_layernorm" * second_norm, second, biased and not kind.is_sparse),
-    ):
-        run = partial(_residual_block, tape, model, name, block, has_bias)
-        start = len(tape.log)
-        hidden = replayed(tape, run, hidden) if is_graphed(model, scope) else run(hidden)
-        if model.pairs_passes:
-            paired.append(tape.span(start))
-            tape.before_backward(go_forward)
-    return hidden
+    return Module("TransformerLayer", forward, (), children, is_fsdp_unit=True)
 
 
-def _residual_block(
-    tape: Tape, model: Model, norm_name: str, block: Callable[[Tensor], Tensor], has_bias: bool, x: Tensor
+def _residual(
+    tape: Tape, model: Model, layer: Module, block: Block, inputs: Sequence[Tensor | None], x: Tensor
 ) -> Tensor:
-    def normalize(x: Tensor) -> tuple[Tensor]:
-        return (tape.call(norm_name, norm, model, x, model.settings.hidden_size),)
+    slot, has_bias = block.slot, block.returns_bias and model.settings.add_bias_linear
 
-    if not norm_name:
-        return bias_dropout_add(tape, model, block(x), x, has_bias)
-    group = Group(tape, model, "attn_norm" if norm_name == "input_layernorm" else "mlp_norm")
+    def normalize(x: Tensor) -> tuple[Tensor]:
+        return (layer.call(tape, slot.norm, x),)
+
+    def call(x: Tensor) -> Tensor:
+        return layer.call(tape, slot.name, x, *inputs)
+
+    run = partial(checkpoint, tape, call) if block.scope == "mlp" and "mlp" in model.recomputed else call
+    if layer.children[slot.norm] is IDENTITY:
+        return bias_dropout_add(tape, model, run(x), x, has_bias)
+    group = Group(tape, model, slot.offload_group)
     (normed,), discard = (
-        checkpoint_without_output(tape, normalize, x) if model.recomputes("layernorm") else (normalize(x), None)
+        checkpoint_without_output(tape, normalize, x) if "layernorm" in model.recomputed else (normalize(x), None)
     )
     group.end()
-    output = bias_dropout_add(tape, model, discard(block(normed)) if discard else block(normed), x, has_bias)
+    output = bias_dropout_add(tape, model, discard(run(normed)) if discard else run(normed), x, has_bias)
     group.commit(x)
     return output

@@ -1,14 +1,60 @@
-"""Tensor-parallel linear layers, TE's and Megatron's own."""
+"""Tensor-parallel linear layers, TE's and Megatron's own: first the modules, then the ops that they run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.modules.basic import norm_statistics
+from memtwin.megatron.twin.module import Module, Parameter, matrix, vector
+from memtwin.megatron.twin.modules.basic import norm_parameters, norm_statistics
 from memtwin.megatron.twin.modules.quantized_linear import Shape, quantized_linear
 from memtwin.tape.autograd import Storage, Tape, Tensor
 
 OVERLAPPING_STREAMS = 3
+
+
+def _module(kind: str, op: Callable[..., Tensor], model: Model, own: tuple[Parameter, ...], *options: Any) -> Module:
+    at = [len(each.shape) for each in own].index(2)
+    return Module(kind, lambda tape, self, x: op(tape, model, self.parameters[at], x, *options), own)
+
+
+def parameters(model: Model, channels: int, width: int, bias: bool, is_expert: bool = False) -> tuple[Parameter, ...]:
+    """The weight and the bias of a layer from so many `channels` to `width`."""
+    weight = matrix(width, channels, model.recipe is not None and model.settings.fp8_param_gather, is_expert)
+    return (weight, vector(width, is_expert)) if bias else (weight,)
+
+
+def norm_column(model: Model, channels: int, width: int, bias: bool = False, adds_bias: bool = False) -> Module:
+    """The first linear layer of a block. TE's holds the block's norm too."""
+    own = parameters(model, channels, width, bias)
+    if model.uses_te:
+        return _module(
+            "TELayerNormColumnParallelLinear", _te_norm_column, model, norm_parameters(model, channels) + own
+        )
+    return _module("ColumnParallelLinear", local_column, model, own, adds_bias)
+
+
+def column(model: Model, channels: int, width: int, saves_original: bool = False) -> Module:
+    """One without norm or bias."""
+    own = parameters(model, channels, width, False)
+    if model.uses_te:
+        return _module("TEColumnParallelLinear", _te_column, model, own, saves_original)
+    return _module("ColumnParallelLinear", local_column, model, own, False)
+
+
+def row(model: Model, channels: int, saves_original: bool = False) -> Module:
+    """The last linear layer of a block. It leaves its bias to the residual sum."""
+    own = parameters(model, channels, model.settings.hidden_size, model.settings.add_bias_linear)
+    if model.uses_te:
+        return _module("TERowParallelLinear", _te_row, model, own, saves_original)
+    return _module("RowParallelLinear", _local_row, model, own)
+
+
+def plain(
+    model: Model, kind: str, own: tuple[Parameter, ...], saves_original: bool = False, splits: Sequence[int] = ()
+) -> Module:
+    """A layer that talks to no other rank. With `splits` it has several matrices, each for so many of the rows."""
+    return _module(kind, _plain, model, own * (len(splits) or 1), saves_original, splits)
 
 
 def use_cublas(tape: Tape, model: Model, stream: str = "") -> None:
@@ -19,19 +65,25 @@ def use_cublas(tape: Tape, model: Model, stream: str = "") -> None:
         tape.scratch(model.rules.cublas_workspace)
 
 
-def _local_weight_gradient(tape: Tape, model: Model, rows: int, columns: int) -> Storage | None:
-    if grad := weight_gradient(tape, model, rows, columns):
+def _weight_gradient(tape: Tape, model: Model, weight: Parameter) -> Storage | None:
+    """With accumulation fusion, autograd gets a placeholder that TE keeps for each shape of weight."""
+    if not weight.requires_grad:
+        return None
+    if model.settings.gradient_accumulation_fusion:
+        tape.before_weight_gradient()
+        tape.keep(("placeholder", weight.shape), weight.elements * model.item)
+        return None
+    return tape.storage(weight.elements * model.item)
+
+
+def _weight_gradients(tape: Tape, model: Model, weight: Parameter, count: int) -> list[Storage | None]:
+    return [_weight_gradient(tape, model, weight) for _ in range(count)]
+
+
+def _local_weight_gradient(tape: Tape, model: Model, weight: Parameter) -> Storage | None:
+    if grad := _weight_gradient(tape, model, weight):
         use_cublas(tape, model)
     return grad
-
-
-def weight_gradient(tape: Tape, model: Model, rows: int, columns: int) -> Storage | None:
-    """With accumulation fusion, autograd gets a placeholder that TE keeps for each shape of weight."""
-    if model.settings.gradient_accumulation_fusion:
-        tape.fetch_main_grad()
-        tape.keep(("placeholder", rows, columns), rows * columns * model.item)
-        return None
-    return tape.storage(rows * columns * model.item)
 
 
 def _gathered(tape: Tape, model: Model, size: int) -> Storage | None:
@@ -39,105 +91,99 @@ def _gathered(tape: Tape, model: Model, size: int) -> Storage | None:
     return tape.storage(size * model.parallel.tensor) if model.parallel.sequence else None
 
 
-def _exchanged(tape: Tape, model: Model, size: int) -> Storage | None:
+def _te_gathered(tape: Tape, model: Model, size: int) -> Storage | None:
     """The same for TE's layers, which under overlap gather into buffers outside the allocator."""
-    if not model.overlaps_exchanges:
+    if not model.tp_comm_overlap:
         return _gathered(tape, model, size)
     tape.keep("te, on overlapping streams", OVERLAPPING_STREAMS * model.rules.te_workspace)
     return None
 
 
-def _quantized(tape: Tape, model: Model, x: Tensor, shape: Shape, **options: bool) -> Tensor:
-    def weight_gradients() -> list[Storage | None]:
-        return [weight_gradient(tape, model, shape.width, shape.channels) for _ in shape.loads]
-
+def _quantized(tape: Tape, model: Model, weight: Parameter, x: Tensor, shape: Shape, **options: bool) -> Tensor:
     assert model.recipe
     if model.recipe.name == "nvfp4":
         # Its Hadamard matrix is a product that torch computes, in the forward thread.
         tape.keep("cublas", model.rules.cublas_workspace * model.rules.cublas_workspace_lasts)
-    if model.overlaps_exchanges:
-        _exchanged(tape, model, 0)
-    return quantized_linear(tape, model, model.recipe, x, shape, weight_gradients, **options)
+    if model.tp_comm_overlap:
+        _te_gathered(tape, model, 0)
+    gradients = partial(_weight_gradients, tape, model, weight, len(shape.splits))
+    return quantized_linear(tape, model, model.recipe, weight, x, shape, gradients, **options)
 
 
-def _column_shape(model: Model, channels: int, width: int) -> Shape:
+def _column_shape(model: Model) -> Shape:
     ranks = model.parallel.tensor if model.parallel.sequence else 1
-    return Shape((model.tokens // ranks,), channels, width, gathers=ranks)
+    return Shape((model.tokens // ranks,), gathers=ranks)
 
 
-def te_norm_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int) -> Tensor:
-    """`TELayerNormColumnParallelLinear`. It saves its share of the norm's output and gathers it again in backward."""
+def _te_norm_column(tape: Tape, model: Model, weight: Parameter, x: Tensor) -> Tensor:
+    """It saves its share of the norm's output and gathers it again in backward."""
     tape.keep("te", model.rules.te_workspace)
-    x = tape.contiguous(x)
+    x, (width, channels) = tape.contiguous(x), weight.shape
     if model.recipe:
-        return _quantized(tape, model, x, _column_shape(model, channels, width), has_norm=True)
+        return _quantized(tape, model, weight, x, _column_shape(model), has_norm=True)
     size, statistics = x.size, norm_statistics(tape, model, x.size, channels)
     normed = tape.storage(size)
-    _all_tokens = _exchanged(tape, model, size)
+    _all_tokens = _te_gathered(tape, model, size)
 
     def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
-        all_tokens = _exchanged(tape, model, size)
-        _normed_grad = _exchanged(tape, model, size), tape.storage(size)
-        weight_grad = weight_gradient(tape, model, width, channels)
-        # TE empties the norm's output, whoever else holds it.
-        saved[0].resize(0)
+        all_tokens = saved[0] and _te_gathered(tape, model, size)
+        _normed_grad = _te_gathered(tape, model, size), tape.storage(size)
+        weight_grad = _weight_gradient(tape, model, weight)
+        if saved[0]:
+            # TE empties the norm's output, whoever else holds it.
+            saved[0].resize(0)
         del all_tokens
         return tape.storage(size), weight_grad
 
-    return tape.op(model.wide(width), x, saves=(normed, x, statistics), backward=backward)
+    return tape.op(
+        model.wide(width), x, weights=(weight,), saves_for_weights=(normed,), saves=(x, statistics), backward=backward
+    )
 
 
-def te_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int, saves_original: bool = False) -> Tensor:
+def _te_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, saves_original: bool) -> Tensor:
     x = tape.contiguous(x)
     if model.recipe:
-        return _quantized(tape, model, x, _column_shape(model, channels, width), saves_original=saves_original)
+        return _quantized(tape, model, weight, x, _column_shape(model), saves_original=saves_original)
     size = x.size
-    _all_tokens = _exchanged(tape, model, size)
+    _all_tokens = _te_gathered(tape, model, size)
 
+    def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
+        _all_tokens, _all_grads = saved[0] and _te_gathered(tape, model, size), _te_gathered(tape, model, size)
+        return tape.storage(size), _weight_gradient(tape, model, weight)
+
+    return tape.op(model.wide(weight.shape[0]), x, weights=(weight,), saves_for_weights=(x,), backward=backward)
+
+
+def _te_row(tape: Tape, model: Model, weight: Parameter, x: Tensor, saves_original: bool) -> Tensor:
     def backward(*_: list[Any]) -> Sequence[Any]:
-        _all_tokens, _all_grads = (_exchanged(tape, model, size) for _ in range(2))
-        return tape.storage(size), weight_gradient(tape, model, width, channels)
-
-    return tape.op(model.wide(width), x, saves=(x,), backward=backward)
-
-
-def te_row(tape: Tape, model: Model, x: Tensor, width: int, saves_original: bool) -> Tensor:
-    def backward(*_: list[Any]) -> Sequence[Any]:
-        _all_tokens = _exchanged(tape, model, model.hidden)
-        return tape.storage(model.wide(width)), weight_gradient(tape, model, model.settings.hidden_size, width)
+        _all_tokens = _te_gathered(tape, model, model.hidden)
+        return tape.storage(model.wide(weight.shape[1])), _weight_gradient(tape, model, weight)
 
     tape.keep("te", model.rules.te_workspace)
     if model.recipe:
-        shape = Shape((model.tokens,), width, model.settings.hidden_size, scatters=model.full_hidden // model.hidden)
-        return _quantized(tape, model, x, shape, saves_original=saves_original)
+        shape = Shape((model.tokens,), scatters=model.full_hidden // model.hidden)
+        return _quantized(tape, model, weight, x, shape, saves_original=saves_original)
     _partial_sums = _gathered(tape, model, model.hidden)
-    return tape.op(model.hidden, x, saves=(x,), backward=backward)
+    return tape.op(model.hidden, x, weights=(weight,), saves_for_weights=(x,), backward=backward)
 
 
-def plain(
-    tape: Tape,
-    model: Model,
-    x: Tensor,
-    channels: int,
-    width: int,
-    saves_original: bool = False,
-    loads: Sequence[int] = (),
+def _plain(
+    tape: Tape, model: Model, weight: Parameter, x: Tensor, saves_original: bool, splits: Sequence[int]
 ) -> Tensor:
-    """A layer that talks to no other rank. With `loads` it has several matrices, each for so many of the rows."""
-    size, matrices = x.size, len(loads) or 1
+    size, (width, channels) = x.size, weight.shape
     if model.recipe:
-        shape = Shape(loads or (size // model.item // channels,), channels, width)
-        return _quantized(tape, model, x, shape, saves_original=saves_original)
+        shape = Shape(splits or (size // model.item // channels,))
+        return _quantized(tape, model, weight, x, shape, saves_original=saves_original)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        return tape.storage(size), *(weight_gradient(tape, model, width, channels) for _ in range(matrices))
+        return tape.storage(size), *_weight_gradients(tape, model, weight, len(splits) or 1)
 
-    return tape.op(size // channels * width, x, saves=(x,), backward=backward)
+    return tape.op(size // channels * width, x, weights=(weight,), saves_for_weights=(x,), backward=backward)
 
 
-def local_column(tape: Tape, model: Model, x: Tensor, width: int, adds_bias: bool, *tied: Tensor) -> Tensor:
+def local_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, adds_bias: bool, *tied: Tensor) -> Tensor:
     """`ColumnParallelLinear`. The gradient of a `tied` weight waits for that of its other use."""
-    size, channels = x.size, model.settings.hidden_size * x.size // model.hidden
+    size = x.size
     if model.parallel.sequence:
         tape.keep("global buffer", size * model.parallel.tensor)
 
@@ -147,39 +193,20 @@ def local_column(tape: Tape, model: Model, x: Tensor, width: int, adds_bias: boo
         if model.parallel.sequence:
             _all_tokens, grad = grad, tape.storage(size)
         # Nothing can be added in place to the shared placeholder; an empty storage has the same effect.
-        return grad, _local_weight_gradient(tape, model, width, channels) or placeholder
+        return grad, _local_weight_gradient(tape, model, weight) or placeholder
 
-    placeholder = tape.storage(0)
-    product = tape.op(model.wide(width), x, *tied, saves=(x,), backward=backward)
+    placeholder, wide = tape.storage(0), model.wide(weight.shape[0])
+    product = tape.op(wide, x, *tied, weights=(weight,), saves_for_weights=(x,), backward=backward)
     use_cublas(tape, model)
     return tape.copy(product) if adds_bias else product
 
 
-def local_row(tape: Tape, model: Model, x: Tensor, width: int) -> Tensor:
+def _local_row(tape: Tape, model: Model, weight: Parameter, x: Tensor) -> Tensor:
     def backward(*_: list[Any]) -> Sequence[Any]:
-        grad = tape.storage(model.wide(width))
+        grad = tape.storage(model.wide(weight.shape[1]))
         use_cublas(tape, model)
-        return grad, _local_weight_gradient(tape, model, model.settings.hidden_size, width)
+        return grad, _local_weight_gradient(tape, model, weight)
 
-    partial_sums = tape.op(model.full_hidden, x, saves=(x,), backward=backward)
+    partial_sums = tape.op(model.full_hidden, x, weights=(weight,), saves_for_weights=(x,), backward=backward)
     use_cublas(tape, model)
     return tape.op(model.hidden, partial_sums) if model.parallel.sequence else partial_sums
-
-
-def column(tape: Tape, model: Model, x: Tensor, width: int, adds_bias: bool) -> Tensor:
-    """The first linear layer of a block. TE's holds the block's norm too."""
-    if model.uses_te:
-        return te_norm_column(tape, model, x, model.settings.hidden_size, width)
-    return local_column(tape, model, x, width, adds_bias)
-
-
-def bare_column(tape: Tape, model: Model, x: Tensor, channels: int, width: int, saves_original: bool = False) -> Tensor:
-    """One without norm or bias."""
-    if model.uses_te:
-        return te_column(tape, model, x, channels, width, saves_original)
-    return local_column(tape, model, x, width, False)
-
-
-def row(tape: Tape, model: Model, x: Tensor, width: int, saves_original: bool = False) -> Tensor:
-    """The last linear layer of a block. It leaves its bias to the residual sum."""
-    return te_row(tape, model, x, width, saves_original) if model.uses_te else local_row(tape, model, x, width)

@@ -1,21 +1,33 @@
 """The feed-forward block."""
 
+from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules import linear
 from memtwin.tape.autograd import Tape, Tensor
 
 
-def mlp(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
-    if model.settings.use_transformer_engine_op_fuser and not model.experts:
-        # TE runs its own ops on the layers' weights, without calling the layers.
+def mlp(model: Model, _: Kind) -> Module:
+    settings = model.settings
+
+    def forward(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
+        x = self.call(tape, "linear_fc1", hidden)
+        if settings.add_bias_linear and not model.fuses_activation:
+            x = tape.copy(x)
+        x = activation(tape, model, x)
+        return self.call(tape, "linear_fc2", x)
+
+    def fused(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
+        x = self.run_inline(tape, "linear_fc1", hidden)
+        return self.run_inline(tape, "linear_fc2", tape.op(x.size // model.gating, x, saves=(x,)))
+
+    if is_fused := settings.use_transformer_engine_op_fuser and not model.experts:
         model = model.in_op_fuser
-        x = linear.column(tape, model, hidden, model.fc1_width, False)
-        return linear.row(tape, model, tape.op(x.size // model.gating, x, saves=(x,)), model.ffn_width)
-    x = tape.call("linear_fc1", linear.column, model, hidden, model.fc1_width, False)
-    if model.settings.add_bias_linear and not model.fuses_activation:
-        x = tape.copy(x)
-    x = activation(tape, model, x)
-    return tape.call("linear_fc2", linear.row, model, x, model.ffn_width)
+    children = {
+        "linear_fc1": linear.norm_column(model, settings.hidden_size, model.fc1_width, settings.add_bias_linear),
+        "linear_fc2": linear.row(model, model.ffn_width),
+    }
+    return Module("TEFusedMLP", fused, (), children) if is_fused else Module("MLP", forward, (), children)
 
 
 def activation(tape: Tape, model: Model, x: Tensor, adds_offset: bool = True) -> Tensor:

@@ -2,31 +2,45 @@
 
 from functools import partial
 
+from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules.basic import cast
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
-from memtwin.megatron.twin.modules.experts import OverlappedSharedExpert, routed_experts, shared_expert, shared_width
+from memtwin.megatron.twin.modules.experts import routed_experts
 from memtwin.megatron.twin.modules.permutation import permute, unpermute
-from memtwin.megatron.twin.modules.recompute import checkpoint
 from memtwin.megatron.twin.modules.router import gives_indices, router
+from memtwin.megatron.twin.modules.shared_expert import OverlappedSharedExpert, shared_expert
 from memtwin.megatron.twin.routing import Experts
 from memtwin.tape.autograd import Storage, Tape, Tensor, pass_on
+from memtwin.tape.recompute import checkpoint
 
 
-def moe(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
-    forward = partial(_forward, tape, model)
-    return checkpoint(tape, forward, hidden) if model.recomputes("moe") else forward(hidden)
-
-
-def _forward(tape: Tape, model: Model, hidden: Tensor) -> Tensor:
-    settings, experts, shared = model.settings, model.experts, None
+def moe(model: Model, _: Kind) -> Module:
+    experts = model.experts
     assert experts
-    if shared_width(model) and not settings.moe_shared_expert_overlap:
-        run = partial(tape.call, "shared_experts", shared_expert, model)
-        shared = checkpoint(tape, run, hidden) if model.recomputes("shared_experts") else run(hidden)
+
+    def forward(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
+        run = partial(_forward, tape, model, experts, self)
+        return checkpoint(tape, run, hidden) if "moe" in model.recomputed else run(hidden)
+
+    children = {"router": router(model, experts), "experts": routed_experts(model, experts)}
+    if model.settings.moe_shared_expert_intermediate_size:
+        children["shared_experts"] = shared_expert(model)
+    return Module("MoELayer", forward, (), children)
+
+
+def _forward(tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Tensor) -> Tensor:
+    settings, shared = model.settings, None
+    if "shared_experts" in moe.children and not settings.moe_shared_expert_overlap:
+        run = partial(moe.call, tape, "shared_experts")
+        shared = checkpoint(tape, run, hidden) if "shared_experts" in model.recomputed else run(hidden)
     kind = settings.moe_token_dispatcher_type
     dispatcher = _DISPATCHERS.get(settings.moe_flex_dispatcher_backend if kind == "flex" else kind, _deep_ep)
-    output, _variables = dispatcher(tape, model, experts, hidden, *tape.call("router", router, model, experts, hidden))
+    choices: list[Storage] = []
+    output, _variables = dispatcher(
+        tape, model, experts, moe, hidden, moe.call(tape, "router", hidden, choices), choices.pop()
+    )
     return tape.op(output.size, output, shared, backward=pass_on) if shared else output
 
 
@@ -48,7 +62,9 @@ def _summed(tape: Tape, model: Model, experts: Experts, x: Tensor, ranks: int) -
     return cast(tape, wide, experts.score_item, model.item)
 
 
-def _all_gather(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: Tensor, choices: Storage) -> Result:
+def _all_gather(
+    tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Tensor, probs: Tensor, choices: Storage
+) -> Result:
     """Every rank gets all tokens of its group, in Megatron's global buffer, and picks out its own."""
     ranks, everyone, sent_probs = experts.senders, hidden, probs
     cells = ranks * experts.tokens * experts.local
@@ -65,17 +81,19 @@ def _all_gather(tape: Tape, model: Model, experts: Experts, hidden: Tensor, prob
         experts.rows * experts.score_item, probs, saves=(tape.storage(cells * experts.score_item), mask)
     )
     tape.remember(own_choices, mapping, row_probs.storage, with_graph=True)
-    results = tape.call("experts", routed_experts, model, experts, rows, row_probs)
+    results = moe.call(tape, "experts", rows, row_probs)
     output = unpermute(tape, model, results, mapping, everyone.size)
     del rows, results
     return _summed(tape, model, experts, output, ranks), (sent_probs, probs)
 
 
-def _all_to_all(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: Tensor, choices: Storage) -> Result:
-    """Tokens are sorted by expert, exchanged between expert ranks, and gathered between their tensor ranks."""
+def _all_to_all(
+    tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Tensor, probs: Tensor, choices: Storage
+) -> Result:
+    """Tokens are sorted by expert, sent between expert ranks, and gathered between their tensor ranks."""
     parallel, padded = model.parallel, model.settings.moe_pad_expert_input_to_capacity
     row, own_rows = model.settings.hidden_size * model.item, experts.rows // parallel.expert_tensor
-    shared = OverlappedSharedExpert(tape, model)
+    shared = OverlappedSharedExpert(tape, model, moe)
     shared.gather(hidden)
     sent, sent_probs, mapping = permute(tape, model, hidden, probs, experts.total, experts.sent, padded)
     assert sent_probs
@@ -85,7 +103,7 @@ def _all_to_all(tape: Tape, model: Model, experts: Experts, hidden: Tensor, prob
     received = [_moved(tape, sent, own_rows * row, parallel.expert)]
     shared.first_half()
     received.append(_moved(tape, sent_probs, own_rows * experts.score_item, parallel.expert))
-    output = _between_exchanges(tape, model, experts, *received)
+    output = _on_own_experts(tape, model, experts, moe, *received)
     if model.rules.moe_releases_early:
         received.clear()
     output = _moved(tape, output, sent.size, parallel.expert)
@@ -93,7 +111,7 @@ def _all_to_all(tape: Tape, model: Model, experts: Experts, hidden: Tensor, prob
     return shared.add_to(unpermute(tape, model, output, mapping, hidden.size)), (sent, received, output)
 
 
-def _between_exchanges(tape: Tape, model: Model, experts: Experts, rows: Tensor, probs: Tensor) -> Tensor:
+def _on_own_experts(tape: Tape, model: Model, experts: Experts, moe: Module, rows: Tensor, probs: Tensor) -> Tensor:
     settings, ranks = model.settings, model.parallel.expert_tensor
     padded = settings.moe_pad_expert_input_to_capacity
 
@@ -105,11 +123,13 @@ def _between_exchanges(tape: Tape, model: Model, experts: Experts, rows: Tensor,
         return [tape.op(x.size, x, saves=(order,)) for x in tensors]
 
     rows, probs = reordered(*(_moved(tape, x, x.size * ranks, ranks) for x in (rows, probs)))
-    results = tape.call("experts", routed_experts, model, experts, rows, probs)
+    results = moe.call(tape, "experts", rows, probs)
     return _summed(tape, model, experts, reordered(results)[0], ranks)
 
 
-def _deep_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: Tensor, choices: Storage) -> Result:
+def _deep_ep(
+    tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Tensor, probs: Tensor, choices: Storage
+) -> Result:
     """A token travels once to each rank that wants it, and is copied for that rank's experts there."""
     settings, tokens, distinct = model.settings, experts.tokens, experts.distinct
     topk, cells = experts.topk * model.parallel.expert_tensor, experts.distinct * experts.local
@@ -125,7 +145,7 @@ def _deep_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: 
     received, received_probs = tape.new(hidden.size // tokens * distinct), tape.new(4 * distinct * topk)
     tape.record((received, received_probs), (hidden, chosen_probs), tables, None)
     _received_indices = tape.storage(INDEX_BYTES * distinct * topk)
-    shared = OverlappedSharedExpert(tape, model)
+    shared = OverlappedSharedExpert(tape, model, moe)
     shared.gather(hidden)
     shared.first_half()
 
@@ -134,14 +154,12 @@ def _deep_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: 
     else:
         spreading = [distinct * topk, INDEX_BYTES * experts.rows, INDEX_BYTES * experts.rows]
     # TE's fused permutation also pads each expert's rows for a quantized GEMM.
-    count = sum(model.padded_loads) if settings.moe_permute_fusion else experts.rows
+    count = sum(model.padded_splits) if settings.moe_permute_fusion else experts.rows
     own_probs = tape.op(4 * cells, received_probs, saves=[tape.storage(size) for size in spreading])
     rows, row_probs, mapping = permute(tape, model, received, own_probs, experts.local, count)
     assert row_probs
     tape.remember(tape.storage(cells), mapping)
-    results = tape.call(
-        "experts", routed_experts, model, experts, rows, cast(tape, row_probs, 4, max(experts.score_item, 4))
-    )
+    results = moe.call(tape, "experts", rows, cast(tape, row_probs, 4, max(experts.score_item, 4)))
     output = unpermute(tape, model, results, mapping, received.size)
     del rows, results
     held = None if model.rules.moe_releases_early else received
@@ -151,23 +169,25 @@ def _deep_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: 
     return shared.add_to(output), held
 
 
-def _hybrid_ep(tape: Tape, model: Model, experts: Experts, hidden: Tensor, probs: Tensor, choices: Storage) -> Result:
-    """One kernel exchanges and sorts. It keeps a map of every sender's tokens, and their rows here."""
+def _hybrid_ep(
+    tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Tensor, probs: Tensor, choices: Storage
+) -> Result:
+    """One kernel sends and sorts. It keeps a map of every sender's tokens, and their rows here."""
     tokens, ranks = experts.tokens, model.parallel.expert_tensor
     if ranks > 1:
         probs, choices = tape.op(probs.size * ranks, probs), tape.storage(tokens * experts.total * ranks)
     probs = cast(tape, probs, experts.score_item, 4)
     cells = tokens * experts.senders * experts.local
     tables = [tape.storage(size) for size in (4 * tokens * experts.senders, cells, 4 * cells)]
-    count = sum(model.padded_loads)
+    count = sum(model.padded_splits)
     rows, row_probs = tape.new(hidden.size // tokens * count), tape.new(4 * count)
     tape.record((rows, row_probs), (hidden, probs), tables, None)
     if not model.rules.moe_releases_early:
         tape.remember(choices, probs.storage, row_probs.storage, with_graph=True)
-    shared = OverlappedSharedExpert(tape, model)
+    shared = OverlappedSharedExpert(tape, model, moe)
     shared.gather(hidden)
     shared.first_half()
-    output = tape.op(hidden.size, tape.call("experts", routed_experts, model, experts, rows, row_probs))
+    output = tape.op(hidden.size, moe.call(tape, "experts", rows, row_probs))
     shared.second_half()
     return shared.add_to(output), None if model.rules.moe_releases_early else rows
 

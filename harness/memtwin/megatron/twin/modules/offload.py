@@ -1,6 +1,7 @@
 """Activations that wait for their backward pass on the host. These tapes run every layer."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import partial
 from typing import Any
@@ -24,8 +25,8 @@ class Offloaded:
         self._held: list[Storage] = []
         copies: dict[int, Storage] = {}
         # All are replaced before any is released, so that no address comes twice.
-        for node, saved in [(node, self._stand_in(node.saved, copies)) for node in nodes]:
-            node.saved[:] = saved
+        for saved, stand_ins in [(saved, self._stand_in(saved, copies)) for *_, saved in nodes]:
+            saved[:] = stand_ins
 
     def _stand_in(self, value: Any, copies: dict[int, Storage]) -> Any:
         if isinstance(value, list | tuple):
@@ -79,6 +80,17 @@ def layers_with_offload(
     return hidden
 
 
+class Offloading:
+    """Where `--fine-grained-activation-offloading` stands on a tape."""
+
+    def __init__(self) -> None:
+        self.on_host: list[Offloaded] = []
+        """Oldest first."""
+        self.groups = Counter[str]()
+        self.kept_groups: Mapping[str, int] = {}
+        """For each name, the number of the group that stays on the GPU."""
+
+
 class Group:
     """One use of a module that `--offload-modules` may name. Make it before the module runs, and then `commit` it.
 
@@ -92,7 +104,7 @@ class Group:
         self._is_on &= tape.recording
         self._nodes: Sequence[Node] | None = None
         if self._is_on:
-            waiting = tape.offloaded
+            waiting = tape.state(Offloading).on_host
             tape.before_backward(lambda: waiting and waiting.pop().reload())
             self._start = len(tape.nodes)
 
@@ -103,29 +115,29 @@ class Group:
 
     def commit(self, *emptied: Tensor) -> None:
         """`emptied` are released at once, whoever holds them."""
-        tape, least = self._tape, self._model.settings.min_offloaded_tensor_size
         if not self._is_on:
             return
-        tape.offload_groups[self._name] += 1
+        tape, least, state = self._tape, self._model.settings.min_offloaded_tensor_size, self._tape.state(Offloading)
+        state.groups[self._name] += 1
         nodes, self._nodes = tape.nodes[self._start :] if self._nodes is None else self._nodes, None
-        if tape.offload_groups[self._name] == tape.kept_groups.get(self._name):
+        if state.groups[self._name] == state.kept_groups.get(self._name):
             return
         offloaded = Offloaded(tape, self._model, nodes, least, shares_copies=False)
-        tape.offloaded.append(offloaded)
+        state.on_host.append(offloaded)
         tape.before_backward(offloaded.reload)
         for tensor in emptied:
             if tensor.size >= least * self._model.item:
                 tensor.storage.resize(0)
 
 
-def fetch_ahead(tape: Tape) -> list[Offloaded]:
+def fetch_ahead(state: Offloading) -> list[Offloaded]:
     """Begin a backward pass that follows another chunk's, which has fetched one group of each name for it.
 
     It does the same for the next. Those groups are returned, and last as long as they are held.
     """
-    first = tape.offloaded[-len(tape.offload_groups) :]
+    first = state.on_host[-len(state.groups) :]
     following = [group.like() for group in first]
-    tape.offloaded[:] = following + tape.offloaded[: -len(first)]
+    state.on_host[:] = following + state.on_host[: -len(first)]
     for group in first:
         group.reload()
     return following

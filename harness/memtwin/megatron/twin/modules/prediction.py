@@ -5,52 +5,63 @@ from functools import partial
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module, module_list
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.basic import norm
-from memtwin.megatron.twin.modules.layer import Kind, layer
 from memtwin.megatron.twin.modules.loss import token_losses
-from memtwin.megatron.twin.modules.recompute import checkpoint
 from memtwin.tape.autograd import Tape, Tensor, pass_on
+from memtwin.tape.recompute import checkpoint
 
 Embed = Callable[[Tensor], Tensor]
 
 
-def predict_ahead(
-    tape: Tape, model: Model, kind: Kind, embed: Embed, hidden: Tensor, tokens: Tensor, mask: Tensor | None
-) -> Tensor:
-    """The hidden states of every depth, end to end, the decoder's first."""
-    depths = [hidden]
-    for index in range(model.settings.mtp_num_layers or 0):
-        depths.append(tape.call(f"layers.{index}", _depth, model, kind, embed, depths[-1], tokens, mask))
-    count = len(depths)
-    return tape.op(count * hidden.size, *depths, backward=lambda grads, _: grads * count)
+def multi_token_prediction(model: Model, layer: Module) -> Module:
+    count = model.settings.mtp_num_layers or 0
+
+    def forward(tape: Tape, self: Module, embed: Embed, hidden: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        """The hidden states of every depth, end to end, the decoder's first."""
+        depths = [hidden]
+        for index in range(count):
+            depths.append(self.call_item(tape, "layers", index, embed, depths[-1], tokens, mask))
+        return tape.op(len(depths) * hidden.size, *depths, backward=lambda grads, _: grads * (count + 1))
+
+    return Module("MultiTokenPredictionBlock", forward, (), {"layers": module_list([_depth(model, layer)] * count)})
 
 
-def _depth(
-    tape: Tape, model: Model, kind: Kind, embed: Embed, hidden: Tensor, tokens: Tensor, mask: Tensor | None
-) -> Tensor:
-    embedded, run = embed(tape.new(tokens.size)), partial(_project_and_attend, tape, model, kind)
-    if (model.settings.recompute_granularity, model.settings.recompute_method) == ("full", "uniform"):
-        split_over = model.parallel.tensor * model.settings.distribute_saved_activations
-        return checkpoint(tape, run, hidden, embedded, mask, split_over=split_over)
-    return run(hidden, embedded, mask)
+def _depth(model: Model, layer: Module) -> Module:
+    settings, channels = model.settings, model.settings.hidden_size
+
+    def forward(tape: Tape, self: Module, embed: Embed, hidden: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        embedded, run = embed(tape.new(tokens.size)), partial(_project_and_attend, tape, model, self)
+        if (settings.recompute_granularity, settings.recompute_method) == ("full", "uniform"):
+            return checkpoint(tape, run, hidden, embedded, mask, split_over=model.checkpoint_ranks)
+        return run(hidden, embedded, mask)
+
+    each_norm = norm(model, channels, model.uses_te)
+    children = {
+        "enorm": each_norm,
+        "hnorm": each_norm,
+        "eh_proj": linear.column(model, 2 * channels, channels // model.parallel.tensor),
+        "mtp_model_layer": layer,
+        "final_layernorm": each_norm,
+    }
+    return Module("MultiTokenPredictionLayer", forward, (), children)
 
 
 def _project_and_attend(
-    tape: Tape, model: Model, kind: Kind, hidden: Tensor, embedded: Tensor, mask: Tensor | None
+    tape: Tape, model: Model, depth: Module, hidden: Tensor, embedded: Tensor, mask: Tensor | None
 ) -> Tensor:
-    hidden = _join(tape, model, hidden, embedded)
-    hidden = tape.call("mtp_model_layer", layer, model, hidden, mask, kind)
-    return tape.call("final_layernorm", norm, model, hidden, model.settings.hidden_size)
+    hidden = _join(tape, model, depth, hidden, embedded)
+    hidden = depth.call(tape, "mtp_model_layer", hidden, mask)
+    return depth.call(tape, "final_layernorm", hidden)
 
 
-def _join(tape: Tape, model: Model, hidden: Tensor, embedded: Tensor) -> Tensor:
-    channels, ranks = model.settings.hidden_size, model.parallel.tensor
-    halves = tape.call("enorm", norm, model, embedded, channels), tape.call("hnorm", norm, model, hidden, channels)
+def _join(tape: Tape, model: Model, depth: Module, hidden: Tensor, embedded: Tensor) -> Tensor:
+    halves = depth.call(tape, "enorm", embedded), depth.call(tape, "hnorm", hidden)
     # Each half's gradient is a strided view, which its norm copies.
     x = tape.op(2 * hidden.size, *halves)
-    x = tape.call("eh_proj", linear.bare_column, model, x, 2 * channels, channels // ranks)
-    if ranks == 1:
+    x = depth.call(tape, "eh_proj", x)
+    if model.parallel.tensor == 1:
         return x
     _by_rank = tape.storage(model.full_hidden)
     whole = tape.op(model.full_hidden, x)

@@ -4,16 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Parameter
 from memtwin.megatron.twin.modules.basic import norm_statistics
 from memtwin.megatron.twin.precision import Recipe
 from memtwin.tape.autograd import Storage, Tape, Tensor
 
 
 class Shape(NamedTuple):
-    loads: Sequence[int]
+    splits: Sequence[int]
     """The input's rows on this rank, for each of the layer's matrices."""
-    channels: int
-    width: int
     gathers: int = 1
     """Ranks whose rows are gathered before the product."""
     scatters: int = 1
@@ -24,6 +23,7 @@ def quantized_linear(
     tape: Tape,
     model: Model,
     recipe: Recipe,
+    weight: Parameter,
     x: Tensor,
     shape: Shape,
     weight_gradients: Callable[[], Sequence[Any]],
@@ -31,22 +31,22 @@ def quantized_linear(
     saves_original: bool = False,
 ) -> Tensor:
     """With `saves_original` it saves `x`, which something else keeps anyway, and quantizes it again in backward."""
-    loads, channels, width, gathers, scatters = shape
+    (splits, gathers, scatters), (width, channels) = shape, weight.shape
     size, product = x.size, x.size // channels * width * gathers
-    weights = len(loads) * (not model.settings.fp8_param_gather)
+    weights = len(splits) * (not model.settings.fp8_param_gather)
     tape.cached += weights * recipe.both(width, channels, is_weight=True) * recipe.caches_weights
     # Without a cache, each pass quantizes the weights anew, and saves the copy that backward needs.
     saved_weights = tape.storage(weights * recipe.copy(channels, width, is_weight=True) * (not recipe.caches_weights))
     _used_now = tape.storage(saved_weights.bytes * (not recipe.one_copy))
 
     def by_rows(times: int = 1) -> Storage:
-        return tape.storage(sum(recipe.copy(rows * times, channels) for rows in loads))
+        return tape.storage(sum(recipe.copy(rows * times, channels) for rows in splits))
 
     def by_columns(times: int = 1) -> Storage:
-        return tape.storage(sum(recipe.copy(channels, rows * times) for rows in loads))
+        return tape.storage(sum(recipe.copy(channels, rows * times) for rows in splits))
 
     def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
-        grad = _quantized_gradient(tape, recipe, shape, overlaps)
+        grad = _quantized_gradient(tape, recipe, shape, width, overlaps)
         again = [by_columns(), by_rows() if transposes else None] if saves_original else []
         gathered = (
             [by_rows(gathers) if recipe.is_per_tensor else by_columns(gathers)] if gathers > 1 and not overlaps else []
@@ -61,7 +61,7 @@ def quantized_linear(
         del saved[0], grad, again, gathered
         return tape.storage(size) if has_norm else input_grads[-1], *weight_grads
 
-    transposes, overlaps = recipe.is_per_tensor and not recipe.one_copy, model.overlaps_exchanges
+    transposes, overlaps = recipe.is_per_tensor and not recipe.one_copy, model.tp_comm_overlap
     statistics = norm_statistics(tape, model, size, channels) if has_norm else None
     rows = by_rows()
     # Where one scale covers the tensor, ranks can gather only its rows, so those are saved.
@@ -73,21 +73,21 @@ def quantized_linear(
     output = tape.storage(product)
     del gathered
     result = Tensor(output if scatters == 1 else tape.storage(product // scatters), product // scatters)
-    saves = x if saves_original else columns or rows, has_norm and x, statistics, saved_weights
-    tape.record((result,), (x,), saves, backward)
+    for_weight = x if saves_original else columns or rows
+    tape.record((result,), (x,), (has_norm and x, statistics, saved_weights), backward, (weight,), (for_weight,))
     return result
 
 
-def _quantized_gradient(tape: Tape, recipe: Recipe, shape: Shape, overlaps: bool) -> Storage:
+def _quantized_gradient(tape: Tape, recipe: Recipe, shape: Shape, width: int, overlaps: bool) -> Storage:
     """Both copies of the product's gradient. Where the product was dealt out, each rank quantizes its own part."""
-    loads, _, width, gathers, scatters = shape
+    splits, gathers, scatters = shape
     if scatters == 1:
-        return tape.storage(sum(recipe.both(rows * gathers, width) for rows in loads))
-    own = loads[0] // scatters
+        return tape.storage(sum(recipe.both(rows * gathers, width) for rows in splits))
+    own = splits[0] // scatters
     part = tape.storage(recipe.copy(own, width) if recipe.is_per_tensor else recipe.both(own, width))
     if overlaps:
         # Of the gathered gradient only a transpose is allocated, where one is needed.
-        return tape.storage(loads[0] * width) if recipe.is_per_tensor and not recipe.one_copy else part
-    whole = tape.storage(recipe.both(loads[0], width))
-    tape.scratch(loads[0] * width * (recipe.name == "blockwise"))
+        return tape.storage(splits[0] * width) if recipe.is_per_tensor and not recipe.one_copy else part
+    whole = tape.storage(recipe.both(splits[0], width))
+    tape.scratch(splits[0] * width * (recipe.name == "blockwise"))
     return whole

@@ -1,9 +1,11 @@
 """The top-k router. Its tensors are small, so it is one op with a list of what its steps save."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module, matrix, vector
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
 from memtwin.megatron.twin.modules.linear import use_cublas
 from memtwin.megatron.twin.routing import Experts
@@ -25,8 +27,16 @@ def _fuses(model: Model) -> bool:
     return model.settings.moe_router_fusion and model.settings.moe_router_load_balancing_type != ("sinkhorn",)
 
 
-def router(tape: Tape, model: Model, experts: Experts, hidden: Tensor) -> tuple[Tensor, Storage]:
-    """Each token's probability for every expert, and its choices."""
+def router(model: Model, experts: Experts) -> Module:
+    weight = matrix(experts.total, model.settings.hidden_size)
+    own = (weight, vector(experts.total)) if model.settings.add_bias_linear else (weight,)
+    return Module("TopKRouter", partial(_route, model, experts), own)
+
+
+def _route(
+    model: Model, experts: Experts, tape: Tape, self: Module, hidden: Tensor, routing_map: list[Storage]
+) -> Tensor:
+    """Each token's probability for every expert. Its choices go into `routing_map`."""
     settings, size, cells = model.settings, hidden.size, experts.tokens * experts.total
     # Gradients are taken in the router's dtype, and in fp64, for which TE has no GEMM, the logits too.
     widened = size // model.item * experts.score_item * (experts.score_item != model.item)
@@ -44,10 +54,11 @@ def router(tape: Tape, model: Model, experts: Experts, hidden: Tensor) -> tuple[
 
     choices = tape.storage(INDEX_BYTES * experts.tokens * experts.topk if gives_indices(model) else cells)
     saves: list[Any] = [hidden, *map(tape.storage, _saved(model, experts))] if tape.recording else []
+    routing_map.append(choices)
     drops = settings.moe_expert_capacity_factor is not None
     if drops or _fuses(model) or settings.moe_router_load_balancing_type == ("sinkhorn",):
         saves.append(choices)
-    return tape.op(cells * experts.score_item, hidden, saves=saves, backward=backward), choices
+    return tape.op(cells * experts.score_item, hidden, weights=self.parameters, saves=saves, backward=backward)
 
 
 def _saved(model: Model, experts: Experts) -> Iterator[int]:

@@ -1,36 +1,50 @@
 """Attention that holds the whole matrix of scores: TE's unfused backend and Megatron's local one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules.basic import dropout
 from memtwin.megatron.twin.modules.linear import use_cublas
 from memtwin.tape.autograd import Tape, Tensor, pass_on
 
 
-def te(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    square = model.length**2
-    # TE builds its causal mask from three int32 matrices of distances, and joins it with the one it is given.
-    distances = [tape.storage(4 * square) for _ in range(3)]
-    tape.scratch(square, square, square)
-    causal = tape.storage(square)
-    full_mask = tape.storage(mask.size) if mask else causal
-    del distances, causal
-    key, value = _for_every_head(tape, model, key), _for_every_head(tape, model, value)
-    unused = tape.storage(_scores_size(model))
-    scores = _scores(tape, model, query, key)
-    del unused
-    return _weigh(tape, model, tape.call("scale_mask_softmax", _te_softmax, model, scores, full_mask.bytes), value)
+def te(model: Model) -> Module:
+    def forward(tape: Tape, self: Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        square = model.length**2
+        # TE builds its causal mask from three int32 matrices of distances, and joins it with the one it is given.
+        distances = [tape.storage(4 * square) for _ in range(3)]
+        tape.scratch(square, square, square)
+        causal = tape.storage(square)
+        full_mask = tape.storage(mask.size) if mask else causal
+        del distances, causal
+        key, value = _for_every_head(tape, model, key), _for_every_head(tape, model, value)
+        unused = tape.storage(_scores_size(model))
+        scores = _scores(tape, model, query, key)
+        del unused
+        return _weigh(tape, model, self, self.call(tape, "scale_mask_softmax", scores, full_mask.bytes), value)
+
+    return Module("UnfusedDotProductAttention", forward, (), _children(model, _te_softmax))
 
 
-def local(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    key, value = _for_every_head(tape, model, key), _for_every_head(tape, model, value)
-    if query.strided and (model.heads > model.groups or model.shares_groups) and model.batch > 1 < model.heads:
-        query = tape.copy(query)
-    tape.keep("global buffer", _scores_size(model))
-    scores = _scores(tape, model, query, key)
-    return _weigh(tape, model, tape.call("scale_mask_softmax", _local_softmax, model, scores, mask), value)
+def local(model: Model) -> Module:
+    def forward(tape: Tape, self: Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        key, value = _for_every_head(tape, model, key), _for_every_head(tape, model, value)
+        if query.strided and (model.heads > model.groups or model.shares_groups) and min(model.batch, model.heads) > 1:
+            query = tape.copy(query)
+        tape.keep("global buffer", _scores_size(model))
+        scores = _scores(tape, model, query, key)
+        return _weigh(tape, model, self, self.call(tape, "scale_mask_softmax", scores, mask), value)
+
+    return Module("DotProductAttention", forward, (), _children(model, _local_softmax))
+
+
+def _children(model: Model, softmax: Callable[..., Tensor]) -> dict[str, Module]:
+    return {
+        "scale_mask_softmax": Module("FusedScaleMaskSoftmax", lambda tape, _, *inputs: softmax(tape, model, *inputs)),
+        "attention_dropout": dropout(model, model.settings.attention_dropout),
+    }
 
 
 def _scores_size(model: Model) -> int:
@@ -58,8 +72,8 @@ def _scores(tape: Tape, model: Model, query: Tensor, key: Tensor) -> Tensor:
     return scores
 
 
-def _weigh(tape: Tape, model: Model, weights: Tensor, value: Tensor) -> Tensor:
-    weights = tape.call("attention_dropout", dropout, model, weights, model.settings.attention_dropout)
+def _weigh(tape: Tape, model: Model, attention: Module, weights: Tensor, value: Tensor) -> Tensor:
+    weights = attention.call(tape, "attention_dropout", weights)
     sizes = weights.size, value.size
 
     def backward(*_: list[Any]) -> Sequence[Any]:

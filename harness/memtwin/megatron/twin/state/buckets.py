@@ -3,10 +3,10 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.structure import Parameter
+from memtwin.megatron.twin.module import Parameter
 
 START_ALIGNMENT = 64
 
@@ -61,8 +61,9 @@ class ParameterList:
 
     def tally(self, first: int, stop: int) -> Counter[Parameter]:
         counts = Counter[Parameter]()
-        for (part, _), (begin, end) in zip(self.runs, pairwise(self._firsts), strict=True):
-            low, high = max(first, begin), min(stop, end)
+        for run in range(bisect_right(self._firsts, first) - 1, bisect_left(self._firsts, stop)):
+            part, begin = self.runs[run][0], self._firsts[run]
+            low, high = max(first, begin), min(stop, self._firsts[run + 1])
             for index in range(low, min(high, low + len(part))):
                 counts[part[(index - begin) % len(part)]] += len(range(index, high, len(part)))
         return counts
@@ -87,7 +88,7 @@ class ParameterList:
             for place, each in enumerate(part)
             if each.is_tied_across_stages
             for side in (0, 1)
-        ]
+        ] + [self.count]
         found: list[tuple[int, int]] = []
         opened_at: dict[tuple[int, int], int] = {}
         first = 0
@@ -102,7 +103,7 @@ class ParameterList:
                 opened_at.clear()
                 if again:
                     continue
-            stop = min((wall for wall in walls if wall > first), default=self.count)
+            stop = walls[bisect_right(walls, first)]
             if size is not None:
                 stop = min(bisect_left(range(stop), self.start(first) + size, first, key=self.end) + 1, stop)
             found.append((first, stop))

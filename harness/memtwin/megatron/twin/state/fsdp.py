@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from math import lcm
 from typing import NamedTuple
 
-from memtwin.megatron.twin import structure
-from memtwin.megatron.twin.layout import Chunk
+from memtwin.megatron.twin.layout import Chunks
 from memtwin.megatron.twin.model import ITEM_BYTES, Model
+from memtwin.megatron.twin.module import Module, Parameter
+from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.state import optimizers
 from memtwin.megatron.twin.state.buckets import ParameterList, bucket_size, round_up, shard
-from memtwin.megatron.twin.state.planner import Chunks, State, beside_buffer, loose_bytes
-from memtwin.megatron.twin.structure import Module, Parameter
+from memtwin.megatron.twin.state.planner import State, beside_buffer, loose_bytes
 from memtwin.tape.autograd import rounded
 
 COMMUNICATION_UNIT = 1_000_000_000
@@ -49,7 +49,7 @@ class Bucket(NamedTuple):
 class Sharding:
     """The buckets of a model, in the order in which they are fetched. Megatron-FSDP runs without a pipeline."""
 
-    def __init__(self, model: Model, chunk: Chunk) -> None:
+    def __init__(self, model: Model, tree: Module) -> None:
         settings, strategy = model.settings, model.settings.data_parallel_sharding_strategy
         self.model = model
         self.shards_weights, self.shards_gradients = strategy == "optim_grads_params", "grads" in strategy
@@ -62,7 +62,7 @@ class Sharding:
         self.drops_transposes &= settings.fp8_recipe != "mxfp8"
 
         groups: dict[tuple[str | None, bool, bool], list[tuple[str, Parameter]]] = {}
-        for unit, path, parameter in self._walk(structure.tree(model, chunk), "", None):
+        for unit, path, parameter in self._walk(tree, "", None):
             groups.setdefault((unit, _is_routed(path), parameter.is_fp8), []).append((path, parameter))
         total = sum(parameter.elements for members in groups.values() for _, parameter in members)
         size = bucket_size(model, total)
@@ -81,18 +81,17 @@ class Sharding:
         usual = (min if model.rules.fsdp_caps_communication else max)(usual, COMMUNICATION_UNIT)
         self.communication_unit = settings.suggested_communication_unit_size or usual
         shapes = {unit: tuple(self.buckets[index].elements for index in own) for unit, own in self.units.items()}
-        commonest = Counter(shapes.values()).most_common(settings.fsdp_double_buffer)
+        commonest = Counter(shapes.values()).most_common(1 if settings.fsdp_double_buffer else 0)
         self.pooled = [unit for unit, shape in shapes.items() if shape in dict(commonest)]
         """The layers that take turns in two lasting buffers."""
 
-    def _walk(self, module: Module, parent: str, unit: str | None) -> Iterator[tuple[str | None, str, Parameter]]:
-        path = f"{parent}.{module.name}".lstrip(".")
+    def _walk(self, module: Module, path: str, unit: str | None) -> Iterator[tuple[str | None, str, Parameter]]:
         has_units = self.shards_optimizer if self.model.rules.fsdp_has_layer_buckets else self.shards_weights
-        if module.type == "TransformerLayer" and has_units:
+        if module.is_fsdp_unit and has_units:
             unit = path
         yield from ((unit, path, parameter) for parameter in module.parameters)
-        for child in module.children:
-            yield from self._walk(child, path, unit)
+        for name, child in module.children.items():
+            yield from self._walk(child, f"{path}.{name}" if path else name, unit)
 
     def _split(self, members: Sequence[tuple[str, Parameter]], size: int | None) -> list[list[tuple[str, Parameter]]]:
         parts: list[list[tuple[str, Parameter]]] = [[]]
@@ -105,7 +104,7 @@ class Sharding:
         return [part for part in parts if part]
 
     def _row(self, parameter: Parameter) -> int:
-        return parameter.columns or (self.model.settings.hidden_size if parameter.is_matrix else 1)
+        return parameter.elements // parameter.shape[0]
 
     def _by_row(self, members: list[tuple[str, Parameter]]) -> Iterator[list[tuple[str, Parameter]]]:
         while members:
@@ -168,12 +167,12 @@ class Sharding:
 class ShardedPlanner:
     """Works out the state of ranks that share a model and a place in their data-parallel group."""
 
-    def __init__(self, model: Model, replica: int, expert_replica: int) -> None:
-        self.model, self._replicas = model, (replica, expert_replica)
+    def __init__(self, trees: Trees, replica: int, expert_replica: int) -> None:
+        self.trees, self.model, self._replicas = trees, trees.model, (replica, expert_replica)
 
     def state(self, chunks: Chunks) -> State:
         model, settings = self.model, self.model.settings
-        sharding = Sharding(model, chunks[0][0])
+        sharding = Sharding(model, self.trees[chunks[0][0]])
         buckets = sharding.buckets
         main_item = ITEM_BYTES.get(settings.megatron_fsdp_main_params_dtype, 0)
         everything = Counter(parameter for bucket in buckets for _, parameter in bucket.members)

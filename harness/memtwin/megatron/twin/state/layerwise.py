@@ -1,12 +1,13 @@
 """How distributed Muon deals parameters out. It needs each matrix whole, so ranks own whole parameters."""
 
+from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from heapq import heapreplace
 from math import lcm
 
+from memtwin.megatron.twin.module import Parameter
 from memtwin.megatron.twin.state.buckets import START_ALIGNMENT, round_up
 from memtwin.megatron.twin.state.optimizers import Pieces
-from memtwin.megatron.twin.structure import Parameter
 
 
 def by_turns(parameters: Pieces, ranks: int, rank: int) -> Pieces:
@@ -28,33 +29,41 @@ def padded(
     The costliest to orthogonalize go first, each to the least busy rank that it leaves within 130% of an even share.
     """
     total, own, multiple = 0, Pieces(), lcm(START_ALIGNMENT, alignment // ranks)
-    work = [0] * ranks
-
-    def cost(matrix: Parameter) -> int:
-        return matrix.elements * min(matrix.rows, matrix.columns)
-
+    # Ties go to the lowest rank, so those past the number of matrices get none.
+    work = [0] * min(ranks, len(matrices))
+    least_busy = [(0, each) for each in range(len(work))]
     for bucket in _buckets(matrices, size, multiple, ranks):
-        ends, elements = [0] * ranks, sum(matrix.elements for matrix in bucket)
-        for matrix in sorted(bucket, key=cost, reverse=True):
-            roomy = [each for each, end in enumerate(ends) if 10 * ranks * (end + matrix.elements) <= 13 * elements]
-            owner = min(roomy, key=work.__getitem__) if roomy else ends.index(min(ends))
+        ends, most = [0] * len(work), 13 * sum(matrix.elements for matrix in bucket) // (10 * ranks)
+        for matrix in sorted(bucket, key=_cost, reverse=True):
+            owner = ends.index(min(ends))
+            if ends[owner] + matrix.elements <= most:
+                owner = next(each for _, each in least_busy if ends[each] + matrix.elements <= most)
+            del least_busy[bisect_left(least_busy, (work[owner], owner))]
             ends[owner] += round_up(matrix.elements, START_ALIGNMENT)
-            work[owner] += cost(matrix)
+            work[owner] += _cost(matrix)
+            insort(least_busy, (work[owner], owner))
             own[matrix] += owner == rank
         total += ranks * round_up(max(ends), multiple)
     return total, +own
 
 
+def _cost(matrix: Parameter) -> int:
+    return matrix.elements * min(matrix.shape)
+
+
 def _buckets(matrices: Sequence[Parameter], size: int | None, multiple: int, ranks: int) -> Iterator[list[Parameter]]:
     """A bucket stays open until it could be 90% full, and while the next matrix fits its padding."""
     bucket: list[Parameter] = []
-    ends, largest = [0] * ranks, 0
+    ends = [0] * min(ranks, len(matrices))
+    total = longest = largest = 0
     for matrix in matrices:
-        is_full = size is not None and sum(ends) >= max(size, ranks * largest * 9 // 10)
-        if is_full and ends[0] + matrix.elements > round_up(max(ends), multiple):
+        is_full = size is not None and total >= max(size, ranks * largest * 9 // 10)
+        if is_full and ends[0] + matrix.elements > round_up(longest, multiple):
             yield bucket
-            bucket, ends, largest = [], [0] * ranks, 0
+            bucket, ends = [], [0] * len(ends)
+            total = longest = largest = 0
         bucket.append(matrix)
-        largest = max(largest, matrix.elements)
-        heapreplace(ends, ends[0] + round_up(matrix.elements, START_ALIGNMENT))
+        length = round_up(matrix.elements, START_ALIGNMENT)
+        total, longest, largest = total + length, max(longest, ends[0] + length), max(largest, matrix.elements)
+        heapreplace(ends, ends[0] + length)
     yield bucket

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from memtwin.megatron.twin.model import ITEM_BYTES, Model
-from memtwin.megatron.twin.structure import Parameter
+from memtwin.megatron.twin.module import Parameter
 from memtwin.tape.autograd import rounded
 
 Pieces = Counter[Parameter]
@@ -55,7 +55,7 @@ def moments(model: Model, pieces: Pieces) -> tuple[int, int]:
         return size_of(pieces, 4), 0
     if settings.optimizer == "muon":
         # Muon has one moment, and leaves the vocabulary's tables and vectors to Adam.
-        others = Pieces({piece: count for piece, count in pieces.items() if not piece.rows})
+        others = Pieces({piece: count for piece, count in pieces.items() if not piece.uses_muon})
         return size_of(pieces, 4) + size_of(others, 4), _orthogonalizing(model, pieces - others)
     state, scratch = 2 * size_of(pieces, 4), 0
     if settings.use_precision_aware_optimizer:
@@ -74,8 +74,9 @@ def _narrow_adam(model: Model, pieces: Pieces, *main: str) -> tuple[int, int]:
     # The step widens a whole group's narrow state to fp32, but has a kernel for two bf16 moments.
     widened = narrow[2:] if dtypes[:2] == ["bf16", "bf16"] else narrow
     scratch = 0
+    # Matrices have weight decay, and so an optimizer group of their own.
     for is_expert in (False, True):
-        group = Pieces({each: n for each, n in pieces.items() if each.is_matrix and each.is_expert == is_expert})
+        group = Pieces({each: n for each, n in pieces.items() if len(each.shape) > 1 and each.is_expert == is_expert})
         cast = rounded(2 * max((piece.elements for piece in group), default=0)) * ("bf16" in widened)
         scratch = max(scratch, len(widened) * size_of(group, 4) + cast)
     # An FP8 tensor has a scale of its own as well, and before Blackwell a transpose.

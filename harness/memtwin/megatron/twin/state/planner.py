@@ -1,19 +1,18 @@
 """A rank's weights, gradient buffers and optimizer state, and what building and stepping them takes."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from math import lcm
 from typing import NamedTuple
 
-from memtwin.megatron.twin import structure
-from memtwin.megatron.twin.layout import Chunk
+from memtwin.megatron.twin.layout import Chunk, Chunks
 from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.modules.layer import Kind
+from memtwin.megatron.twin.module import Module, Parameter
+from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.state import layerwise, optimizers
 from memtwin.megatron.twin.state.buckets import ParameterList, Run, bucket_size, shard
 from memtwin.megatron.twin.state.optimizers import Needs, Pieces, size_of
-from memtwin.megatron.twin.structure import Parameter
 from memtwin.tape.autograd import rounded
-
-Chunks = tuple[tuple[Chunk, int], ...]
 
 
 class State(NamedTuple):
@@ -47,7 +46,11 @@ def loose_bytes(model: Model, parameters: Pieces) -> int:
         return size_of(parameters, model.item)
     return sum(
         count
-        * (model.recipe.both(each.rows, each.columns, True) if each.is_fp8 else rounded(each.elements * model.item))
+        * (
+            model.recipe.both(each.shape[0], each.shape[1], True)
+            if each.is_fp8
+            else rounded(each.elements * model.item)
+        )
         for each, count in parameters.items()
     )
 
@@ -61,9 +64,9 @@ def beside_buffer(model: Model, parameters: Pieces) -> int:
 class Planner:
     """Works out the state of ranks that share a model and a place in their data-parallel group."""
 
-    def __init__(self, model: Model, replica: int, expert_replica: int) -> None:
+    def __init__(self, trees: Trees, replica: int, expert_replica: int) -> None:
+        self.trees, self.model = trees, (model := trees.model)
         settings, parallel = model.settings, model.parallel
-        self.model = model
         instances = settings.num_distributed_optimizer_instances
         self._groups = [(parallel.data * parallel.context // instances, replica)]
         if settings.num_experts:
@@ -71,7 +74,7 @@ class Planner:
         self._deals_matrices = settings.use_layer_wise_distributed_optimizer and model.rules.muon_has_buffers
         self._is_sharded = settings.use_distributed_optimizer or self._deals_matrices
         self._gradient_item = 4 if settings.accumulate_allreduce_grads_in_fp32 else model.item
-        self._layers: dict[Kind, tuple[Parameter, ...]] = {}
+        self._layers: dict[Module, list[Parameter]] = {}
         self._states: dict[Chunks, State] = {}
         self._known: dict[tuple[Chunk, int | None], _Buffers] = {}
 
@@ -114,29 +117,30 @@ class Planner:
             gathering = max(gathering, size_of(group, self.model.item) * (ranks > 1))
         return own, gathering
 
-    def _parameters(self, chunk: Chunk) -> list[Run]:
-        """In the order of the backward pass, in which buffers are filled."""
-        model = self.model
-        for kind, _ in chunk.runs:
-            if kind not in self._layers:
-                self._layers[kind] = structure.layer(model, kind).all_parameters()[::-1]
-        head, tail = (
-            [parameter for module in modules for parameter in module.all_parameters()][::-1]
-            for modules in (structure.after_layers(model, chunk), structure.before_layers(model, chunk))
-        )
-        return [(head, 1), *((self._layers[kind], count) for kind, count in chunk.runs[::-1]), (tail, 1)]
+    def _runs(self, module: Module) -> Iterator[Run]:
+        """Its parameters, last first, which is the order in which buffers are filled."""
+        for child, like in groupby(reversed(list(module.children.values()))):
+            count = len(list(like))
+            if child.is_fsdp_unit or count > 1:
+                if child not in self._layers:
+                    self._layers[child] = child.all_parameters()[::-1]
+                yield self._layers[child], count
+            elif child.children:
+                yield from self._runs(child)
+            elif child.parameters:
+                yield child.parameters[::-1], 1
 
     def _buffers(self, chunk: Chunk, size: int | None) -> _Buffers:
         """Experts have buffers of their own. So have FP8 weights, and the matrices that Muon deals out."""
         if (chunk, size) in self._known:
             return self._known[chunk, size]
-        runs, deals = self._parameters(chunk), self._deals_matrices
-        kinds = {(each.is_expert, each.is_fp8, deals and each.rows > 0) for part, _ in runs for each in part}
+        runs, deals = list(self._runs(self.trees[chunk])), self._deals_matrices
+        kinds = {(each.is_expert, each.is_fp8, deals and each.uses_muon) for part, _ in runs for each in part}
         elements = loose = weights = gradients = excess = 0
         held = Pieces()
         for kind in sorted(kinds):
             parameters = ParameterList(
-                ([each for each in part if (each.is_expert, each.is_fp8, deals and each.rows > 0) == kind], times)
+                ([each for each in part if (each.is_expert, each.is_fp8, deals and each.uses_muon) == kind], times)
                 for part, times in runs
             )
             own = self._buffer(parameters, size, *kind)

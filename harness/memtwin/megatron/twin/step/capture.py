@@ -1,16 +1,14 @@
 """The capture of CUDA graphs, which runs the graphed parts once in the schedule's order, and counts as allocated."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
 from memtwin.megatron.job import Job
-from memtwin.megatron.twin.layout import Chunk
-from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.modules.graphs import is_graphed
-from memtwin.megatron.twin.modules.layer import Kind, layer
+from memtwin.megatron.twin.layout import Chunks, Kind
+from memtwin.megatron.twin.modules.gpt import Trees
+from memtwin.megatron.twin.modules.graphs import Captured, is_graphed
 from memtwin.tape.autograd import Tape, rounded
 
 
@@ -34,21 +32,23 @@ def without_graphs(job: Job) -> Job:
     return replace(job, settings=replace(job.settings, cuda_graph_impl="none"))
 
 
-def capture(model: Model, stage: int, micro_batches: int, chunks: Sequence[tuple[Chunk, int]]) -> Capture:
+def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Capture:
+    model = trees.model
     settings, parallel, hidden = model.settings, model.parallel, rounded(model.hidden)
     layers = Counter[Kind]()
     for chunk, number in chunks:
-        for kind, count in chunk.runs:
-            layers[kind] += count * number
+        for kind in chunk.layers:
+            layers[kind] += number
     # An attention graph gets a mask among its inputs even where the data has none.
     mask = model.tokens * settings.seq_length * is_graphed(model, "attn")
     inputs = held = excess = 0
     for kind, count in layers.items():
-        tape = Tape()
-        layer(tape, model, tape.new(hidden), tape.new(mask) if mask else None, kind)
-        inputs += count * (hidden + rounded(mask)) * bool(tape.rehearsals)
-        held += count * sum(span.net for span in tape.rehearsals)
-        excess = max([excess, *(span.peak - span.net for span in tape.rehearsals)])
+        tape, layer = Tape(), trees.layer(kind)
+        layer.forward(tape, layer, tape.new(hidden), tape.new(mask) if mask else None)
+        graphs = tape.state(Captured)
+        inputs += count * (hidden + rounded(mask)) * bool(graphs)
+        held += count * sum(span.net for span in graphs)
+        excess = max([excess, *(span.peak - span.net for span in graphs)])
     chunks_in_flight = parallel.pipeline - stage
     if parallel.virtual > 1:
         group = settings.microbatch_group_size_per_vp_stage or parallel.pipeline

@@ -1,30 +1,117 @@
-"""The moments of a training step that can hold a rank's peak."""
+"""The phases of a run. Each gives the moments at which it can hold a rank's peak; to add one, add it to `PHASES`."""
 
-from memtwin.megatron.twin.rows import dotted
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.state.planner import State
-from memtwin.megatron.twin.step.pipeline import Loads
-from memtwin.profile import Place
+from memtwin.megatron.twin.step.pipeline import Step
+from memtwin.tape.autograd import Path
+
+PARTS = ("weights", "gradients", "optimizer", "activations", "workspace")
 
 
-def moments_of(state: State, loads: Loads, step: int) -> list[tuple[int, Place, tuple[int, ...]]]:
-    """The moments of a step that can hold its peak, each with its bytes, its place and its parts."""
-    needs, (peak, workspace, lingering, gathered, unreduced) = state.optimizer, loads
-    before, after = needs.main + needs.moments * (step > 1), needs.main + needs.moments
-    gradients, activations = state.gradients + needs.main_gradients, peak.bytes - gathered - unreduced
-    stepping = max(before + state.zero_count_scratch, after + needs.scratch)
-    moments = [
-        (
-            Place(peak.phase, dotted(peak.place) or None),
-            (state.weights + gathered, state.gradients + unreduced, before, activations, workspace),
-        ),
-        (Place("optimizer"), (state.weights, gradients, stepping, lingering, workspace)),
-    ]
-    if state.prefetched:
-        moments.append((Place("optimizer"), (state.weights + state.prefetched, gradients, after, lingering, workspace)))
-    return [(sum(parts), place, parts) for place, parts in moments]
+class Stage(NamedTuple):
+    """What the phases know of a rank."""
+
+    model: Model
+    state: State
+    first: Step
+    second: Step
+    """The two differ where CUDA graphs are captured in between."""
+    graph_pool: int | None = None
+    """The highest that activations come while graphs are captured, if that happens by the second step."""
 
 
-def resident_bytes(state: State) -> int:
-    """What is left of the state after a step."""
-    needs = state.optimizer
-    return state.weights + state.prefetched + state.gradients + needs.main_gradients + needs.main + needs.moments
+class Moment(NamedTuple):
+    bytes: int
+    step: int
+    """All that comes before the first step counts with it."""
+    phase: str
+    path: Path
+    parts: tuple[int, ...]
+
+
+def _moment(step: int, phase: str, *parts: int, path: Path = ()) -> Moment:
+    return Moment(sum(parts), step, phase, path, parts)
+
+
+def highest(moments: Iterable[Moment]) -> Moment:
+    return max(moments, key=attrgetter("bytes"))
+
+
+def _optimizer_before(state: State, step: int) -> int:
+    return state.optimizer.main + (state.optimizer.moments if step > 1 else 0)
+
+
+def _warm_up(stage: Stage) -> Iterator[Moment]:
+    """Before it builds the model, every stage runs Megatron's compiled functions on tensors of the full size."""
+    model = stage.model
+    settings, rules = model.settings, model.rules
+    if model.fuses_activation or not rules.warms_up_what_runs:
+        # An input, and the outputs of two calls.
+        copies = 2 if settings.swiglu else 3
+    else:
+        # Unfused, SwiGLU has a double input and three results in each.
+        copies = 8 if settings.swiglu else 0
+    most = copies * model.wide(model.ffn_width)
+    if (
+        rules.warms_up_what_runs
+        and settings.cross_entropy_loss_fusion
+        and settings.cross_entropy_fusion_impl == "native"
+    ):
+        # The logits, their softmax and their gradient.
+        most = max(most, model.tokens * model.vocabulary * (4 if model.item == 4 else 2 + 4 + 2))
+    yield _moment(1, "build", 0, 0, 0, 0, most)
+
+
+def _build(stage: Stage) -> Iterator[Moment]:
+    state, rules = stage.state, stage.model.rules
+    workspace = rules.te_workspace if rules.te_workspace_comes_first and stage.model.uses_te else 0
+    yield _moment(1, "build", state.build_peak - state.build_gradients, state.build_gradients, 0, 0, workspace)
+
+
+def _capture(stage: Stage) -> Iterator[Moment]:
+    if stage.graph_pool is not None:
+        state, settings = stage.state, stage.model.settings
+        # Only TE's capture after a warm-up step finds the optimizer's moments in place.
+        step = 2 if settings.cuda_graph_impl == "transformer_engine" and settings.cuda_graph_warmup_steps else 1
+        lasting = state.weights, state.gradients, _optimizer_before(state, step)
+        yield _moment(step, "capture", *lasting, stage.graph_pool, stage.second.workspace)
+
+
+def _forward_and_backward(stage: Stage) -> Iterator[Moment]:
+    state = stage.state
+    for number, step in ((1, stage.first), (2, stage.second)):
+        peak = step.activations
+        weights, gradients = state.weights + step.gathered, state.gradients + step.unreduced
+        activations, optimizer = peak.bytes - step.gathered - step.unreduced, _optimizer_before(state, number)
+        yield _moment(number, peak.phase, weights, gradients, optimizer, activations, step.workspace, path=peak.place)
+
+
+def _optimizer_step(stage: Stage) -> Iterator[Moment]:
+    state, needs = stage.state, stage.state.optimizer
+    gradients, after = state.gradients + needs.main_gradients, needs.main + needs.moments
+    for number, step in ((1, stage.first), (2, stage.second)):
+        stepping = max(_optimizer_before(state, number) + state.zero_count_scratch, after + needs.scratch)
+        yield _moment(number, "optimizer", state.weights, gradients, stepping, step.lingering, step.workspace)
+        if state.prefetched:
+            weights = state.weights + state.prefetched
+            yield _moment(number, "optimizer", weights, gradients, after, step.lingering, step.workspace)
+
+
+PHASES: tuple[Callable[[Stage], Iterable[Moment]], ...] = (
+    _warm_up,
+    _build,
+    _capture,
+    _forward_and_backward,
+    _optimizer_step,
+)
+
+
+def resident_bytes(stage: Stage) -> int:
+    """What is left after a step."""
+    state, needs = stage.state, stage.state.optimizer
+    lasting = state.weights + state.prefetched + state.gradients + needs.main_gradients + needs.main + needs.moments
+    return lasting + stage.second.workspace + stage.second.lingering

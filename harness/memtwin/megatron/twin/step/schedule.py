@@ -32,7 +32,7 @@ class Passes(NamedTuple):
     """Bytes that the chunk's modules keep from their latest forward pass."""
     also_saved: int = 0
     """The part of those that is in `in_flight` too."""
-    stranded: int = 0
+    kept_by_graph: int = 0
     """Bytes that the backward pass leaves until the chunk's next forward pass."""
     cached: int = 0
     """Bytes that the chunk's modules keep for good."""
@@ -101,7 +101,7 @@ class Interleaved:
             held += [passes.in_flight] * number
         self.count = len(self.chunks)
         self.carries_depths = max(runs[-1][0].receives, runs[-1][0].sends) > 1
-        self.strands = any(passes.stranded for passes, _ in runs)
+        self.keeps_graphs = any(passes.kept_by_graph for passes, _ in runs)
         self.held_before = list(accumulate(held, initial=0))
         self.edges = list(accumulate(number for _, number in runs))[:-1]
         self.order, self.micro_batches, self.group = order, order.micro_batches, order.group
@@ -178,7 +178,7 @@ class Interleaved:
         is_kept = (chunk >= idle_from and done + rest + 1 == group_end) or (self.pinned or (-1,))[0] == passes
         return 0 if self.chunks[chunk].left_over or is_kept else self.chunks[chunk].receives
 
-    def _stranded(self, started: int, finished: int, running: int) -> int:
+    def _kept_by_graphs(self, started: int, finished: int, running: int) -> int:
         """What the chunks other than `running` hold because their latest pass was backward."""
 
         def latest(passes: int, turn: int) -> float:
@@ -188,7 +188,7 @@ class Interleaved:
             return done * self.count - 1 - (self.count - 1 - turn) * self.group if done else -inf
 
         return sum(
-            passes.stranded
+            passes.kept_by_graph
             for chunk, passes in enumerate(self.chunks)
             if chunk != running and latest(finished, self.count - 1 - chunk) >= latest(started, chunk) - self.warm_up
         )
@@ -205,7 +205,7 @@ class Interleaved:
             if self.prefetches and not steady and not self.is_first:
                 waiting += started < self.total
             level = held + (waiting + passes.receives) * self.size - passes.in_flight
-            level += self.strands and self._stranded(forward, finished, chunk)
+            level += self.keeps_graphs and self._kept_by_graphs(forward, finished, chunk)
             highest, sends = (level + passes.forward.peak, "forward", passes.forward.place), passes.sends
         if moment >= 0:
             chunk = self.count - 1 - self.order[moment][2]
@@ -216,7 +216,7 @@ class Interleaved:
             elif self.prefetches and not self.is_last:
                 waiting += moment + 1 < self.total
             level = held + waiting * self.size + passes.backward.peak
-            level += self.strands and self._stranded(started, moment, chunk)
+            level += self.keeps_graphs and self._kept_by_graphs(started, moment, chunk)
             if level > highest[0]:
                 return level, "backward", passes.backward.place
         return highest

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from memtwin.megatron.twin.rows import dotted
 from memtwin.megatron.twin.state.fsdp import Sharding
 from memtwin.megatron.twin.state.planner import beside_buffer
 from memtwin.tape.autograd import Path, Storage, Tape
+from memtwin.tape.rows import dotted
 
 
 class ShardedTape(Tape):
@@ -53,7 +53,7 @@ class ShardedTape(Tape):
                 self._release(unit)
         return output
 
-    def fetch_main_grad(self) -> None:
+    def before_weight_gradient(self) -> None:
         self._collect(self._wanted)
         self._wanted.clear()
 

@@ -1,4 +1,4 @@
-"""Megatron's two kinds of activation checkpoint."""
+"""Two kinds of activation checkpoint: one keeps its output, and one does not."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,15 +24,15 @@ def checkpoint(tape: Tape, function: Callable[..., Tensor], *inputs: Tensor | No
         detached = [tensor and Tensor(tensor.storage, tensor.size, tensor.strided) for tensor in saved]
         tape.remembers_graph = False
         again = function(*detached)
-        strands = tape.remembers_graph
+        keeps_graph = tape.remembers_graph
         again.edge.grad = grads[0]
         tape.backward()
         tape.nodes = outer
         results: list[Any] = [tensor.edge.grad for tensor in detached if tensor]
-        if strands:
+        if keeps_graph:
             # The input is about to be released, so a storage of its size stands in for it.
             del again
-            tape.stranded += results[0], tape.storage(saved[0].size)
+            tape.kept_by_graph += results[0], tape.storage(saved[0].size)
         return results
 
     tape.record((output,), [tensor for tensor in inputs if tensor], inputs, replay)
@@ -78,5 +78,5 @@ def checkpoint_without_output(
         return hooked
 
     tape.record(outputs, inputs, inputs, backward)
-    saved = tape.nodes[-1].saved if recording else []
+    saved = tape.nodes[-1][-1] if recording else []
     return outputs, discard

@@ -1,0 +1,66 @@
+"""A chunk's layers in a row, with full recompute and the final norm."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import batched, groupby
+
+from memtwin.megatron.twin.layout import Chunk
+from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.module import Module, module_list
+from memtwin.megatron.twin.modules.basic import norm
+from memtwin.megatron.twin.modules.offload import layers_with_offload
+from memtwin.tape.autograd import Tape, Tensor
+from memtwin.tape.folding import repeat
+from memtwin.tape.recompute import checkpoint
+
+
+def decoder(model: Model, chunk: Chunk, layers: list[Module]) -> Module:
+    def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
+        layers = list(self.children["layers"].children.values())
+        start, (recomputed, width) = 0, _full_recompute(model, len(layers))
+        if model.settings.cpu_offloading_num_layers:
+            calls = [partial(_call, each, tape, number, mask=mask) for number, each in enumerate(layers)]
+            hidden = layers_with_offload(tape, model, calls, hidden)
+        else:
+            for block, like in groupby(batched(layers[:recomputed], width)):
+                starts = range(start, start + len(list(like)) * width, width)
+                hidden = repeat(tape, block, partial(_recomputed, model, block), starts, hidden, mask)
+                start = starts.stop
+            hidden = _in_turn(layers[recomputed:], tape, recomputed, hidden, mask)
+        if chunk.has_final_norm:
+            hidden = self.call(tape, "final_layernorm", hidden)
+        elif not layers and not chunk.is_first:
+            # A decoder with nothing to do must not hand its input on as its output.
+            hidden = tape.copy(hidden)
+        return hidden
+
+    children = {"layers": module_list(layers)}
+    if chunk.has_final_norm:
+        # It is TE's in every dense model.
+        children["final_layernorm"] = norm(model, model.settings.hidden_size, model.uses_te or not model.experts)
+    return Module("TransformerBlock", forward, (), children)
+
+
+def _full_recompute(model: Model, layers: int) -> tuple[int, int]:
+    """How many of so many layers are recomputed, and how many make one checkpoint."""
+    settings, number = model.settings, model.settings.recompute_num_layers or 0
+    if settings.recompute_granularity != "full":
+        return 0, 1
+    return (layers, number) if settings.recompute_method == "uniform" else (min(number, layers), 1)
+
+
+def _recomputed(
+    model: Model, layers: Sequence[Module], tape: Tape, first: int, hidden: Tensor, mask: Tensor | None
+) -> Tensor:
+    return checkpoint(tape, partial(_in_turn, layers, tape, first), hidden, mask, split_over=model.checkpoint_ranks)
+
+
+def _in_turn(layers: Sequence[Module], tape: Tape, first: int, hidden: Tensor, mask: Tensor | None) -> Tensor:
+    for layer, like in groupby(layers):
+        numbers = range(first, first + len(list(like)))
+        hidden, first = repeat(tape, layer, partial(_call, layer), numbers, hidden, mask), numbers.stop
+    return hidden
+
+
+def _call(layer: Module, tape: Tape, number: int, hidden: Tensor, mask: Tensor | None) -> Tensor:
+    return tape.call(number, layer.forward, layer, hidden, mask)
