@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import runpy
 import statistics
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -108,7 +107,23 @@ def test_the_peaks_error_in_percent_is_within_the_bars(results, group, names, me
     assert ninetieth_percentile(errors) <= ninetieth
 
 
-def test_the_table_of_features_is_current():
-    docs = Path(__file__).parents[2] / "docs"
-    page = runpy.run_path(str(docs / "make_features.py"))["page"]()
-    assert (docs / "features.md").read_text() == page, "Run python docs/make_features.py."
+@pytest.mark.parametrize("page", ["README.md", "docs/accuracy.md"])
+@pytest.mark.parametrize(
+    ("group", "title"),
+    [
+        ("dense-large", "Dense, large"),
+        ("dense-small", "Dense, small"),
+        ("moe-large", "Experts, large"),
+        ("moe-small", "Experts, small"),
+        ("advanced", "FP8, FSDP, Muon, offload, overlap, graphs"),
+    ],
+)
+def test_the_manuals_table_of_accuracy_is_current(results, group, title, page):
+    errors = [
+        abs(peak_error(result))
+        for result in results.values()
+        if result.case.recorded.scored and result.case.recorded.group == group
+        if any(rank.peak_bytes for rank in result.measured.ranks)
+    ]
+    figures = " | ".join(f"{figure(errors):.2%}" for figure in (statistics.median, ninetieth_percentile, max))
+    assert f"| {title} | {len(errors)} | {figures} |" in (Path(__file__).parents[2] / page).read_text("utf-8")
