@@ -1,4 +1,4 @@
-"""The one result type that the twin and the probes return. docs/figures.md defines every field."""
+"""The one result type that the twin and the probes return. docs/output.md defines every field."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields

@@ -1,6 +1,6 @@
 """A year of nightly runs of 200 cases and of the recorded runs through the gate and the dashboard.
 
-docs/dashboard.md has today's figures. The history is synthetic: the built-in cases at several batch sizes, with the
+docs/accuracy.md has today's figures. The history is synthetic: the built-in cases at several batch sizes, with the
 twin's figures standing in for measured ones. Every measured figure jitters every night, so that no run can be passed
 over as equal to the one before.
 """

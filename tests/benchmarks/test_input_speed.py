@@ -1,4 +1,4 @@
-"""How long the layout search and a long log take. docs/fit.md and docs/import.md have today's figures."""
+"""How long the layout search and a long log take. docs/accuracy.md has today's figures."""
 
 import json
 import os

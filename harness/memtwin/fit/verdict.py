@@ -1,6 +1,6 @@
 """Whether a job fits: its allocated peak, the allocator's cache on top, and what lies outside the allocator.
 
-docs/fit.md gives the method, and the evidence for each figure here.
+docs/fit.md gives the method and the source of each figure here, and docs/accuracy.md the evidence.
 """
 
 from collections.abc import Sequence

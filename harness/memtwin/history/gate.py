@@ -1,4 +1,4 @@
-"""Holds a run against its baseline, and says what moved and on which side. docs/gate.md has the rules."""
+"""Holds a run against its baseline, and says what moved and on which side. docs/nightly.md has the rules."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What is kept of a run: each case's figures from both sides, without module trees. docs/history.md has the format."""
+"""What is kept of a run: each case's figures from both sides, without module trees. docs/reference.md has the keys."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field

@@ -1,4 +1,4 @@
-"""The history: one file for each validation, written once and never changed. docs/history.md has the format.
+"""The history: one file for each validation, written once and never changed. docs/reference.md has the keys.
 
 A file is a ZIP archive, so that its small parts can be read without the module trees, and damage shows.
 """

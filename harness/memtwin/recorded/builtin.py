@@ -1,4 +1,4 @@
-"""The runs on real GPUs that ship with memtwin: a file in runs/ for each source. docs/validation.md has the format."""
+"""The runs on real GPUs that ship with memtwin: a file in runs/ for each source. docs/reference.md has the format."""
 
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence

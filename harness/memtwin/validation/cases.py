@@ -1,4 +1,4 @@
-"""Finds and reads the cases that `validate` runs. docs/validation.md describes the format."""
+"""Finds and reads the cases that `validate` runs. docs/reference.md describes the format."""
 
 import hashlib
 import json

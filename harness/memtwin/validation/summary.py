@@ -37,7 +37,7 @@ _PREFIXES = {
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """The tables of one run. docs/validation.md lists their columns."""
+    """The tables of one run. docs/reference.md lists their columns."""
 
     cases: pd.DataFrame
     checks: pd.DataFrame
