@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 MIB, GIB = 2**20, 2**30
 UNKNOWN = "-"
@@ -24,8 +24,7 @@ QUANTITIES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Table:
+class Table(NamedTuple):
     title: str
     rows: Sequence[Mapping[str, str]]
     """Each row maps the same headings to its cells."""

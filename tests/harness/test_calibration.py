@@ -69,7 +69,7 @@ def test_the_interval_holds_the_true_median_95_times_in_100(count):
 
 
 @pytest.mark.parametrize(
-    ("ratios", "models", "verdict"),
+    ("ratios", "models", "decision"),
     [
         ([1.02] * 3, "aaa", "proposed"),
         ([1.02] * 2, "ab", "too few"),
@@ -79,9 +79,9 @@ def test_the_interval_holds_the_true_median_95_times_in_100(count):
         ([1.04] * 12 + [1.0] * 2, "a" * 12 + "bc", "no help"),
     ],
 )
-def test_only_a_factor_that_helps_cases_left_out_is_proposed(planted, peak_factors, ratios, models, verdict):
+def test_only_a_factor_that_helps_cases_left_out_is_proposed(planted, peak_factors, ratios, models, decision):
     planted(ratios, models)
-    assert [factor.verdict for factor in peak_factors()] == [verdict]
+    assert [factor.decision for factor in peak_factors()] == [decision]
 
 
 def test_evidence_gpus_and_stacks_are_fitted_apart_and_a_job_counts_once(planted, peak_factors):

@@ -59,7 +59,7 @@ def test_one_run_fills_every_panel(show, night, result):
     night(result(ranks=(0, 1), evidence="trace"))
     page = show()
     assert words(page, "main > :first-child h1") == "Gate passed"
-    assert "not a GPU measurement" in words(page, "#verdict")
+    assert "not a GPU measurement" in words(page, "#gate")
     for panel in ("#filters", "#trends", "#heat", "#case"):
         assert words(page, f"{panel} .evidence") == "TRACE"
     assert traces(page, "#trend-chart")["factor"]["y"] == [1]
@@ -71,20 +71,20 @@ def test_one_run_fills_every_panel(show, night, result):
     assert "mlp" not in words(page, ".modules")
 
 
-def test_a_regression_leads_from_the_verdict_to_its_module(show, night, result, mlp):
+def test_a_regression_leads_from_the_banner_to_its_module(show, night, result, mlp):
     for kept, megatron in ((300, "0.19.2"), (300, "0.19.2"), (330, "0.21.0")):
         versions = {"megatron": megatron}
         night(*(result(name, mlp(kept + more), versions=versions) for more, name in enumerate("abc")))
     page = show()
-    verdict = words(page, "#verdict")
-    assert verdict.startswith("Gate failed")
+    banner = words(page, "#gate")
+    assert banner.startswith("Gate failed")
     for part in (
         "3 cases where the real",
         "0 cases where the twin",
         "megatron 0.19.2 → 0.21.0",
         "MLP activations real",
     ):
-        assert part in verdict
+        assert part in banner
 
     assert "MLP: activations" in words(page, "#trend-title")
     trend = traces(page, "#trend-chart")
@@ -101,14 +101,14 @@ def test_a_regression_leads_from_the_verdict_to_its_module(show, night, result, 
     assert "mlp MLP 100.0 MiB 132.0 MiB \N{MINUS SIGN}32.0 MiB 0 +30.0 MiB" in words(page, ".modules .differs")
 
 
-def test_the_verdict_is_the_gates_and_an_accepted_baseline_gives_the_tree(show, run_cli, night, result, mlp):
+def test_the_banner_is_the_gates_and_an_accepted_baseline_gives_the_tree(show, run_cli, night, result, mlp):
     night(result())
     run_cli("gate", "--accept")
     for _ in range(2):
         night(result(both=mlp(330)))
     page = show()
     assert words(page, "h1") == "Gate failed"
-    assert "(accepted)" in words(page, "#verdict")
+    assert "(accepted)" in words(page, "#gate")
     assert "mlp MLP 130.0 MiB 130.0 MiB 0 +30.0 MiB +30.0 MiB" in words(page, ".modules .differs")
     page.locator("#trend-list tr", has_text="MLP").filter(has_text="activations").click()
     assert traces(page, "#trend-chart")["regression here"]["x"] == [1]
@@ -158,7 +158,7 @@ def test_names_stay_text(show, night, result, mlp):
     page.select_option("#model", SCRIPT)
     page.evaluate("Plotly.Fx.hover('scatter-chart', [{curveNumber: 1, pointNumber: 0}])")
     assert page.locator("#scatter-chart .hovertext").text_content().startswith("<script>, rank 0")
-    page.locator("#verdict [data-case]").first.click()
+    page.locator("#gate [data-case]").first.click()
     assert words(page, "#case h3").startswith(SCRIPT)
     assert (page.locator("script").count(), page.locator("img").count()) == (3, 0)
 
@@ -169,13 +169,13 @@ def test_a_run_that_measured_nothing_and_a_damaged_file_are_shown(show, night, r
     night(CaseResult(result().case, error="It ran past the time limit."))
     page = show()
     assert words(page, "h1") == "Gate failed"
-    assert damaged.name in words(page, "#verdict .warning")
+    assert damaged.name in words(page, "#gate .warning")
     assert "It ran past the time limit." in words(page, "#case")
 
 
 def test_a_skipped_case_shows_its_reason_and_is_no_pass(show, night, result):
     night(result("ran"), CaseResult(result("mxfp8").case, skipped="It needs a Blackwell GPU."))
     page = show()
-    assert "1 of 2 cases within tolerance; 1 skipped" in words(page, "#verdict .headline")
+    assert "1 of 2 cases within tolerance; 1 skipped" in words(page, "#gate .headline")
     assert words(page, "#case-list .tag") == "skipped pass"
     assert "It needs a Blackwell GPU." in words(page, "#case")

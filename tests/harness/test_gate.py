@@ -27,7 +27,7 @@ def found(tmp_path):
 def test_a_first_run_passes_and_says_that_it_had_no_baseline(run_cli, night, result):
     night(result())
     outcome = run_cli("gate")
-    assert (outcome.exit_code, "no like baseline" in outcome.stdout) == (0, True)
+    assert (outcome.exit_code, "no comparable baseline" in outcome.stdout) == (0, True)
     night(result())
     assert "nothing moved in the 1 compared" in run_cli("gate").stdout
 
@@ -99,7 +99,13 @@ def test_cases_that_go_come_change_or_break(night, result, mlp, found):
         CaseResult(result("breaks").case, error="It ran past the time limit."),
         result("elsewhere", both=mlp(600), system="another"),
     )
-    kinds = {"gone": "missing!", "new": "new", "redefined": "redefined", "breaks": "error!", "elsewhere": "unlike"}
+    kinds = {
+        "gone": "missing!",
+        "new": "new",
+        "redefined": "redefined",
+        "breaks": "error!",
+        "elsewhere": "not comparable",
+    }
     assert found() == {(kind, case, "", None) for case, kind in kinds.items()}
 
 

@@ -9,6 +9,7 @@ import click
 from memtwin.errors import MemtwinError
 from memtwin.version import __version__
 
+_SETTINGS = {"help_option_names": ["-h", "--help"], "show_default": True}
 _COMMANDS = {
     "estimate": "profile.estimate",
     "measure": "profile.measure",
@@ -45,7 +46,7 @@ class _Group(click.Group):
             ctx.exit(130)
 
 
-@click.group(cls=_Group, commands=_LazyCommands(_COMMANDS), context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Group, commands=_LazyCommands(_COMMANDS), context_settings=_SETTINGS)
 @click.version_option(__version__, message="memtwin %(version)s")
 def main() -> None:
     """Predict each GPU's memory in a Megatron-Core training job, and check the prediction against the real model.

@@ -36,7 +36,6 @@ def fit(
     Searches TP, PP, interleaving, CP, EP, expert TP, micro-batch size and recompute. JOB is as for `estimate`.
     Those that FLAGS set are kept, and so are those in a model_config.yaml or a pasted command.
     """
-
     options.require_job(source, flags)
     description = read_source(source)
     cluster["world_size"] = cluster["world_size"] or description.world_size

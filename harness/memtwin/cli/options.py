@@ -22,12 +22,7 @@ _PROBES = {
 }
 
 time_limit_option = click.option(
-    "--time-limit",
-    type=SECONDS,
-    default=600,
-    show_default=True,
-    metavar="SECONDS",
-    help="Give up on a rank after this long.",
+    "--time-limit", type=SECONDS, default=600, metavar="SECONDS", help="Give up on a rank after this long."
 )
 
 
@@ -66,7 +61,7 @@ def _together(*parameters: Decorator) -> Decorator:
 def probe_option(**further: str) -> Decorator:
     probes = _PROBES | further
     meanings = "; ".join(f"{name} {meaning}" for name, meaning in probes.items())
-    return click.option("--probe", type=click.Choice(probes), default="auto", show_default=True, help=f"{meanings}.")
+    return click.option("--probe", type=click.Choice(probes), default="auto", help=f"{meanings}.")
 
 
 def gpu_option(default: str | None = "h100") -> Decorator:
@@ -74,7 +69,6 @@ def gpu_option(default: str | None = "h100") -> Decorator:
         "--gpu",
         metavar="NAME",
         default=default,
-        show_default=True,
         callback=lambda context, option, text: text and gpu_named(text).name,
         help=f"{', '.join(GPUS)}, or the name that nvidia-smi prints.",
     )
@@ -121,7 +115,7 @@ imbalance_option = click.option(
     help="Tokens that the busiest expert rank receives, over the mean.  [default: 1, balanced]",
 )
 reports_option = click.option(
-    "--reports", type=FOLDER, default="reports", show_default=True, metavar="DIR", help="As `validate --out` named it."
+    "--reports", type=FOLDER, default="reports", metavar="DIR", help="As `validate --out` named it."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the tables.")
 
@@ -132,11 +126,7 @@ stack_options = _together(
 job_options = _together(
     source_argument,
     click.option(
-        "--system",
-        type=click.Choice(list(SYSTEMS), case_sensitive=False),
-        default=DEFAULT,
-        show_default=True,
-        help="What runs the model.",
+        "--system", type=click.Choice(list(SYSTEMS), case_sensitive=False), default=DEFAULT, help="What runs the model."
     ),
     world_size_option,
     gpu_option(),

@@ -39,7 +39,7 @@ from memtwin.text import first_of
 def import_run(
     path: Path, flags: Sequence[str], date: datetime | None, out: Path | None, as_json: bool, **said: Any
 ) -> None:
-    """Set the memory that a run recorded beside the twin's estimate.
+    """Compare the memory that a run recorded with the estimate.
 
     PATH is a training log, a folder of TensorBoard events, a Megatron-LM test case or a tree of them, or a PyTorch
     memory snapshot. FLAGS are Megatron's, and supply or override the job.

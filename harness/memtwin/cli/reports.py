@@ -24,7 +24,6 @@ _baseline_option = click.option("--baseline", type=FILE, help="The accepted base
 
 
 def _history(reports: Path) -> History:
-
     # A year of runs is millions of short-lived figures without a cycle. Searching them for one doubles the time.
     gc.disable()
     click.get_current_context().call_on_close(gc.enable)
@@ -42,12 +41,11 @@ def _history(reports: Path) -> History:
     help="Take the newest run of this kind.  [default: a probe's newest, and the newest of --probe recorded]",
 )
 def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: bool, evidence: str | None) -> None:
-    """Hold the newest run against the baseline; exit with 1 if it regressed.
+    """Compare the newest run with the baseline; exit with 1 if it regressed.
 
     The baseline is the accepted one, or else the run before. It writes DIR/gate.md and DIR/gate.xml (JUnit).
     A CASE is a name or a glob of names, and limits the gate to those cases.
     """
-
     history = _history(reports)
     if accept:
         if patterns:
@@ -63,13 +61,13 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
 
     for stale in (reports / "gate.md", reports / "gate.xml"):
         stale.unlink(missing_ok=True)
-    verdicts = run_gate(history, baseline, patterns, evidence)
+    results = run_gate(history, baseline, patterns, evidence)
     warn(history.damaged)
-    write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(verdicts, history.damaged)))
-    write_text(reports / "gate.xml", junit(verdicts))
-    click.echo("\n".join(gate_lines(verdicts)))
-    if not all(verdict.passed for verdict in verdicts):
-        runs = [verdict.run for verdict in verdicts]
+    write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(results, history.damaged)))
+    write_text(reports / "gate.xml", junit(results))
+    click.echo("\n".join(gate_lines(results)))
+    if not all(result.passed for result in results):
+        runs = [result.run for result in results]
         if all(run.has_figures and not (run.absent_shards or history.lost_since(run)) for run in runs):
             click.echo("Where the change is meant, `memtwin gate --accept` makes this run the baseline.")
         raise click.exceptions.Exit(1)
@@ -80,7 +78,6 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
 @click.option("--out", type=FILE, help="Where the factors go.  [default: DIR/calibration.json]")
 def calibrate(reports: Path, out: Path | None) -> None:
     """Fit factors of measured over estimated memory, for `estimate --calibration`."""
-
     history = _history(reports)
     history.newest()
     calibrations = fit_calibrations(reversed(history))

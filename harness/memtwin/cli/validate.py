@@ -15,14 +15,11 @@ from memtwin.history.store import History, Shard, add_run
 from memtwin.probes import machine
 from memtwin.probes.targets import TARGETS
 from memtwin.report import outcomes, terminal
-from memtwin.report.files import write_reports
-from memtwin.report.progress import progress
-from memtwin.report.validation import progress_line, short_report
+from memtwin.report.progress import progress, progress_line
 from memtwin.validation.budget import Budget
 from memtwin.validation.cases import Case, digest, find_cases, recorded_cases
 from memtwin.validation.probers import choose_for_all
 from memtwin.validation.run import CaseResult, Run, compare_stored, validate, validate_recorded
-from memtwin.validation.summary import summarize
 
 
 def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tuple[int, int] | None:
@@ -49,7 +46,6 @@ def _shard(ctx: click.Context, option: click.Parameter, value: str | None) -> tu
     "--out",
     type=FOLDER,
     default="reports",
-    show_default=True,
     metavar="DIR",
     help="The reports folder: the run joins DIR/history, and its tables replace DIR/latest.",
 )
@@ -67,12 +63,11 @@ def validate_cases(
     name: str | None,
     list_only: bool,
 ) -> None:
-    """Hold the twin against the real model, and report the errors.
+    """Compare the estimates with the real model, and report the errors.
 
     A CASE is a built-in case's name, a glob of names, a case file or a folder of them. Without one, every built-in
     case runs. After an interruption, the same command goes on from the finished cases.
     """
-
     if probe == "recorded":
         suite, recorded = [], recorded_cases(patterns)
     else:
@@ -133,11 +128,10 @@ def validate_cases(
 @click.argument("files", metavar="[FILE]...", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @reports_option
 def recompare(files: Sequence[Path], reports: Path) -> None:
-    """Hold today's twin against stored measurements, without torch or a GPU.
+    """Compare today's estimates with stored measurements, without torch or a GPU.
 
     It takes the newest run, or the one in the given history files, and adds the outcome to the history as a new run.
     """
-
     stored = History(reports, files or None)
     earlier = stored.newest()
     if files and len(list(stored)) > 1:
@@ -161,13 +155,11 @@ def _share(suite: list[Case], shard: tuple[int, int] | None) -> list[Case]:
 
 
 def _part(suite: list[Case], shard: tuple[int, int] | None) -> Shard | None:
-
     return Shard(*shard, digest([(case.name, case.hash) for case in suite])) if shard else None
 
 
 def _measurable(probe: str, suite: list[Case]) -> tuple[str, list[Case], list[str]]:
     """The probe of this run, the cases that it is for, and a sentence on each thing that the machine lacks."""
-
     chosen, left_out = choose_for_all(probe, (case.system for case in suite))
     measured = {case.system for case in suite} - left_out.keys()
     # Only the trace and its CUDA counterpart need tools beyond their packages.
@@ -185,12 +177,16 @@ def _measurable(probe: str, suite: list[Case]) -> tuple[str, list[Case], list[st
 
 
 def _conclude(stored: Sequence[tuple[Run, Path]], folder: Path) -> None:
+    # These bring in pandas, which `--list` and `--help` can do without.
+    from memtwin.report.files import write_reports
+    from memtwin.report.validation import short_report
+    from memtwin.validation.summary import summarize
 
     runs = [run for run, _ in stored]
     summarized = [(run, summarize(run)) for run in runs]
     write_reports(summarized, folder)
     tables = [block for run, summary in reversed(summarized) for block in short_report(run, summary)]
-    terminal.show([outcomes.rested_on(runs), *tables, "\n".join(map(outcomes.verdict, reversed(runs)))])
+    terminal.show([outcomes.rested_on(runs), *tables, "\n".join(map(outcomes.conclusion, reversed(runs)))])
     kept = " and ".join(str(path) for _, path in stored)
     click.echo(f"The full report is {folder / 'report.md'}, with CSV and JSON beside it. The run is kept in {kept}.")
     for run in runs:

@@ -83,8 +83,8 @@ class DeepSpeedJob(SystemJob):
             f"micro-batches of {self.micro_batch_size} x {self.seq_length} tokens."
         ]
         for phase, text in _PHASES.items():
-            if rises := [rank.phase_peak_bytes.get(phase, 0) for rank in profile.ranks if rank.phase_peak_bytes]:
-                lines += [f"{text} takes {max(rises) / 2**20:,.1f} MiB for a moment."] * any(rises)
+            if rise := max((rank.phase_peak_bytes or {}).get(phase, 0) for rank in profile.ranks):
+                lines.append(f"{text} takes {rise / 2**20:,.1f} MiB for a moment.")
         return lines
 
 

@@ -145,8 +145,10 @@ def full_plan(model: Model) -> dict[str, str]:
     plan = base_plan(model)
     if model.transformers_5 and plan and any(child.name == "embed_tokens" for child in model.tree.children[0].children):
         plan = {"embed_tokens": "embedding_rowwise"} | plan
-    planless = ("bloom", "gpt_bigcode", "mpt", "chatglm", "qwen", "yuan", *["codegen"] * (not model.transformers_5))
-    return plan if model.family in planless else plan | {model.tree.children[-1].name: "colwise_gather_output"}
+    planless = ("bloom", "gpt_bigcode", "mpt", "chatglm", "qwen", "yuan")
+    if model.family in planless or (model.family == "codegen" and not model.transformers_5):
+        return plan
+    return plan | {model.tree.children[-1].name: "colwise_gather_output"}
 
 
 STYLES = {"colwise": "column", "colwise_rep": "column", "colwise_gather_output": "column", "rowwise": "row"} | (

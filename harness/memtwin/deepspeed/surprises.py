@@ -93,9 +93,8 @@ def _failures(job: DeepSpeedJob, source: str, tree: Module) -> Iterator[str]:
     if family == "phi3":
         yield "Phi-3 slices its fused QKV by the whole model's head count, so its forward fails once it is split"
     if family in ("bloom", "mpt") and source == "names":
-        yield f"{family} builds ALiBi for all heads, so its forward fails" + "; preset_model bloom runs" * (
-            family == "bloom"
-        )
+        way_out = "; preset_model bloom runs" if family == "bloom" else ""
+        yield f"{family} builds ALiBi for all heads, so its forward fails{way_out}"
     if family == "gpt_bigcode" and job.older:
         yield "this DeepSpeed splits the query and the output of gpt_bigcode differently, and forward fails"
     if family == "codegen" and source == "tp_plan":

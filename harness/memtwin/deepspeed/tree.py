@@ -1,4 +1,4 @@
-"""A model as `named_modules()` lists it, with each run of like layers or experts written once."""
+"""A model as `named_modules()` lists it, with each run of equal layers or experts written once."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """A FasterTransformer job: a model, its split over GPUs, and one batch of requests."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,21 +48,15 @@ class FasterTransformerJob(SystemJob):
     output_len: int
     shares_contexts: bool
 
-    def describe(self, profile: Profile) -> list[str]:
-        beams = f", {self.beam_width} beams" * (self.beam_width > 1)
-        lines = [
+    def describe(self, profile: Profile) -> Iterator[str]:
+        beams = f", {self.beam_width} beams" if self.beam_width > 1 else ""
+        precision = f"{self.dtype} with int8 weights" if self.int8 else self.dtype
+        yield (
             f"Job: {self.model.layers} layers under FasterTransformer (TP{self.parallel.tensor} "
-            f"PP{self.parallel.pipeline}, {self.dtype}{' with int8 weights' * self.int8}); "
-            f"a batch of {self.batch_size} x ({self.input_len} + {self.output_len}) tokens{beams}.",
-            "Resident is the weights and the KV cache.",
-        ]
-        if profile.largest_batch is not None:
-            lines.append(
-                f"With about {RUNTIME_BYTES / 2**30:.1f} GiB for the CUDA context and libraries, "
-                + (
-                    f"the largest batch that fits is {profile.largest_batch:,}."
-                    if profile.largest_batch
-                    else "no batch fits."
-                )
-            )
-        return lines
+            f"PP{self.parallel.pipeline}, {precision}); "
+            f"a batch of {self.batch_size} x ({self.input_len} + {self.output_len}) tokens{beams}."
+        )
+        yield "Resident is the weights and the KV cache."
+        if (largest := profile.largest_batch) is not None:
+            fits = f"the largest batch that fits is {largest:,}" if largest else "no batch fits"
+            yield f"With about {RUNTIME_BYTES / 2**30:.1f} GiB for the CUDA context and libraries, {fits}."

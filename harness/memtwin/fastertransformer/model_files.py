@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from memtwin.errors import InputError
-from memtwin.inputs.files import open_text
-from memtwin.inputs.limits import MAX_FILE_BYTES
+from memtwin.inputs.files import read_text
 from memtwin.inputs.values import MAX_LAYERS, Values
 
 _SHARED_SECTIONS = ("structure", "request", "ft_instance_hyperparameter")
@@ -35,10 +34,7 @@ def from_hugging_face(config: Values) -> Values:
 
 def read_ini(path: Path) -> Values:
     """The model's section, over the sections of the C++ example's file that say how to run it."""
-    with open_text(path) as file:
-        text = file.read(MAX_FILE_BYTES + 1)
-    if len(text) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than {MAX_FILE_BYTES // 1024} KiB. Is it a config.ini?")
+    text = read_text(path)
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
     try:
         # An indented line would continue the one before it.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
@@ -34,8 +33,7 @@ ASSUMED_SEQUENCES_PER_GPU = 4
 BUBBLE_STEP = 0.05
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(NamedTuple):
     flags: tuple[str, ...]
     remove: tuple[str, ...] = ()
     """The job's own flags that have to go."""

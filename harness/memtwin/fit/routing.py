@@ -1,8 +1,8 @@
 """What uneven routing costs a job with experts."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from memtwin.fit.verdict import DOES_NOT_FIT, judge
 from memtwin.megatron import twin
@@ -13,8 +13,7 @@ STEP = 0.1
 MOST_STEPS = 30
 
 
-@dataclass(frozen=True, slots=True)
-class Routing:
+class Routing(NamedTuple):
     imbalance: float
     bytes_per_step: int
     """What a further tenth of the mean load adds to the highest peak."""

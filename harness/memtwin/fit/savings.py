@@ -1,8 +1,7 @@
 """The single changes that lower a job's peak, each estimated in full."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from memtwin.errors import InputError
 from memtwin.fit.layouts import FULL_RECOMPUTE, INTERLEAVING, RECOMPUTE, Change
@@ -18,8 +17,7 @@ Reload = Callable[[Sequence[str]], Job]
 """Gives a job with further flags."""
 
 
-@dataclass(frozen=True, slots=True)
-class Saving:
+class Saving(NamedTuple):
     change: Change
     bytes: int
     """By how much the highest allocated peak of any stage falls."""

@@ -2,8 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from memtwin.errors import InputError
 from memtwin.fit import layouts
@@ -25,8 +24,7 @@ _OF_A_LAYOUT = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Found:
+class Found(NamedTuple):
     change: Change
     job: Job
     verdict: Verdict
@@ -41,8 +39,7 @@ class Found:
         return {**self.change.to_dict(), "peak_bytes": peak, "bubble": self.bubble, **self.verdict.to_dict()}
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(NamedTuple):
     layouts: Sequence[Found]
     """Those that fit, or else those that are tight."""
     nearest: Found
@@ -179,7 +176,7 @@ class _Searcher:
         job = trial.job
         if len(trial.verdict.needs) == job.parallel.pipeline:
             return trial
-        return replace(trial, verdict=judge(job, twin.estimate(job)))
+        return trial._replace(verdict=judge(job, twin.estimate(job)))
 
 
 def _state_of(layout: Layout) -> Layout:

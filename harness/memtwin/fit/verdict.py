@@ -4,7 +4,6 @@ docs/fit.md gives the method and the source of each figure here, and docs/accura
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from memtwin.gpus import GPUS
@@ -33,8 +32,7 @@ _CONTEXT_ON_BLACKWELL = Band(2970 * MIB, 3720 * MIB)
 _COMMUNICATOR = Band(500 * 10**6, 700 * 10**6)
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
+class Need(NamedTuple):
     """What one rank needs of its GPU."""
 
     rank: int
@@ -51,8 +49,7 @@ class Need:
         return {"rank": self.rank, "allocated_bytes": self.allocated, **bands}
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(NamedTuple):
     capacity: int
     needs: Sequence[Need]
     fails_in: str | None

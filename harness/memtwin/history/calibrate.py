@@ -39,16 +39,16 @@ def _calibration(cases: Sequence[CaseRecord]) -> Calibration:
     for figure, fit in sorted(fit_all(cases).items()):
         before = after = None
         if fit.cases < MIN_CASES:
-            verdict = TOO_FEW
+            decision = TOO_FEW
         else:
             samples = [(case.model, case.ratios[figure]) for case in cases if figure in case.ratios]
             before = fmean(abs(1 / ratio - 1) for _, ratio in samples)
             after = fmean(_held_out_errors(samples))
             helps = after <= (1 - MIN_GAIN) * before and not fit.low <= 1 <= fit.high
-            verdict = UNNEEDED if before < MIN_ERROR else PROPOSED if helps else NO_HELP
+            decision = UNNEEDED if before < MIN_ERROR else PROPOSED if helps else NO_HELP
         module_type, quantity = figure
         suspect = abs(fit.factor - 1) > DEFECT
-        factors.append(Factor(module_type or None, quantity, *fit, before, after, verdict, suspect))
+        factors.append(Factor(module_type or None, quantity, *fit, before, after, decision, suspect))
     assert cases[0].setup
     return Calibration(*cases[0].setup, cases[0].versions, factors)
 

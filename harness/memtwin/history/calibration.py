@@ -14,7 +14,9 @@ from memtwin.inputs.files import read_json
 from memtwin.profile import Profile, RankProfile
 
 SCHEMA = 1
-VERDICTS = PROPOSED, NO_HELP, UNNEEDED, TOO_FEW = "proposed", "no help", "unneeded", "too few"
+DECISIONS = PROPOSED, NO_HELP, UNNEEDED, TOO_FEW = "proposed", "no help", "unneeded", "too few"
+_KEYS = {"decision": "verdict"}
+"""The fields that have another name in JSON."""
 RANK_QUANTITIES = ("peak_bytes", "first_step_peak_bytes", "resident_bytes", "reserved_peak_bytes")
 MODULE_QUANTITIES = ("activation_bytes", "forward_peak_bytes")
 
@@ -32,12 +34,12 @@ class Factor:
     error_before: float | None
     error_after: float | None
     """The mean size of the error on cases left out of the fit, without the factor and with it."""
-    verdict: str
+    decision: str
     probable_defect: bool
 
     @property
     def proposed(self) -> bool:
-        return self.verdict == PROPOSED
+        return self.decision == PROPOSED
 
     @property
     def name(self) -> str:
@@ -54,6 +56,9 @@ class Calibration:
     versions: Mapping[str, str]
     factors: Sequence[Factor]
 
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=lambda fields: {_KEYS.get(name, name): value for name, value in fields})
+
 
 @dataclass(frozen=True, slots=True)
 class Calibrated:
@@ -67,11 +72,11 @@ class Calibrated:
     def to_dict(self) -> dict[str, Any]:
         """The object that `estimate --calibration FILE --json` prints."""
         raw_ranks = [rank.to_dict() for rank in self.raw.ranks]
-        return self.profile.to_dict() | {"calibration": asdict(self.calibration), "raw_ranks": raw_ranks}
+        return self.profile.to_dict() | {"calibration": self.calibration.to_dict(), "raw_ranks": raw_ranks}
 
 
 def write_calibrations(path: Path, calibrations: Sequence[Calibration]) -> None:
-    stored = {"schema": SCHEMA, "calibrations": [asdict(calibration) for calibration in calibrations]}
+    stored = {"schema": SCHEMA, "calibrations": [calibration.to_dict() for calibration in calibrations]}
     write_text(path, json.dumps(stored, indent=1) + "\n")
 
 
@@ -85,7 +90,7 @@ def read_calibrations(path: Path) -> list[Calibration]:
                 str(entry["evidence"]),
                 str(entry["gpu"]),
                 {name: str(version) for name, version in entry["versions"].items()},
-                [_checked(Factor(**factor)) for factor in entry["factors"]],
+                [_factor(**factor) for factor in entry["factors"]],
             )
             for entry in stored["calibrations"]
         ]
@@ -95,20 +100,20 @@ def read_calibrations(path: Path) -> list[Calibration]:
         ) from error
 
 
-def _checked(factor: Factor) -> Factor:
+def _factor(verdict: str, **fields: Any) -> Factor:
+    factor = Factor(decision=verdict, **fields)
     if factor.quantity not in (MODULE_QUANTITIES if factor.module_type else RANK_QUANTITIES):
         raise ValueError(f"there is no figure {factor.name}")
-    if factor.verdict not in VERDICTS:
-        raise ValueError(f"the verdict on {factor.name} is {factor.verdict!r}, not one of {', '.join(VERDICTS)}")
-    if not all(
-        isinstance(value, int | float) and 0 < value < 1e12 for value in (factor.factor, factor.low, factor.high)
-    ):
+    if factor.decision not in DECISIONS:
+        raise ValueError(f"{factor.name} is marked {factor.decision!r}, not one of {', '.join(DECISIONS)}")
+    numbers = factor.factor, factor.low, factor.high
+    if not all(isinstance(value, int | float) and 0 < value < 1e12 for value in numbers):
         raise ValueError(f"the factor of {factor.name} and its interval must be positive numbers")
     return factor
 
 
 def apply_calibration(path: Path, estimate: Profile) -> Calibrated:
-    """Scale an estimate by the file's calibration that is most like it."""
+    """Scale an estimate by the file's calibration whose GPU and stack are closest to its own."""
     candidates = [calibration for calibration in read_calibrations(path) if calibration.system == estimate.system]
     if not candidates:
         raise InputError(f"{path} has no factors for {estimate.system}. Validate its cases, then calibrate again.")
@@ -124,7 +129,7 @@ def apply_calibration(path: Path, estimate: Profile) -> Calibrated:
 def _likeness(calibration: Calibration, estimate: Profile) -> tuple[int, ...]:
     differences = len(list(_other_versions(calibration, estimate)))
     on_gpus = calibration.evidence in ("cuda", "recorded")
-    enough = any(factor.verdict != TOO_FEW for factor in calibration.factors)
+    enough = any(factor.decision != TOO_FEW for factor in calibration.factors)
     return enough, calibration.gpu == estimate.gpu, on_gpus, -differences, calibration.evidence == "cuda"
 
 

@@ -86,7 +86,7 @@ class Figures(Mapping[Key, tuple[int, int]]):
     def ratios(self) -> dict[Figure, float]:
         """Measured over estimated: the median of the ranks on which the figure is larger than the slack."""
         each = [
-            real / twin if twin > 0 < real and (real > SLACK_BYTES or twin > SLACK_BYTES) else 0.0
+            real / twin if twin > 0 and real > 0 and (real > SLACK_BYTES or twin > SLACK_BYTES) else 0.0
             for twin, real in zip(self.estimated, self.measured, strict=True)
         ]
         ratios = {}

@@ -1,4 +1,4 @@
-"""Holds a run against its baseline, and says what moved and on which side. docs/nightly.md has the rules."""
+"""Compares a run with its baseline, and says what moved and on which side. docs/nightly.md has the rules."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ from memtwin.validation.status import UNJUDGED, Status, nothing_judged
 
 REAL, TWIN, BOTH = "real model", "twin", "both"
 _FAILING_KINDS = ("tolerance", "error", "unexpected pass", "nothing judged", "missing", "growth", "drift")
-KINDS = (*_FAILING_KINDS, "redefined", "moved", "skipped", "not run", "expected failure", "new", "unlike")
+KINDS = (*_FAILING_KINDS, "redefined", "moved", "skipped", "not run", "expected failure", "new", "not comparable")
 """The kinds of finding, gravest first."""
 
 
@@ -53,13 +53,13 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class GateResult:
     run: RunRecord
     baseline: RunRecord | None
     accepted: bool
     """Whether the baseline was accepted, and is not just the run before."""
     compared: int
-    """How many cases have a like one in the baseline."""
+    """How many cases can be compared with the baseline."""
     findings: Sequence[Finding]
 
     @property
@@ -88,39 +88,39 @@ def accepted_runs(history: History, path: Path | None) -> list[RunRecord]:
 
 def run_gate(
     history: History, baseline_path: Path | None = None, patterns: Sequence[str] = (), evidence: str | None = None
-) -> list[Verdict]:
+) -> list[GateResult]:
     """Judge the current runs. A baseline that is named must be comparable; `patterns` limit all to some cases."""
     runs = history.current(evidence)
     accepted = {run.series: run for run in accepted_runs(history, baseline_path)}
-    verdicts = []
+    results = []
     for run in runs:
         baseline = accepted.get(run.series)
         if not baseline and not baseline_path:
             baseline = next((each for each in reversed(history) if precedes(each, run)), None)
         baseline = baseline and _only(baseline, patterns)
-        verdicts.append(judge(_only(run, patterns), baseline, history, accepted=run.series in accepted))
+        results.append(check_run(_only(run, patterns), baseline, history, accepted=run.series in accepted))
     for pattern in patterns:
-        if not any(_concerns(verdict, [pattern]) for verdict in verdicts):
+        if not any(_concerns(result, [pattern]) for result in results):
             raise InputError(f"Neither the newest run nor its baseline has a case {pattern!r}.")
-    verdicts = [verdict for verdict in verdicts if not patterns or _concerns(verdict, patterns)]
+    results = [result for result in results if not patterns or _concerns(result, patterns)]
     # The recorded runs' baseline must not stand in for one of the probe, which comes first.
-    if baseline_path and verdicts[0].passed and not verdicts[0].compared:
+    if baseline_path and results[0].passed and not results[0].compared:
         raise InputError(
-            f"{baseline_path} has no case like those of the newest run ({', '.join(verdicts[0].run.series)}), so "
+            f"{baseline_path} has no case to compare with the newest run ({', '.join(results[0].run.series)}), so "
             "nothing was gated. `memtwin gate --accept` makes this run the baseline."
         )
-    return [with_lost_runs(verdict, history) for verdict in verdicts]
+    return [with_lost_runs(result, history) for result in results]
 
 
-def _concerns(verdict: Verdict, patterns: Sequence[str]) -> bool:
-    return any(_only(run, patterns).cases for run in (verdict.run, verdict.baseline) if run)
+def _concerns(result: GateResult, patterns: Sequence[str]) -> bool:
+    return any(_only(run, patterns).cases for run in (result.run, result.baseline) if run)
 
 
-def with_lost_runs(verdict: Verdict, history: History) -> Verdict:
+def with_lost_runs(result: GateResult, history: History) -> GateResult:
     """An older run must not pass in the place of one that cannot be read."""
     remark = "this later run is damaged. Validate again, or move the file away"
-    lost = [Finding("missing", True, name, remark=remark) for name in history.lost_since(verdict.run)]
-    return replace(verdict, findings=[*lost, *verdict.findings])
+    lost = [Finding("missing", True, name, remark=remark) for name in history.lost_since(result.run)]
+    return replace(result, findings=[*lost, *result.findings])
 
 
 def precedes(earlier: RunRecord, run: RunRecord) -> bool:
@@ -143,11 +143,11 @@ def counterparts(run: RunRecord, baseline: RunRecord | None) -> dict[str, CaseRe
     return {case.name: old for case in run.cases if (old := earlier.get(case.name) or gone.get(case.hash))}
 
 
-def alike(old: CaseRecord, new: CaseRecord) -> bool:
+def comparable(old: CaseRecord, new: CaseRecord) -> bool:
     return bool(old.figures and new.figures) and (old.hash, old.setup) == (new.hash, new.setup)
 
 
-def judge(run: RunRecord, baseline: RunRecord | None, history: History, *, accepted: bool) -> Verdict:
+def check_run(run: RunRecord, baseline: RunRecord | None, history: History, *, accepted: bool) -> GateResult:
     """Failures that an `accepted` baseline already has do not fail again, unless they grew."""
     findings = [Finding("missing", True, f"shard {shard}", remark="it left no file") for shard in run.absent_shards]
     if nothing_judged(case.status for case in run.cases):
@@ -160,14 +160,14 @@ def judge(run: RunRecord, baseline: RunRecord | None, history: History, *, accep
             continue
         old = earlier.get(case.name)
         moves = {}
-        if old and alike(old, case):
+        if old and comparable(old, case):
             moves = _moves(old, case)
             pairs[case.setup].append(_Pair(old, case, moves))
         elif old and old.hash != case.hash and not case.error:
             remark, change = redefinition(old, case, history)
             findings.append(Finding("redefined", False, case.name, remark=remark, peak_change=change))
         elif baseline and not case.error:
-            findings.append(Finding("unlike" if old else "new", False, case.name, remark=_unlikeness(old, case)))
+            findings.append(_not_compared(old, case))
         findings += _case_findings(case, moves, old if accepted and old and old.hash == case.hash else None)
     matched = {case.name for case in earlier.values()}
     findings += [
@@ -175,10 +175,10 @@ def judge(run: RunRecord, baseline: RunRecord | None, history: History, *, accep
         for case in (baseline.cases if baseline else ())
         if case.name not in matched
     ]
-    for setup, like in pairs.items():
-        findings += _drifts(like, threshold(setup.evidence if setup else run.evidence))
+    for setup, of_setup in pairs.items():
+        findings += _drifts(of_setup, threshold(setup.evidence if setup else run.evidence))
     findings.sort(key=_gravity)
-    return Verdict(run, baseline, accepted, sum(map(len, pairs.values())), findings)
+    return GateResult(run, baseline, accepted, sum(map(len, pairs.values())), findings)
 
 
 Moves = dict[Figure, list[Move]]
@@ -195,8 +195,8 @@ def _moves(old: CaseRecord, new: CaseRecord) -> Moves:
     assert new.setup
     limit, moves = threshold(new.setup.evidence), defaultdict(list)
     for key, old_twin, old_real, new_twin, new_real in old.figures.beside(new.figures):
-        twin = old_twin != new_twin and limit * old_twin < abs(new_twin - old_twin) > SLACK_BYTES
-        real = old_real != new_real and limit * old_real < abs(new_real - old_real) > SLACK_BYTES
+        twin = old_twin != new_twin and abs(new_twin - old_twin) > max(limit * old_twin, SLACK_BYTES)
+        real = old_real != new_real and abs(new_real - old_real) > max(limit * old_real, SLACK_BYTES)
         if twin or real:
             side = BOTH if twin and real else TWIN if twin else REAL
             moves[key[1:]].append(Move(key[0], (old_twin, old_real), (new_twin, new_real), side))
@@ -252,10 +252,11 @@ def _place(check: Check) -> tuple[int, str, str]:
     return check.rank, check.module_type or WHOLE_RANK, check.quantity
 
 
-def _unlikeness(old: CaseRecord | None, new: CaseRecord) -> str:
+def _not_compared(old: CaseRecord | None, new: CaseRecord) -> Finding:
     if not old:
-        return "it is not in the baseline"
-    return f"it ran as {new.setup}, and before as {old.setup}" if old.figures else "the baseline has no figures for it"
+        return Finding("new", False, new.name, remark="it is not in the baseline")
+    why = f"it ran as {new.setup}, and before as {old.setup}" if old.figures else "the baseline has no figures for it"
+    return Finding("not comparable", False, new.name, remark=why)
 
 
 def _gravity(finding: Finding) -> tuple[bool, int, bool, float]:

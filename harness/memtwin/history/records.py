@@ -1,4 +1,4 @@
-"""What is kept of a run: each case's figures from both sides, without module trees. docs/reference.md has the keys."""
+"""What is kept of a run: each case's figures, without module trees. docs/reference.md has the format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -15,7 +15,7 @@ from memtwin.validation.status import Status
 
 
 class Setup(NamedTuple):
-    """What two measurements must share for one to be held against the other."""
+    """What two measurements must share to be compared."""
 
     system: str
     evidence: str

@@ -1,4 +1,4 @@
-"""The history: one file for each validation, written once and never changed. docs/reference.md has the keys.
+"""The history: one file for each validation, written once and never changed. docs/reference.md has the format.
 
 A file is a ZIP archive, so that its small parts can be read without the module trees, and damage shows.
 """

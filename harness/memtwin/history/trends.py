@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from memtwin.history.factors import Fit, fit_all
 from memtwin.history.figures import Figure
-from memtwin.history.gate import Verdict, judge, precedes
+from memtwin.history.gate import GateResult, check_run, precedes
 from memtwin.history.records import RunRecord, Setup
 from memtwin.history.store import History
 
@@ -25,9 +25,9 @@ class Scope(NamedTuple):
 class Step:
     """One run in the history."""
 
-    change: Verdict
+    change: GateResult
     """Against the run before, so that a regression is marked on the night it came and not on each one after."""
-    standing: Verdict | None
+    standing: GateResult | None
     """For the newest run of a series, what the gate says of it."""
     fits: Mapping[Scope, Mapping[Figure, Fit]]
 
@@ -40,8 +40,8 @@ def steps(history: History, accepted: Sequence[RunRecord]) -> Iterator[Step]:
 
     def step(run: RunRecord, newest: bool, earlier: RunRecord | None) -> Step:
         baseline = baselines.get(run.series)
-        standing = judge(run, baseline or earlier, history, accepted=bool(baseline)) if newest else None
-        return Step(judge(run, earlier, history, accepted=True), standing, _fits(run, seen))
+        standing = check_run(run, baseline or earlier, history, accepted=bool(baseline)) if newest else None
+        return Step(check_run(run, earlier, history, accepted=True), standing, _fits(run, seen))
 
     for run in reversed(history):
         newest = run.series not in waiting

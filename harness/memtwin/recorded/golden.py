@@ -26,7 +26,7 @@ def from_golden_values(path: Path) -> Recording:
         raise InputError(f"{path} has no mem-max-allocated-bytes: the test ran without --log-memory-to-tensorboard.")
     words = re.split(r"[\W_]+", path.stem.lower())
     return Recording(
-        path.resolve().parent.name + "-lts" * ("lts" in words),
+        path.resolve().parent.name + ("-lts" if "lts" in words else ""),
         partial(last_rank_figures, {step: Report(allocated.get(step), peak) for step, peak in peaks.items()}),
         read_source(path.with_name("model_config.yaml")),
         gpu=next((word for word in words if word in GPUS), None),

@@ -17,7 +17,7 @@ def calibration_report(calibrations: Sequence[Calibration]) -> Iterator[Block]:
             rows = [_row(factor) for factor in factors if not quantity or _notable(factor)]
             if rows:
                 title = f"Measured over estimated: {figure(None, quantity or 'the whole rank')}"
-                yield Table(title, rows, ["Of", "Verdict"])
+                yield Table(title, rows, ["Of", "Decision"])
     factors = [factor for calibration in newest.values() for factor in calibration.factors]
     if suspects := [f"{figure(f.module_type, f.quantity)} {f.factor:.3f}" for f in factors if f.probable_defect]:
         yield f"PROBABLE DEFECT, since a sound twin is not this far off: {', '.join(dict.fromkeys(suspects))}."
@@ -38,7 +38,7 @@ def _row(factor: Factor) -> dict[str, str]:
         "Cases": str(factor.cases),
         "Before": _error(factor.error_before),
         "After": _error(factor.error_after),
-        "Verdict": factor.verdict,
+        "Decision": factor.decision,
     }
 
 

@@ -32,7 +32,7 @@ def write_reports(runs: Sequence[tuple[Run, Summary]], folder: Path) -> None:
         parts = [_with_evidence(getattr(summary, table.name), run.evidence) for run, summary in runs]
         write_text(folder / f"{table.name}.csv", _csv(pd.concat(parts)))
     opening = outcomes.rested_on(run for run, _ in runs).splitlines()
-    opening += [outcomes.verdict(run) for run, _ in runs if others]
+    opening += [outcomes.conclusion(run) for run, _ in runs if others]
     pages = [markdown.document(f"The twin against {run.evidence}", full_report(run, summary)) for run, summary in runs]
     write_text(folder / "report.md", "\n".join([markdown.document("memtwin validate", opening), *pages]))
 

@@ -1,4 +1,4 @@
-"""The gate's verdict in words: for a terminal, a CI page's Markdown, JUnit XML and the dashboard."""
+"""The gate's result in words: for a terminal, a CI page's Markdown, JUnit XML and the dashboard."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,44 +6,37 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from memtwin import text
-from memtwin.history.gate import BOTH, TWIN, Finding, Move, Verdict
+from memtwin.history.gate import BOTH, TWIN, Finding, GateResult, Move
 from memtwin.history.records import RunRecord
 from memtwin.report import outcomes
 from memtwin.text import UNKNOWN, Block, Table, figure
 from memtwin.validation.status import Status
 
-LABELS = {
+_LABELS = {
     "tolerance": "past tolerance",
     "error": "not compared",
-    "unexpected pass": "unexpected pass",
-    "nothing judged": "nothing judged",
-    "missing": "missing",
     "growth": "memory grew",
     "drift": "factor drifted",
     "redefined": "job changed",
-    "moved": "moved",
-    "skipped": "skipped",
-    "not run": "not run",
-    "expected failure": "expected failure",
     "new": "new case",
-    "unlike": "unlike the baseline",
 }
+"""The other kinds of finding go by their own names."""
 _NO_PASS = (Status.SKIPPED, Status.NOT_RUN, Status.EXPECTED_FAILURE)
 """JUnit has one word, skipped, for all that is neither a pass nor a failure."""
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def gate_report(verdicts: Sequence[Verdict], warnings: Sequence[str]) -> Iterator[Block]:
+def gate_report(results: Sequence[GateResult], warnings: Sequence[str]) -> Iterator[Block]:
     """For Markdown."""
-    yield from _conclusions(verdicts)
+    yield from _conclusions(results)
     yield from (f"Warning: {warning}" for warning in warnings)
-    for verdict in verdicts:
-        yield from _facts(verdict)
-        yield from _tables(verdict)
+    for result in results:
+        yield from _facts(result)
+        yield from _tables(result)
 
 
-def _tables(verdict: Verdict) -> Iterator[Table]:
-    for title, groups, note in _sections(verdict, 100):
+def _tables(result: GateResult) -> Iterator[Table]:
+    for title, groups, note in _sections(result, 100):
         rows = [
             {
                 "Finding": label(group[0]),
@@ -57,34 +50,34 @@ def _tables(verdict: Verdict) -> Iterator[Table]:
         yield Table(title, rows, list(rows[0]), note)
 
 
-def gate_lines(verdicts: Sequence[Verdict]) -> Iterator[str]:
+def gate_lines(results: Sequence[GateResult]) -> Iterator[str]:
     """For a terminal or a CI log, where a table's cells would break the names that people search for."""
-    for verdict in verdicts:
-        yield from _facts(verdict)
-        for title, groups, note in _sections(verdict, 20):
+    for result in results:
+        yield from _facts(result)
+        for title, groups, note in _sections(result, 20):
             yield f"\n{title}:"
             yield from (f"  {_subject(group)}\n      {detail(group[0])}" for group in groups)
             yield from filter(None, [note])
         yield ""
-    yield from _conclusions(verdicts)
+    yield from _conclusions(results)
 
 
-def _conclusions(verdicts: Sequence[Verdict]) -> Iterator[str]:
-    for verdict in verdicts:
-        which = f" ({verdict.run.evidence})" if verdicts[1:] else ""
-        yield f"{'PASSED' if verdict.passed else 'FAILED'}{which}: {headline(verdict)}"
+def _conclusions(results: Sequence[GateResult]) -> Iterator[str]:
+    for result in results:
+        which = f" ({result.run.evidence})" if results[1:] else ""
+        yield f"{'PASSED' if result.passed else 'FAILED'}{which}: {headline(result)}"
 
 
-def _facts(verdict: Verdict) -> Iterator[str]:
-    yield from (text.evidence(kind) for kind in evidence_kinds(verdict.run))
-    yield f"Run: {describe_run(verdict.run)}."
-    yield f"Baseline: {describe_baseline(verdict)}."
-    yield from _versions(verdict)
+def _facts(result: GateResult) -> Iterator[str]:
+    yield from (text.evidence(kind) for kind in evidence_kinds(result.run))
+    yield f"Run: {describe_run(result.run)}."
+    yield f"Baseline: {describe_baseline(result)}."
+    yield from _versions(result)
 
 
-def _sections(verdict: Verdict, limit: int) -> Iterator[tuple[str, list[list[Finding]], str]]:
+def _sections(result: GateResult, limit: int) -> Iterator[tuple[str, list[list[Finding]], str]]:
     for title, fails in (("What fails the gate", True), ("What does not fail it", False)):
-        if groups := grouped([finding for finding in verdict.findings if finding.fails == fails]):
+        if groups := grouped([finding for finding in result.findings if finding.fails == fails]):
             note = f"These are the first {limit} of {len(groups)}; gate.xml has all." if groups[limit:] else ""
             yield title, groups[:limit], note
 
@@ -99,9 +92,9 @@ def _subject(group: Sequence[Finding]) -> str:
     return f"{label(first)}: {what}{_cases(group)}" + (f" (moved: {side(first)})" if first.move else "")
 
 
-def headline(verdict: Verdict) -> str:
-    statuses = [case.status for case in verdict.run.cases]
-    if failures := verdict.failures:
+def headline(result: GateResult) -> str:
+    statuses = [case.status for case in result.run.cases]
+    if failures := result.failures:
         counts = Counter(kind for kind, _ in dict.fromkeys((each.kind, each.case) for each in failures))
         counts["drift"] = sum(finding.kind == "drift" for finding in failures)
         phrases = {
@@ -113,7 +106,7 @@ def headline(verdict: Verdict) -> str:
             "growth": "measured memory grew in {}",
             "drift": "{} drifted",
         }
-        earlier = {case.name for case in verdict.baseline.cases} if verdict.baseline else set()
+        earlier = {case.name for case in result.baseline.cases} if result.baseline else set()
         only_cases = all(finding.case in earlier for finding in failures if finding.kind == "missing")
         nouns = {"drift": "factor", "missing": "case" if only_cases else "item"}
         parts = (
@@ -122,25 +115,25 @@ def headline(verdict: Verdict) -> str:
             if counts[kind]
         )
         return "; ".join([*parts, *outcomes.aside(status for status in statuses if status in _NO_PASS)]) + "."
-    cases = text.plural(len(verdict.run.cases), "case")
-    known = len({finding.case for finding in verdict.findings if finding.kind in ("tolerance", "error")})
+    cases = text.plural(len(result.run.cases), "case")
+    known = len({finding.case for finding in result.findings if finding.kind in ("tolerance", "error")})
     passes = statuses.count(Status.PASS)
     within = cases if passes == len(statuses) else f"{passes} of {cases}"
     state = f"{known} of {cases} failing as accepted" if known else f"{within} within tolerance"
     state = "; ".join([state, *outcomes.aside(statuses)])
-    if redefined := sum(finding.kind == "redefined" for finding in verdict.findings):
+    if redefined := sum(finding.kind == "redefined" for finding in result.findings):
         state += f"; the job of {text.plural(redefined, 'case')} changed"
-        largest = max(verdict.findings, key=lambda finding: abs(finding.peak_change or 0))
+        largest = max(result.findings, key=lambda finding: abs(finding.peak_change or 0))
         if change := round(largest.peak_change or 0, 2):
             state += (
                 f", and the measured peak of {largest.case} {'rose' if change > 0 else 'fell'} by {abs(change)} GiB"
             )
-        if not verdict.compared:
-            return f"{state}; nothing is like the baseline."
-    if not verdict.compared:
-        return f"{state}; there is no like baseline, so no change could be seen."
-    moved = len({finding.case for finding in verdict.findings if finding.kind == "moved"})
-    compared = f"the {verdict.compared} compared with the baseline"
+        if not result.compared:
+            return f"{state}; no case can be compared with the baseline."
+    if not result.compared:
+        return f"{state}; there is no comparable baseline, so no change could be seen."
+    moved = len({finding.case for finding in result.findings if finding.kind == "moved"})
+    compared = f"the {result.compared} compared with the baseline"
     return f"{state}; " + (f"{moved} of {compared} moved, and none grew." if moved else f"nothing moved in {compared}.")
 
 
@@ -156,15 +149,15 @@ def describe_run(run: RunRecord) -> str:
     return ", ".join(parts)
 
 
-def describe_baseline(verdict: Verdict) -> str:
-    if not verdict.baseline:
-        return "none, since no earlier run is like this one"
-    return f"{describe_run(verdict.baseline)} ({'accepted' if verdict.accepted else 'the run before'})"
+def describe_baseline(result: GateResult) -> str:
+    if not result.baseline:
+        return "none, since no earlier run can be compared with this one"
+    return f"{describe_run(result.baseline)} ({'accepted' if result.accepted else 'the run before'})"
 
 
-def _versions(verdict: Verdict) -> Iterator[str]:
-    if verdict.baseline:
-        changes = ", ".join(f"{name} {old} → {new}" for name, (old, new) in verdict.version_changes.items())
+def _versions(result: GateResult) -> Iterator[str]:
+    if result.baseline:
+        changes = ", ".join(f"{name} {old} → {new}" for name, (old, new) in result.version_changes.items())
         yield f"Versions that changed: {changes or 'none'}."
 
 
@@ -178,7 +171,7 @@ def grouped(findings: Sequence[Finding]) -> list[list[Finding]]:
 
 def label(finding: Finding) -> str:
     accepted = not finding.fails and finding.kind in ("tolerance", "error", "unexpected pass")
-    return LABELS[finding.kind] + (", as accepted" if accepted else "")
+    return _LABELS.get(finding.kind, finding.kind) + (", as accepted" if accepted else "")
 
 
 def side(finding: Finding) -> str:
@@ -208,13 +201,13 @@ def _sides(move: Move) -> str:
         for old, new in zip(move.before, move.after, strict=True)
     )
     if move.side == BOTH:
-        return f"measured {real}; " + ("the twin alike" if twin == real else f"twin {twin}")
+        return f"measured {real}; " + ("the estimate changed by as much" if twin == real else f"twin {twin}")
     return f"twin {twin}" if move.side == TWIN else f"measured {real}"
 
 
-def junit(verdicts: Sequence[Verdict]) -> str:
+def junit(results: Sequence[GateResult]) -> str:
     """A suite for each run."""
-    suites = [_suite(verdict) for verdict in verdicts]
+    suites = [_suite(result) for result in results]
     root = ElementTree.Element("testsuites")
     root.extend(suites)
     for element in (root, *suites):
@@ -224,26 +217,26 @@ def junit(verdicts: Sequence[Verdict]) -> str:
     return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode", xml_declaration=True)) + "\n"
 
 
-def _suite(verdict: Verdict) -> ElementTree.Element:
+def _suite(result: GateResult) -> ElementTree.Element:
     """A test for each case, missing ones included, and one for the factors."""
     factors = "calibration factors"
-    tests: dict[str, list[Finding]] = {name: [] for name in (*(case.name for case in verdict.run.cases), factors)}
-    for finding in verdict.findings:
+    tests: dict[str, list[Finding]] = {name: [] for name in (*(case.name for case in result.run.cases), factors)}
+    for finding in result.findings:
         tests.setdefault(factors if finding.kind == "drift" else finding.case, []).append(finding)
-    started = f"{verdict.run.started:%Y-%m-%dT%H:%M:%S}"
+    started = f"{result.run.started:%Y-%m-%dT%H:%M:%S}"
     suite = ElementTree.Element("testsuite", name="memtwin gate", timestamp=started)
     properties = ElementTree.SubElement(suite, "properties")
-    facts = {"run": describe_run(verdict.run), "baseline": describe_baseline(verdict)} | verdict.run.versions
+    facts = {"run": describe_run(result.run), "baseline": describe_baseline(result)} | result.run.versions
     for name, value in facts.items():
         ElementTree.SubElement(properties, "property", name=name, value=value)
 
-    evidence = {case.name: case.setup.evidence for case in verdict.run.cases if case.setup}
+    evidence = {case.name: case.setup.evidence for case in result.run.cases if case.setup}
     for name, findings in tests.items():
-        group = f"memtwin.{evidence.get(name, verdict.run.evidence)}"
+        group = f"memtwin.{evidence.get(name, result.run.evidence)}"
         test = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
         if failures := [_sentence(finding) for finding in findings if finding.fails]:
             failure = ElementTree.SubElement(test, "failure", type=findings[0].kind, message=failures[0])
-            failure.text = "\n".join([*failures, *_versions(verdict)])
+            failure.text = "\n".join([*failures, *_versions(result)])
         elif aside := next((finding for finding in findings if finding.kind in _NO_PASS), None):
             ElementTree.SubElement(test, "skipped", type=aside.kind, message=f"{label(aside)}: {detail(aside)}")
         if others := [_sentence(finding) for finding in findings if not finding.fails]:

@@ -1,4 +1,4 @@
-"""What came of a validation's cases, in words: the evidence they rest on, the verdict, and those not compared."""
+"""What came of a validation's cases, in words: the evidence they rest on, the conclusion, and those not compared."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -40,7 +40,7 @@ def aside(statuses: Iterable[Status]) -> list[str]:
     return [phrase.format(counts[status]) for status, phrase in _ASIDE.items() if counts[status]]
 
 
-def verdict(run: Run) -> str:
+def conclusion(run: Run) -> str:
     statuses = [result.status for result in run.results]
     cases, passes = text.plural(len(statuses), "case"), statuses.count(Status.PASS)
     against = "the recorded runs" if run.evidence == "recorded" else f"the {run.evidence} probe"
@@ -48,7 +48,7 @@ def verdict(run: Run) -> str:
     if run.passed:
         return f"PASSED: the twin is within tolerance of {against} on {passes} of {cases}{rest}."
     if run.nothing_judged:
-        return f"FAILED: none of {cases} was held against {against}{rest}."
+        return f"FAILED: none of {cases} was compared with {against}{rest}."
     return (
         f"FAILED: of {cases} against {against}, {passes} passed, {statuses.count(Status.FAIL)} failed a check "
         f"and {statuses.count(Status.ERROR)} could not be compared{rest}."

@@ -6,6 +6,11 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from memtwin.report.outcomes import peak_error
+from memtwin.text import percent
+from memtwin.validation.run import CaseResult
+from memtwin.validation.status import FAILING
+
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
@@ -21,3 +26,12 @@ def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
             console.print(f"{bar.tasks[0].completed:>{len(str(total))}.0f}/{total} {line}", soft_wrap=True)
 
         yield advance
+
+
+def progress_line(result: CaseResult) -> str:
+    line = f"{result.status.upper() if result.status in FAILING else result.status:7} {result.case.name:46}"
+    if result.reason:
+        return f"{line} {result.reason}"
+    if result.comparison:
+        line += f" peak {percent(peak_error(result)):>8}"
+    return f"{line} {result.seconds:4.0f} s"

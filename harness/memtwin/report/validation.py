@@ -1,7 +1,6 @@
 """The report on a validation run: in full for Markdown, and cut to its worst rows for a terminal."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -11,7 +10,7 @@ from memtwin import text
 from memtwin.report import outcomes
 from memtwin.text import UNKNOWN, Block, Table, percent
 from memtwin.validation.compare import BY_RESIDENT_BYTES, SLACK_BYTES, TOLERANCES
-from memtwin.validation.run import CaseResult, Run
+from memtwin.validation.run import Run
 from memtwin.validation.status import FAILING, Status
 from memtwin.validation.summary import Summary
 
@@ -31,7 +30,7 @@ _NOT_PASSING = {
 
 
 def full_report(run: Run, summary: Summary) -> Iterator[Block]:
-    yield f"{outcomes.verdict(run)} {_headline(summary)}"
+    yield f"{outcomes.conclusion(run)} {_headline(summary)}"
     yield from _preamble(run)
     tables = [
         _failures(run, summary.checks, "Failed checks"),
@@ -68,15 +67,6 @@ def short_report(run: Run, summary: Summary) -> Iterator[Block]:
     yield from (table for table in tables if table.rows)
     if headline := _headline(summary):
         yield headline
-
-
-def progress_line(result: CaseResult) -> str:
-    line = f"{result.status.upper() if result.status in FAILING else result.status:7} {result.case.name:46}"
-    if result.reason:
-        return f"{line} {result.reason}"
-    if result.comparison:
-        line += f" peak {percent(outcomes.peak_error(result)):>8}"
-    return f"{line} {result.seconds:4.0f} s"
 
 
 def _headline(summary: Summary) -> str:
@@ -252,7 +242,7 @@ def _cut(table: Table, count: int, *headings: str) -> Table:
     """The table's first rows, under the given headings or all of them."""
     rows = [{heading: row[heading] for heading in headings or row} for row in table.rows[:count]]
     rest = f"The first {count} of {len(table.rows)} rows; report.md has all. " if len(table.rows) > count else ""
-    return replace(table, rows=rows, note=(rest + table.note).strip())
+    return table._replace(rows=rows, note=(rest + table.note).strip())
 
 
 def _records(frame: pd.DataFrame) -> list[Row]:

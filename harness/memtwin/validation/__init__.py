@@ -1,1 +1,1 @@
-"""Holds the twin against a probe: compare one job, validate many, summarize the errors."""
+"""Compares the twin with a probe on one job or on many, and summarizes the errors."""

@@ -108,7 +108,7 @@ class Comparison:
 
 
 def compare(estimate: Profile, measured: Profile) -> Comparison:
-    """Hold the twin's profile of a job against a probe's, with the tolerances of that probe.
+    """Compare the twin's profile of a job with a probe's, under the tolerances of that probe.
 
     Warns if the two are of different stacks.
     """
@@ -205,8 +205,8 @@ def _module_checks(
 
     for module_type, (mine, yours) in sorted(by_type.items()):
         check = partial(Check, rank, module_type=module_type)
-        strays = [key for key in mine | yours if key not in mine or key not in yours]
-        problem = _stray(ours.get(strays[0]), theirs.get(strays[0])) + _more(len(strays)) if strays else None
+        alone = [key for key in mine | yours if key not in mine or key not in yours]
+        problem = _unmatched(ours.get(alone[0]), theirs.get(alone[0])) + _more(len(alone)) if alone else None
         yield check("modules", len(mine), len(yours), 0.0, problem=problem)
 
         pairs = [(row, yours[key]) for key, row in mine.items() if key in yours]
@@ -244,7 +244,7 @@ def _name(row: ModuleRow) -> str:
     return (row.path or "the model") + (f" of chunk {row.chunk}" if row.chunk else "")
 
 
-def _stray(twin: ModuleRow | None, real: ModuleRow | None) -> str:
+def _unmatched(twin: ModuleRow | None, real: ModuleRow | None) -> str:
     if twin and real:
         return f"{_name(real)} is a {twin.type} in the twin and a {real.type} in the real model"
     if twin:

@@ -178,12 +178,12 @@ def validate(
 
 
 def validate_recorded(cases: Iterable[Case]) -> Run:
-    """Hold today's twin against recorded runs that ship with memtwin."""
+    """Compare today's twin with recorded runs that ship with memtwin."""
     return Run("recorded", [compare_stored(case, case.recorded.measured) for case in cases if case.recorded])
 
 
 def compare_stored(case: Case, measured: Profile) -> CaseResult:
-    """Hold today's twin against a measurement that is at hand. Needs neither torch nor a GPU."""
+    """Compare today's twin with a measurement that is at hand. Needs neither torch nor a GPU."""
     result = CaseResult(case, measured=measured)
     _run_case(result, None)
     return result

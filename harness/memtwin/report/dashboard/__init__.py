@@ -18,9 +18,9 @@ def dashboard_page(history: History, accepted: Sequence[RunRecord]) -> str:
     folder = files(__name__)
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    verdicts, data = page_data(history, accepted)
+    results, data = page_data(history, accepted)
     return environment.from_string((folder / "page.html").read_text("utf-8")).render(
-        verdicts=verdicts,
+        results=results,
         data=data,
         damaged=history.damaged,
         version=__version__,

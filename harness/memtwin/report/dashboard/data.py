@@ -1,4 +1,4 @@
-"""What the page shows, as plain data: the verdicts for its template, and the rest for its scripts."""
+"""What the page shows, as plain data: the results for its template, and the rest for its scripts."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from memtwin import text
 from memtwin.history.calibration import RANK_QUANTITIES
 from memtwin.history.figures import WHOLE_RANK
-from memtwin.history.gate import BOTH, REAL, TWIN, Finding, Verdict, alike, counterparts, with_lost_runs
+from memtwin.history.gate import BOTH, REAL, TWIN, Finding, GateResult, comparable, counterparts, with_lost_runs
 from memtwin.history.records import CaseRecord, RunRecord, Setup
 from memtwin.history.store import History
 from memtwin.history.trends import MODEL_RUNS, Scope, Step, steps
@@ -21,12 +21,12 @@ from memtwin.validation.run import CaseResult
 Data = dict[str, Any]
 _CHANGES = ("moved", "redefined")
 _FINDINGS_PER_RUN = 5
-_FINDINGS_PER_VERDICT = 100
+_FINDINGS_PER_RESULT = 100
 _FINDINGS_PER_CASE = 30
 
 
 def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Data], Data]:
-    """The verdict on the newest run of each series, in the gate's order of choice, and the scripts' data."""
+    """The result on the newest run of each series, in the gate's order of choice, and the scripts' data."""
     gated = [run.files for run in history.current()]
     runs: list[Data] = []
     standings = []
@@ -42,10 +42,10 @@ def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Dat
         standings += [step.standing] if step.standing else []
     standings = [with_lost_runs(each, history) if each.run.files in gated else each for each in standings]
 
-    def prominence(verdict: Verdict) -> tuple[object, ...]:
+    def prominence(result: GateResult) -> tuple[object, ...]:
         """The banner shows the first, which must fail if the gate does."""
-        is_gated = verdict.run.files in gated
-        return is_gated, is_gated and not verdict.passed, verdict.run.evidence != "recorded", verdict.run.started
+        is_gated = result.run.files in gated
+        return is_gated, is_gated and not result.passed, result.run.evidence != "recorded", result.run.started
 
     standings.sort(key=prominence, reverse=True)
     data = {
@@ -58,14 +58,14 @@ def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Dat
             }
             for scope, figures in trends.items()
         ],
-        "cases": [case for verdict in standings for case in _cases(verdict, history)],
+        "cases": [case for result in standings for case in _cases(result, history)],
         "evidence": text.EVIDENCE,
         "quantities": text.QUANTITIES,
         "tolerances": {name: asdict(tolerance) for name, tolerance in TOLERANCES.items()},
         "slack": SLACK_BYTES,
         "modelRuns": MODEL_RUNS,
     }
-    return [_verdict(verdict) for verdict in standings], data
+    return [_result(result) for result in standings], data
 
 
 def _run(step: Step) -> Data:
@@ -105,8 +105,8 @@ def _finding(group: Sequence[Finding]) -> Data:
     }
 
 
-def _verdict(verdict: Verdict) -> Data:
-    run, groups = verdict.run, gate.grouped(verdict.findings)
+def _result(result: GateResult) -> Data:
+    run, groups = result.run, gate.grouped(result.findings)
     errors = [
         estimated / measured - 1
         for case in run.cases
@@ -115,44 +115,44 @@ def _verdict(verdict: Verdict) -> Data:
     ]
 
     def moved(side: str) -> int | None:
-        cases = {finding.case for finding in verdict.findings if gate.side(finding) in (side, BOTH)}
-        return len(cases) if verdict.compared else None
+        cases = {finding.case for finding in result.findings if gate.side(finding) in (side, BOTH)}
+        return len(cases) if result.compared else None
 
     return {
-        "passed": verdict.passed,
+        "passed": result.passed,
         "time": run.started.timestamp(),
-        "headline": gate.headline(verdict),
+        "headline": gate.headline(result),
         "evidence": gate.evidence_kinds(run),
         "run": gate.describe_run(run),
-        "baseline": gate.describe_baseline(verdict),
+        "baseline": gate.describe_baseline(result),
         "versions": run.versions,
-        "changes": verdict.version_changes,
+        "changes": result.version_changes,
         "cases": [case.name for case in run.cases],
         "passing": sum(case.status == "pass" for case in run.cases),
         "worst": text.percent(max(errors, key=abs, default=None)),
         "real_moved": moved(REAL),
         "twin_moved": moved(TWIN),
-        "findings": [_finding(group) for group in groups[:_FINDINGS_PER_VERDICT]],
-        "more": len(groups[_FINDINGS_PER_VERDICT:]),
+        "findings": [_finding(group) for group in groups[:_FINDINGS_PER_RESULT]],
+        "more": len(groups[_FINDINGS_PER_RESULT:]),
     }
 
 
-def _cases(verdict: Verdict, history: History) -> Iterator[Data]:
-    earlier = counterparts(verdict.run, verdict.baseline)
+def _cases(result: GateResult, history: History) -> Iterator[Data]:
+    earlier = counterparts(result.run, result.baseline)
     findings = defaultdict(list)
-    for finding in verdict.findings:
+    for finding in result.findings:
         findings[finding.case].append(finding)
-    for case in verdict.run.cases:
+    for case in result.run.cases:
         old = earlier.get(case.name)
-        old = old if old and alike(old, case) else None
+        old = old if old and comparable(old, case) else None
         now, before = history.details(case), history.details(old) if old else None
         own = findings[case.name]
         yield {
             "name": case.name,
             "model": case.model,
             "parallel": case.parallel,
-            "setup": case.setup._asdict() if case.setup else {"evidence": verdict.run.evidence},
-            "time": verdict.run.started.timestamp(),
+            "setup": case.setup._asdict() if case.setup else {"evidence": result.run.evidence},
+            "time": result.run.started.timestamp(),
             "versions": case.versions,
             "status": case.status,
             "source": case.source,

@@ -1,4 +1,4 @@
-// The filters, which redraw every panel below the verdict.
+// The filters, which redraw every panel below the gate's result.
 
 function drawAll() {
   const cases = shownCases(), kinds = unique(cases.map((each) => each.setup.evidence));
