@@ -181,7 +181,7 @@ def test_a_named_baseline_with_nothing_like_the_run_is_no_pass(run_cli, night, r
     run_cli("gate", "--accept", "--baseline", "kept.json")
     night(result())
     outcome = run_cli("gate", "--baseline", "kept.json")
-    assert (outcome.exit_code, "has no case like those" in outcome.stderr) == (2, True)
+    assert (outcome.exit_code, "has no case to compare" in outcome.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
