@@ -1,8 +1,7 @@
 """How the distributed optimizer lays a chunk's parameters out in buckets, and which pieces one rank gets."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from memtwin.megatron.twin.model import Model
@@ -25,7 +24,9 @@ def bucket_size(model: Model, elements: int) -> int | None:
     return settings.ddp_bucket_size or max(40_000_000, 1_000_000 * parallel.data * parallel.context)
 
 
-Run = tuple[Sequence[Parameter], int]
+Pieces = dict[Parameter, int]
+"""Parameters, or parts of them, each with its number."""
+Run = tuple[list[Parameter], int]
 """Some parameters, so many times over."""
 
 
@@ -35,7 +36,7 @@ class ParameterList:
     def __init__(self, runs: Iterable[Run]):
         self.runs = [run for run in runs if run[0] and run[1]]
         self._offsets = [
-            list(accumulate((round_up(each.elements, START_ALIGNMENT) for each in part), initial=0))
+            [0, *accumulate([-(-each.elements // START_ALIGNMENT) * START_ALIGNMENT for each in part])]
             for part, _ in self.runs
         ]
         self._firsts = list(accumulate((len(part) * times for part, times in self.runs), initial=0))
@@ -59,23 +60,36 @@ class ParameterList:
     def end(self, index: int) -> int:
         return self.start(index) + self[index].elements
 
-    def tally(self, first: int, stop: int) -> Counter[Parameter]:
-        counts = Counter[Parameter]()
+    def starting_before(self, offset: int) -> int:
+        """How many parameters start before `offset`."""
+        run = bisect_right(self._starts, offset) - 1
+        if run == len(self.runs):
+            return self.count
+        offsets = self._offsets[run]
+        times, rest = divmod(offset - self._starts[run], offsets[-1])
+        return self._firsts[run] + times * (len(offsets) - 1) + bisect_left(offsets, rest)
+
+    def tally(self, first: int, stop: int, counts: Pieces, times: int = 1) -> Pieces:
+        """Adds the parameters `first` to `stop` to `counts`, so many times."""
         for run in range(bisect_right(self._firsts, first) - 1, bisect_left(self._firsts, stop)):
             part, begin = self.runs[run][0], self._firsts[run]
             low, high = max(first, begin), min(stop, self._firsts[run + 1])
-            for index in range(low, min(high, low + len(part))):
-                counts[part[(index - begin) % len(part)]] += len(range(index, high, len(part)))
+            whole, rest = divmod(high - low, len(part))
+            place = (low - begin) % len(part)
+            for index, each in enumerate(part[place:] + part[:place] if whole else (part * 2)[place : place + rest]):
+                counts[each] = counts.get(each, 0) + times * (whole + (index < rest))
         return counts
 
-    def pieces(self, first: int, stop: int, low: int, high: int) -> Counter[Parameter]:
-        """The parts of parameters `first` to `stop` that lie between the offsets `low` and `high`."""
-        begin = bisect_right(range(stop), low, first, key=self.end)
-        finish = bisect_left(range(stop), high, first, key=self.start)
-        counts = self.tally(begin + 1, max(finish - 1, 0))
-        for index in {begin, finish - 1} if begin < finish else ():
-            counts[self[index]._replace(elements=min(self.end(index), high) - max(self.start(index), low))] += 1
-        return counts
+    def add_pieces(self, stop: int, low: int, high: int, counts: Pieces, times: int) -> None:
+        """Adds the parts of the parameters before `stop` that lie between the offsets `low` and `high`."""
+        begin, last = self.starting_before(low + 1) - 1, min(self.starting_before(high), stop) - 1
+        if begin + 1 < last:
+            self.tally(begin + 1, last, counts, times)
+        for index in {begin, last} if begin <= last else ():
+            parameter, start = self[index], self.start(index)
+            if (elements := min(start + parameter.elements, high) - max(start, low)) > 0:
+                piece = Parameter(elements, *parameter[1:])
+                counts[piece] = counts.get(piece, 0) + times
 
     def buckets(self, size: int | None) -> Iterator[tuple[int, int, int]]:
         """Each bucket's first parameter, the one after its last, and how often a bucket like it comes.
@@ -111,16 +125,13 @@ class ParameterList:
             first = stop
 
 
-def shard(
-    parameters: ParameterList, size: int | None, alignment: int, ranks: int, rank: int
-) -> tuple[int, Counter[Parameter]]:
+def shard(parameters: ParameterList, size: int | None, alignment: int, ranks: int, rank: int) -> tuple[int, Pieces]:
     """The elements of the padded buffer, and the pieces of parameters that fall to `rank` of `ranks`."""
-    total, pieces = 0, Counter[Parameter]()
+    total, pieces = 0, Pieces()
     for first, stop, times in parameters.buckets(size):
         start = parameters.start(first)
         padded = round_up(parameters.end(stop - 1) - start, alignment)
         total += times * padded
         low = start + padded // ranks * rank
-        for piece, count in parameters.pieces(first, stop, low, low + padded // ranks).items():
-            pieces[piece] += times * count
+        parameters.add_pieces(stop, low, low + padded // ranks, pieces, times)
     return total, pieces

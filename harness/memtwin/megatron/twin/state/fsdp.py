@@ -10,7 +10,7 @@ from memtwin.megatron.twin.model import ITEM_BYTES, Model
 from memtwin.megatron.twin.module import Module, Parameter
 from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.state import optimizers
-from memtwin.megatron.twin.state.buckets import ParameterList, bucket_size, round_up, shard
+from memtwin.megatron.twin.state.buckets import ParameterList, Pieces, bucket_size, round_up, shard
 from memtwin.megatron.twin.state.planner import State, beside_buffer, loose_bytes
 from memtwin.tape.autograd import rounded
 
@@ -177,11 +177,11 @@ class ShardedPlanner:
         main_item = ITEM_BYTES.get(settings.megatron_fsdp_main_params_dtype, 0)
         everything = Counter(parameter for bucket in buckets for _, parameter in bucket.members)
         unbuilt = 0 if settings.init_model_with_meta_device else loose_bytes(model, everything)
-        pieces, weights, gradients, main, copies, build = optimizers.Pieces(), 0, 0, 0, 0, 0
+        pieces, weights, gradients, main, copies, build = Pieces(), 0, 0, 0, 0, 0
         for bucket in buckets:
             own = Counter(parameter for _, parameter in bucket.members)
             share = bucket.elements // (bucket.ranks * sharding.outer if sharding.shards_optimizer else 1)
-            pieces.update(mine := self._pieces(sharding, bucket, share))
+            optimizers.add(pieces, mine := self._pieces(sharding, bucket, share))
             if main_item not in (0, bucket.gradient_item) and not settings.use_precision_aware_optimizer:
                 copies += optimizers.size_of(mine, main_item)
             main += rounded(share * main_item)
@@ -204,7 +204,7 @@ class ShardedPlanner:
             prefetched=_prefetched(sharding),
         )
 
-    def _pieces(self, sharding: Sharding, bucket: Bucket, share: int) -> optimizers.Pieces:
+    def _pieces(self, sharding: Sharding, bucket: Bucket, share: int) -> Pieces:
         ranks, replica = bucket.elements // share, self._replicas[bucket.first.is_expert]
         # Under hybrid sharding the groups cut each rank's shard up further.
         rank = replica % bucket.ranks * sharding.outer + replica // bucket.ranks % sharding.outer
@@ -212,7 +212,7 @@ class ShardedPlanner:
         return shard(parameters, None, bucket.elements, ranks, rank % ranks)[1]
 
 
-def _weights(sharding: Sharding, bucket: Bucket, own: optimizers.Pieces) -> int:
+def _weights(sharding: Sharding, bucket: Bucket, own: Pieces) -> int:
     model, recipe = sharding.model, sharding.model.recipe
     kept = rounded(bucket.elements // (bucket.ranks if sharding.shards_weights else 1) * bucket.item)
     if not (recipe and bucket.first.is_fp8):

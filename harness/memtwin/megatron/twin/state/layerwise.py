@@ -1,18 +1,18 @@
 """How distributed Muon deals parameters out. It needs each matrix whole, so ranks own whole parameters."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from heapq import heapreplace
 from math import lcm
 
 from memtwin.megatron.twin.module import Parameter
-from memtwin.megatron.twin.state.buckets import START_ALIGNMENT, round_up
-from memtwin.megatron.twin.state.optimizers import Pieces
+from memtwin.megatron.twin.state.buckets import START_ALIGNMENT, Pieces, round_up
 
 
 def by_turns(parameters: Pieces, ranks: int, rank: int) -> Pieces:
     """Smallest first, the parameters go up the ranks and down again."""
-    own, start = Pieces(), 0
+    own, start = Counter[Parameter](), 0
     for parameter in sorted(parameters, key=lambda each: each.elements):
         stop = start + parameters[parameter]
         for turn in (rank, 2 * ranks - 1 - rank):
@@ -28,7 +28,7 @@ def padded(
 
     The costliest to orthogonalize go first, each to the least busy rank that it leaves within 130% of an even share.
     """
-    total, own, multiple = 0, Pieces(), lcm(START_ALIGNMENT, alignment // ranks)
+    total, own, multiple = 0, Counter[Parameter](), lcm(START_ALIGNMENT, alignment // ranks)
     # Ties go to the lowest rank, so those past the number of matrices get none.
     work = [0] * min(ranks, len(matrices))
     least_busy = [(0, each) for each in range(len(work))]

@@ -1,13 +1,11 @@
 """What each optimizer keeps for the pieces of parameters that fall to a rank, and what its step takes."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from memtwin.megatron.twin.model import ITEM_BYTES, Model
 from memtwin.megatron.twin.module import Parameter
+from memtwin.megatron.twin.state.buckets import Pieces
 from memtwin.tape.autograd import rounded
-
-Pieces = Counter[Parameter]
 
 
 class Needs(NamedTuple):
@@ -21,7 +19,12 @@ class Needs(NamedTuple):
 
 
 def size_of(pieces: Pieces, item: int) -> int:
-    return sum(rounded(piece.elements * item) * count for piece, count in pieces.items())
+    return sum([rounded(piece.elements * item) * count for piece, count in pieces.items()])
+
+
+def add(total: Pieces, more: Pieces, times: int = 1) -> None:
+    for piece, count in more.items():
+        total[piece] = total.get(piece, 0) + count * times
 
 
 def needs(model: Model, pieces: Pieces, gradient_item: int) -> Needs:
@@ -55,14 +58,14 @@ def moments(model: Model, pieces: Pieces) -> tuple[int, int]:
         return size_of(pieces, 4), 0
     if settings.optimizer == "muon":
         # Muon has one moment, and leaves the vocabulary's tables and vectors to Adam.
-        others = Pieces({piece: count for piece, count in pieces.items() if not piece.uses_muon})
-        return size_of(pieces, 4) + size_of(others, 4), _orthogonalizing(model, pieces - others)
+        own = {piece: count for piece, count in pieces.items() if piece.uses_muon}
+        return 2 * size_of(pieces, 4) - size_of(own, 4), _orthogonalizing(model, own)
     state, scratch = 2 * size_of(pieces, 4), 0
     if settings.use_precision_aware_optimizer:
         state, scratch = _narrow_adam(model, pieces)
     if settings.fp8_param_gather and settings.fp8_recipe != "mxfp8":
         # New FP8 weights are made from copies in the model's dtype, all at once.
-        quantized = Pieces({piece: count for piece, count in pieces.items() if piece.is_fp8})
+        quantized = {piece: count for piece, count in pieces.items() if piece.is_fp8}
         scratch = max(scratch, size_of(quantized, model.item) * (model.item < 4))
     return state, scratch
 
@@ -70,18 +73,18 @@ def moments(model: Model, pieces: Pieces) -> tuple[int, int]:
 def _narrow_adam(model: Model, pieces: Pieces, *main: str) -> tuple[int, int]:
     dtypes = [model.settings.exp_avg_dtype, model.settings.exp_avg_sq_dtype, *main]
     narrow = [dtype for dtype in dtypes if dtype != "fp32"]
-    scales = len(narrow) * rounded(4) * pieces.total()
+    scales = len(narrow) * rounded(4) * sum(pieces.values())
     # The step widens a whole group's narrow state to fp32, but has a kernel for two bf16 moments.
     widened = narrow[2:] if dtypes[:2] == ["bf16", "bf16"] else narrow
     scratch = 0
     # Matrices have weight decay, and so an optimizer group of their own.
     for is_expert in (False, True):
-        group = Pieces({each: n for each, n in pieces.items() if len(each.shape) > 1 and each.is_expert == is_expert})
+        group = {each: n for each, n in pieces.items() if len(each.shape) > 1 and each.is_expert == is_expert}
         cast = rounded(2 * max((piece.elements for piece in group), default=0)) * ("bf16" in widened)
         scratch = max(scratch, len(widened) * size_of(group, 4) + cast)
     # An FP8 tensor has a scale of its own as well, and before Blackwell a transpose.
     transposes = size_of(pieces, 1) * (not model.rules.fp8_in_any_layout) if "fp8" in dtypes else 0
-    extra = dtypes.count("fp8") * (transposes + rounded(4) * pieces.total())
+    extra = dtypes.count("fp8") * (transposes + rounded(4) * sum(pieces.values()))
     return sum(size_of(pieces, ITEM_BYTES[dtype]) for dtype in dtypes) + scales + extra, scratch
 
 

@@ -10,8 +10,8 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, Parameter
 from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.state import layerwise, optimizers
-from memtwin.megatron.twin.state.buckets import ParameterList, Run, bucket_size, shard
-from memtwin.megatron.twin.state.optimizers import Needs, Pieces, size_of
+from memtwin.megatron.twin.state.buckets import ParameterList, Pieces, Run, bucket_size, shard
+from memtwin.megatron.twin.state.optimizers import Needs, add, size_of
 from memtwin.tape.autograd import rounded
 
 
@@ -57,7 +57,7 @@ def loose_bytes(model: Model, parameters: Pieces) -> int:
 
 def beside_buffer(model: Model, parameters: Pieces) -> int:
     """What FP8 weights keep when their rows move to a buffer: their scales, and their second copy."""
-    quantized = Pieces({each: count for each, count in parameters.items() if each.is_fp8})
+    quantized = {each: count for each, count in parameters.items() if each.is_fp8}
     return loose_bytes(model, quantized) - size_of(quantized, 1)
 
 
@@ -94,8 +94,7 @@ class Planner:
         level = sum(each.loose_weights * number for each, number in buffers)
         gradients, build = 0, (0, 0)
         for each, number in buffers:
-            for piece, count in each.pieces.items():
-                pieces[piece] += count * number
+            add(pieces, each.pieces, number)
             level += number * (each.gradients + each.weights - each.loose_weights)
             gradients += number * each.gradients
             build = max(build, (level + each.build_excess, gradients))
@@ -112,8 +111,8 @@ class Planner:
         """This rank's parameters, and the flat copy through which each group's new weights are gathered."""
         own, gathering = Pieces(), 0
         for is_expert, (ranks, replica) in enumerate(self._groups):
-            group = Pieces({each: count for each, count in parameters.items() if each.is_expert == is_expert})
-            own += layerwise.by_turns(group, ranks, replica)
+            group = {each: count for each, count in parameters.items() if each.is_expert == is_expert}
+            add(own, layerwise.by_turns(group, ranks, replica))
             gathering = max(gathering, size_of(group, self.model.item) * (ranks > 1))
         return own, gathering
 
@@ -128,26 +127,25 @@ class Planner:
             elif child.children:
                 yield from self._runs(child)
             elif child.parameters:
-                yield child.parameters[::-1], 1
+                yield list(reversed(child.parameters)), 1
 
     def _buffers(self, chunk: Chunk, size: int | None) -> _Buffers:
         """Experts have buffers of their own. So have FP8 weights, and the matrices that Muon deals out."""
         if (chunk, size) in self._known:
             return self._known[chunk, size]
         runs, deals = list(self._runs(self.trees[chunk])), self._deals_matrices
-        kinds = {(each.is_expert, each.is_fp8, deals and each.uses_muon) for part, _ in runs for each in part}
+        groups: dict[tuple[bool, bool, bool], dict[int, Run]] = {}
+        for number, (part, times) in enumerate(runs):
+            for kind, alike in groupby(part, lambda each: (each.is_expert, each.is_fp8, deals and each.uses_muon)):
+                groups.setdefault(kind, {}).setdefault(number, ([], times))[0].extend(alike)
         elements = loose = weights = gradients = excess = 0
         held = Pieces()
-        for kind in sorted(kinds):
-            parameters = ParameterList(
-                ([each for each in part if (each.is_expert, each.is_fp8, deals and each.uses_muon) == kind], times)
-                for part, times in runs
-            )
-            own = self._buffer(parameters, size, *kind)
+        for kind in sorted(groups):
+            own = self._buffer(ParameterList(groups[kind].values()), size, *kind)
             excess = max(excess - (own.gradients + own.weights - own.loose_weights), own.build_excess)
             elements, loose = elements + own.elements, loose + own.loose_weights
             weights, gradients = weights + own.weights, gradients + own.gradients
-            held.update(own.pieces)
+            add(held, own.pieces)
         buffers = self._known[chunk, size] = _Buffers(elements, loose, weights, gradients, excess, held)
         return buffers
 
@@ -155,13 +153,13 @@ class Planner:
         self, parameters: ParameterList, size: int | None, is_expert: bool, is_fp8: bool, whole: bool
     ) -> _Buffers:
         model, (ranks, replica) = self.model, self._groups[is_expert]
-        pieces = parameters.tally(0, parameters.count)
+        pieces = parameters.tally(0, parameters.count, {})
         elements, loose = sum(piece.elements * count for piece, count in pieces.items()), loose_bytes(model, pieces)
         if not self._is_sharded:
             return _Buffers(elements, loose, loose, rounded(elements * self._gradient_item), 0, pieces)
         alignment = lcm(ranks, 2**16 if model.settings.ddp_pad_buckets_for_high_nccl_busbw else 128)
         if whole:
-            matrices = [each for part, times in parameters.runs for each in list(part) * times]
+            matrices = [each for part, times in parameters.runs for each in part * times]
             padded, own = layerwise.padded(matrices, size, alignment, ranks, replica % ranks)
         else:
             padded, own = shard(parameters, size, alignment, ranks, replica % ranks)
