@@ -45,13 +45,23 @@ def test_a_stage_that_ends_in_one_offloading_layer_is_traced(tracer, installed):
     assert estimate(job, [1]).ranks[0].peak_bytes == pytest.approx(measured.ranks[0].peak_bytes, rel=0.01)
 
 
-def test_the_report_names_the_module_type_with_a_planted_error(monkeypatch):
-    def forgetful_squared_relu(tape, x):
-        return tape.op(x.size, x)
+@pytest.mark.parametrize("case", ["gpt2-124m", "deepseek-v3-4layers*mtp*", "mixtral-8x7b-2layers*"])
+def test_parameters_are_registered_in_the_real_models_order(tracer, installed, case):
+    job = find_cases([case])[0].job(versions={"megatron": installed})
+    rank = job.world_size - 1
+    twin, real = (profile.ranks[0].modules for profile in (estimate(job, [rank]), tracer.measure(job, [rank])))
+    assert [(row.path, row.parameters) for row in twin if row.parameters] == [
+        (row.path, row.parameters) for row in real if row.parameters
+    ]
 
-    monkeypatch.setattr(mlp, "squared_relu", forgetful_squared_relu)
+
+def test_the_report_names_the_module_type_with_a_planted_error(monkeypatch):
+    def wasteful_squared_relu(tape, x):
+        return tape.op(x.size, x, saves=(x, tape.storage(x.size)))
+
+    monkeypatch.setattr(mlp, "squared_relu", wasteful_squared_relu)
     run = validate(find_cases(["nemotron4-15b-4layers"])[:1], "trace")
     module_types = summarize(run).module_types
     assert not run.passed
     assert list(module_types[~module_types.passed].module_type) == ["MLP"]
-    assert module_types.iloc[0].activation_error == pytest.approx(-0.5)
+    assert module_types.iloc[0].activation_error == pytest.approx(1)

@@ -37,6 +37,8 @@ class Rules:
         """All-gather attention allocates its output twice."""
         self.router_gives_indices = te >= (2, 18) and megatron >= (0, 20)
         """TE's fused router hands DeepEP each token's experts, and no mask."""
+        self.te_cross_entropy_gradient_is_fp32 = (2, 18) <= te < (2, 19)
+        """TE computes the gradient in the forward pass, into an fp32 tensor of its own."""
         self.te_cross_entropy_saves_statistics = te >= (2, 19)
         """TE keeps two floats and the label per token, and computes the gradient in backward."""
         self.te_softmax_gradient_in_place = te < (2, 19)

@@ -22,6 +22,11 @@ def token_losses(tape: Tape, model: Model, logits: Tensor, labels: Tensor) -> Te
 
 def _te(tape: Tape, model: Model, logits: Tensor, labels: Tensor) -> Tensor:
     """The gradient is written over the logits."""
+    if model.rules.te_cross_entropy_gradient_is_fp32:
+        grad = tape.floats(model.tokens * model.vocabulary)
+        # Autograd casts it to the logits' dtype, where that is narrower.
+        uncast = (lambda _, saved: saved) if model.item == 4 else None
+        return tape.op(4 * model.tokens, logits, saves=(grad,), backward=uncast)
     extras = (tape.storage(8 * model.tokens), labels) if model.rules.te_cross_entropy_saves_statistics else ()
     return tape.op(4 * model.tokens, logits, saves=(logits.storage, extras), backward=lambda _, saved: saved[:1])
 
