@@ -36,15 +36,15 @@ OPTIONS: Mapping[str, str] = {
 
 
 def stack_of(megatron: str | None = None, torch: str | None = None, transformer_engine: str | None = None) -> Stack:
-    version = NEWEST.megatron if megatron is None else parse_version(megatron)
-    usual = next((stack for stack in _USUAL if version <= stack.megatron), NEWEST)
-    return Stack(
-        version,
-        usual.torch if torch is None else parse_version(torch, "torch"),
-        usual.transformer_engine
-        if transformer_engine is None
-        else parse_version(transformer_engine, "transformer_engine"),
-    )
+    stack = NEWEST
+    if megatron is not None:
+        version = parse_version(megatron)
+        stack = next((usual for usual in _USUAL if version <= usual.megatron), NEWEST)._replace(megatron=version)
+    if torch is not None:
+        stack = stack._replace(torch=parse_version(torch, "torch"))
+    if transformer_engine is not None:
+        stack = stack._replace(transformer_engine=parse_version(transformer_engine, "transformer_engine"))
+    return stack
 
 
 def parse_version(text: object, package: str = "megatron") -> Version:

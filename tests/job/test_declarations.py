@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import pickle
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from memtwin import megatron
 from memtwin.megatron.job import Settings
+from memtwin.megatron.job.arguments import SIZES
 from memtwin.megatron.job.flags import flag_table, flags_by_dest
 from memtwin.megatron.load import load_job
 
@@ -68,6 +70,12 @@ def test_no_flag_is_declared_twice():
     names += [flags_by_dest()[field.name].name for field in dataclasses.fields(Settings) if field.metadata]
     names += [name for name, flag in flag_table().items() if flag.architecture or name != flag.name]
     assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_messages_name_only_known_arguments():
+    text = "".join(path.read_text() for path in FOLDER.glob("job/*.py"))
+    names = set(re.findall(r"(?<!`)<(\w+)>", text))
+    assert names - flags_by_dest().keys() - SIZES.keys() == {"world_size", "gpu"}
 
 
 def test_settings_are_a_frozen_dataclass():

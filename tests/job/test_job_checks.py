@@ -105,7 +105,7 @@ def test_layers_of_each_chunk(flags, layers):
         ("--recompute-granularity full", "(?s)needs --recompute-method.*needs --recompute-num-layers"),
         ("--recompute-granularity full --recompute-method uniform --recompute-num-layers 0", "1 or more"),
         ("--use-precision-aware-optimizer", "needs --use-distributed-optimizer"),
-        ("--use-distributed-optimizer --num-distributed-optimizer-instances 2", "must divide the 1 data"),
+        ("--use-distributed-optimizer --num-distributed-optimizer-instances 2", "must divide DP x CP, which is 1"),
         ("--hidden-dropout 10", "--hidden-dropout must be between 0 and 1"),
         ("--hybrid-layer-pattern M*M*", "Mamba"),
         ("--spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec", "Mamba"),
@@ -139,6 +139,7 @@ def test_checks_follow_the_version(flags, last_to_refuse, first_to_accept):
     [
         ("--cross-entropy-loss-fusion --cross-entropy-fusion-impl te", "0.19", "refusal lifted"),
         ("--transformer-impl local --normalization RMSNorm", None, "--no-persist-layer-norm"),
+        ("--micro-batch-size 3 --decrease-batch-size-if-needed", "0.19", "needs an --eval-global-batch-size"),
         ("--num-query-groups 2", None, "without --group-query-attention"),
         ("--recompute-method block", None, "without --recompute-granularity full"),
         ("--recompute-modules mlp", None, "without --recompute-granularity selective"),

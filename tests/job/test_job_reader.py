@@ -243,8 +243,9 @@ def test_a_bad_variable_is_named(read, line):
         read(f"{CONFIG}ENV_VARS:\n  {line}\n")
 
 
-def test_importing_needs_only_the_standard_library():
-    code = "import sys, memtwin.megatron.job; print(sorted({'yaml', 'torch', 'difflib'} & set(sys.modules)))"
+def test_a_built_in_model_loads_no_other_reader():
+    code = "import sys, memtwin.megatron.load as load; load.load_job('llama3-8b')"
+    code += "; print(sorted({'yaml', 'torch', 'difflib', 'memtwin.megatron.readers.log'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 

@@ -1,16 +1,13 @@
 """From a job file and flags to a checked `Job`."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
-from operator import itemgetter
 
 from memtwin.errors import InputError
 from memtwin.gpus import capacity, gpu_named
 from memtwin.inputs.argv import Written
 from memtwin.megatron.job import Job, Settings
-from memtwin.megatron.job.arguments import Parsed, parse_arguments
+from memtwin.megatron.job.arguments import parse_arguments
 from memtwin.megatron.job.argv import Flags, collect, join_argv, mentioned, split_argv
 from memtwin.megatron.job.assumed import assume_training, filling_batch
 from memtwin.megatron.job.checks import cautions, check
@@ -23,8 +20,6 @@ from memtwin.megatron.readers.description import Description
 from memtwin.megatron.readers.source import Source, read_source
 from memtwin.stack import stack_of
 
-_SETTINGS = [field.name for field in fields(Settings)]
-_settings_among = itemgetter(*_SETTINGS)
 _OLDEST, _NEWEST = parse_version(OLDEST_VERSION), parse_version(NEWEST_VERSION)
 
 
@@ -60,7 +55,7 @@ def load_job(
     warnings = list(description.warnings)
     given = merge_flags(description, split_argv(flags), world_size, warnings)
     parsed = parse_arguments(given, version)
-    warnings += _version_warnings(parsed, version)
+    warnings += _version_warnings(parsed.unmodelled, version)
 
     args = parsed.args
     args.gpu = gpu
@@ -79,7 +74,7 @@ def load_job(
         gpu_memory_bytes=gpu_memory_bytes,
         megatron_version=None if megatron_version is None else format_version(version),
         parallel=parallel,
-        settings=Settings(**dict(zip(_SETTINGS, _settings_among(vars(args)), strict=True))),
+        settings=Settings.of(args),
         layers=layers,
         unmodelled=parsed.unmodelled,
         warnings=(*warnings, *cautions(args, stack)),
@@ -96,10 +91,10 @@ def merge_flags(description: Description, own: Sequence[Written], world_size: in
         supplied.add("--vocab-size")
     elif "--vocab-size" in names and description.kind == "dumped":
         given.pop("--padded-vocab-size", None)
-    lacking = defaultdict(list)
+    lacking: dict[str, list[str]] = {}
     for flag, reason in description.gaps.items():
         if flag not in supplied:
-            lacking[reason].append(flag)
+            lacking.setdefault(reason, []).append(flag)
     if lacking:
         raise InputError("\n".join(f"{reason}. {_supply(flags)}" for reason, flags in lacking.items()))
     if description.kind == "shape":
@@ -117,11 +112,11 @@ def _supply(flags: Sequence[str]) -> str:
     return f"Add {', '.join(flags)}" + (", with `false` after one that the job does not use." if has_switch else ".")
 
 
-def _version_warnings(parsed: Parsed, version: Version) -> Iterator[str]:
+def _version_warnings(unmodelled: Sequence[str], version: Version) -> Iterator[str]:
     name = format_version(version)
     if not _OLDEST <= version <= _NEWEST:
         yield f"memtwin knows Megatron {OLDEST_VERSION} to {NEWEST_VERSION}, and reads {name} as the nearest of those."
-    for flag in [flag_table()[unmodelled] for unmodelled in parsed.unmodelled]:
+    for flag in [flag_table()[spelling] for spelling in unmodelled]:
         if version < flag.versions.since:
             # Not an error: a development commit has flags of the releases after the one that it reports.
             yield f"{flag.name} came with Megatron {format_version(flag.versions.since)}; releases of {name} lack it."

@@ -14,6 +14,8 @@ from memtwin.megatron.job.versions import Version
 
 Args = SimpleNamespace
 
+SIZES = {"tp": "tensor_model_parallel_size", "cp": "context_parallel_size", "pp": "pipeline_model_parallel_size"}
+SIZES |= {"ep": "expert_model_parallel_size", "etp": "expert_tensor_parallel_size"}
 # The arguments of which it depends on others whether the twin follows them.
 _UNMODELLED_IF: dict[str, Callable[[Args], object]] = {
     "hierarchical_context_parallel_sizes": lambda args: "a2a+p2p" in args.cp_comm_type,
@@ -81,6 +83,19 @@ def flags_on(args: Args, *dests: str) -> list[str]:
     return [flags_by_dest()[dest].name for dest in dests if getattr(args, dest)]
 
 
+def refusal(args: Args, message: str) -> InputError:
+    """In the message, `<num_layers>` stands for that argument's flag and value, and `<tp>` for a parallel size's."""
+
+    def spell(match: re.Match[str]) -> str:
+        dest = SIZES.get(match[1], match[1])
+        if not hasattr(args, dest):
+            return match[0]
+        name = flags_by_dest()[dest].name if dest in flags_by_dest() else "--" + dest.replace("_", "-")
+        return f"{name} {getattr(args, dest)}"
+
+    return InputError(re.sub(r"<(\w+)>", spell, message))
+
+
 def _is_unmodelled(flag: Flag, args: Args, version: Version) -> bool:
     if flag.dest in _UNMODELLED_IF:
         return bool(_UNMODELLED_IF[flag.dest](args))
@@ -94,11 +109,13 @@ def _is_unmodelled(flag: Flag, args: Args, version: Version) -> bool:
 
 def _parse(flag: Flag, words: tuple[str, ...]) -> object:
     text = " ".join(words)
-    # Most flags are a plain count or a bare switch.
+    # Most flags are a plain count, a bare switch or one of their choices.
     if flag.kind == "int" and text.isdecimal() and len(text) < 10:
         return int(text)
     if not words and flag.is_switch:
         return flag.kind == "on"
+    if text in flag.choices and flag.kind == "str":
+        return text
     if flag.kind == "any":
         return text
     if "$" in text and re.search(r"\$[{(A-Za-z_0-9]", text):
@@ -118,10 +135,8 @@ def _parse(flag: Flag, words: tuple[str, ...]) -> object:
 
 
 def _parse_item(flag: Flag, text: str) -> object:
-    if flag.choices:
-        if text not in flag.choices:
-            raise InputError(f"{flag.name} cannot be {_quote(text)}. Choose from {', '.join(flag.choices)}.")
-        return text
+    if flag.choices and text not in flag.choices:
+        raise InputError(f"{flag.name} cannot be {_quote(text)}. Choose from {', '.join(flag.choices)}.")
     # In a probe's command line, such a value would be a flag of its own.
     if text.startswith("-") and not re.match(r"-[\d.]", text):
         raise InputError(f"{flag.name} cannot be {_quote(text)}, which looks like a flag. Give each flag its own line.")

@@ -96,7 +96,7 @@ def _is_unset(words: tuple[str, ...]) -> bool:
 
 def _values(flag: Flag, words: tuple[str, ...]) -> tuple[str, ...] | None:
     """The flag's values as Megatron would be given them, or None if the words turn it off."""
-    if flag.kind == "int" and words[0].isdecimal():
+    if words[0].isdecimal() and flag.kind in ("int", "float"):
         return words
     if _is_unset(words):
         return None

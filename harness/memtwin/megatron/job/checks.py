@@ -1,14 +1,13 @@
 """The jobs that Megatron, or Transformer Engine under it, would refuse.
 
-Each function yields what is wrong, naming the flags and the way out. Refusals that say nothing about memory,
-such as a missing learning rate, are left to Megatron.
+Each function yields what is wrong, naming the flags and the way out; `refusal` writes out each `<name>`. Refusals that
+say nothing about memory, such as a missing learning rate, are left to Megatron.
 """
 
 from collections.abc import Iterator
 
-from memtwin.errors import InputError
 from memtwin.megatron.job import versions
-from memtwin.megatron.job.arguments import Args, flags_on
+from memtwin.megatron.job.arguments import Args, flags_on, refusal
 from memtwin.megatron.job.experts import expert_cautions, expert_problems, has_dense_layers
 from memtwin.megatron.job.job import Parallel
 from memtwin.megatron.job.optimizer import optimizer_problems
@@ -40,7 +39,7 @@ def check(args: Args, parallel: Parallel, stack: Stack) -> None:
         *_crashes(args, parallel, stack),
     ]
     if problems:
-        raise InputError("\n".join(problems))
+        raise refusal(args, "\n".join(problems))
 
 
 def cautions(args: Args, stack: Stack) -> Iterator[str]:
@@ -59,6 +58,9 @@ def cautions(args: Args, stack: Stack) -> Iterator[str]:
         yield "Megatron runs --transformer-impl local with --normalization RMSNorm only with --no-persist-layer-norm."
     if uses_torch_norm(args) and args.num_experts and versions.LOCAL_EXPERTS_NEED_LAYER_NORM.holds(stack):
         yield "Megatron fails on --num-experts with --transformer-impl local and --normalization RMSNorm."
+    is_decreased = args.global_batch_size % (args.micro_batch_size * args.data_parallel_size)
+    if is_decreased and versions.EVALUATION_CHECKS_ITS_BATCH.holds(stack):
+        yield "Megatron decreases only the training batch. It needs an --eval-global-batch-size that splits evenly."
     if not args.group_query_attention and args.num_query_groups not in (1, args.num_attention_heads):
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):
@@ -80,16 +82,11 @@ def _query_groups(args: Args) -> int:
 
 def _model(args: Args, stack: Stack) -> Iterator[str]:
     if args.num_attention_heads % _query_groups(args):
-        yield (
-            f"--num-attention-heads {args.num_attention_heads} must be a multiple of "
-            f"--num-query-groups {args.num_query_groups}."
-        )
+        yield "<num_attention_heads> must be a multiple of <num_query_groups>."
     learned = args.position_embedding_type == "learned_absolute"
     bounded = learned or versions.POSITIONS_BOUND_EVERY_EMBEDDING.holds(stack)
     if bounded and args.max_position_embeddings < args.seq_length:
-        yield (
-            f"--max-position-embeddings {args.max_position_embeddings} must be at least --seq-length {args.seq_length}."
-        )
+        yield "<max_position_embeddings> must be at least <seq_length>."
     if not args.add_position_embedding and args.position_embedding_type != "rope":
         yield "--no-position-embedding works only with RoPE. Use --position-embedding-type rope or none in its place."
     if args.squared_relu and args.swiglu:
@@ -111,27 +108,23 @@ def _model(args: Args, stack: Stack) -> Iterator[str]:
 
 
 def _tensor_parallelism(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
-    tensor = f"--tensor-model-parallel-size {parallel.tensor}"
     groups = _query_groups(args)
     if args.num_attention_heads % parallel.tensor:
-        yield f"--num-attention-heads {args.num_attention_heads} must be a multiple of {tensor}."
+        yield "<num_attention_heads> must be a multiple of <tp>."
     elif groups % parallel.tensor:
         if versions.QUERY_GROUPS_NEED_ONE_RANK.holds(stack):
-            yield f"--num-query-groups {groups} must be a multiple of {tensor} in this version of Megatron."
+            yield f"--num-query-groups {groups} must be a multiple of <tp> in this version of Megatron."
         elif parallel.tensor % groups:
-            yield f"--num-query-groups {groups} must be a multiple or a divisor of {tensor}."
+            yield f"--num-query-groups {groups} must be a multiple or a divisor of <tp>."
         elif (args.num_attention_heads + 2 * groups) * args.kv_channels % parallel.tensor:
-            yield (
-                f"The query, key and value heads (--num-attention-heads {args.num_attention_heads}, --num-query-groups "
-                f"{groups}) times --kv-channels {args.kv_channels} must be a multiple of {tensor}."
-            )
+            yield f"The QKV width, (<num_attention_heads> + 2 x {groups}) x <kv_channels>, must be a multiple of <tp>."
     if args.ffn_hidden_size % parallel.tensor and has_dense_layers(args):
-        yield f"--ffn-hidden-size {args.ffn_hidden_size} must be a multiple of {tensor}."
+        yield "<ffn_hidden_size> must be a multiple of <tp>."
     if args.padded_vocab_size % parallel.tensor:
-        yield f"--padded-vocab-size {args.padded_vocab_size} must be a multiple of {tensor}."
+        yield "<padded_vocab_size> must be a multiple of <tp>."
     if parallel.sequence and args.seq_length % (parallel.tensor * parallel.context):
-        context = f" x --context-parallel-size {parallel.context}" if parallel.context > 1 else ""
-        yield f"With --sequence-parallel, --seq-length {args.seq_length} must be a multiple of {tensor}{context}."
+        context = " x <cp>" if parallel.context > 1 else ""
+        yield f"With --sequence-parallel, <seq_length> must be a multiple of <tp>{context}."
 
 
 def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
@@ -147,32 +140,28 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
     if parallel.context == 1:
         return
 
-    context = f"--context-parallel-size {parallel.context}"
     if args.seq_length % (2 * parallel.context):
-        yield f"--seq-length {args.seq_length} must be a multiple of twice {context}."
+        yield "<seq_length> must be a multiple of twice <cp>."
     if local:
-        yield f"{context} cannot be used with --transformer-impl local. Use transformer_engine."
+        yield "<cp> cannot be used with --transformer-impl local. Use transformer_engine."
     elif backend == "unfused":
-        yield f"{context} cannot be used with --attention-backend unfused. Use auto, fused or flash."
+        yield "<cp> cannot be used with --attention-backend unfused. Use auto, fused or flash."
     elif backend == "auto" and args.params_dtype == "fp32":
-        yield f"{context} needs fused or flash attention, which have no fp32 kernel. Add --bf16 or --fp16."
+        yield "<cp> needs fused or flash attention, which have no fp32 kernel. Add --bf16 or --fp16."
     if len(args.cp_comm_type) not in (1, args.num_layers):
-        yield (
-            f"--cp-comm-type has {len(args.cp_comm_type)} values. Give one, or one for each of "
-            f"--num-layers {args.num_layers}."
-        )
+        yield f"--cp-comm-type has {len(args.cp_comm_type)} values. Give one, or one for each of <num_layers>."
     if "allgather" in args.cp_comm_type and not args.experimental_attention_variant:
         yield "Transformer Engine does not know --cp-comm-type allgather. Write all_gather."
     if args.window_size and not args.window_attn_skip_freq and "p2p" in args.cp_comm_type:
-        yield f"{context} with --window-size needs --cp-comm-type a2a or all_gather."
+        yield "<cp> with --window-size needs --cp-comm-type a2a or all_gather."
     if "a2a+p2p" in args.cp_comm_type and not args.hierarchical_context_parallel_sizes:
         yield "--cp-comm-type a2a+p2p needs --hierarchical-context-parallel-sizes."
     heads = max(_query_groups(args) // parallel.tensor, 1)
     if "a2a" in args.cp_comm_type and heads % parallel.context:
         name = "--num-query-groups" if args.group_query_attention else "--num-attention-heads"
         yield (
-            f"--cp-comm-type a2a splits key heads among context ranks, but {name} leaves each tensor rank {heads}, "
-            f"not a multiple of {context}. Use --cp-comm-type p2p."
+            f"--cp-comm-type a2a splits key heads among context ranks, but {name} leaves each tensor rank {heads}, not "
+            "a multiple of <cp>. Use --cp-comm-type p2p."
         )
 
 
@@ -191,28 +180,24 @@ def _latent_attention(args: Args, stack: Stack) -> Iterator[str]:
 
 
 def _batches(args: Args, parallel: Parallel) -> Iterator[str]:
-    round_size = args.micro_batch_size * parallel.data
-    count, rest = divmod(args.global_batch_size, round_size)
+    data = parallel.data
+    count, rest = divmod(args.global_batch_size, args.micro_batch_size * data)
     if not count or (rest and not args.decrease_batch_size_if_needed):
-        yield (
-            f"--global-batch-size {args.global_batch_size} must be a multiple of --micro-batch-size "
-            f"{args.micro_batch_size} x the {parallel.data} data-parallel ranks of --world-size {parallel.world_size}."
-        )
+        yield f"<global_batch_size> must be a multiple of <micro_batch_size> x DP, and <world_size> gives DP {data}."
         return
     if parallel.virtual == 1 or args.step_batch_size_schedule:
         return
 
-    pipeline = f"--pipeline-model-parallel-size {parallel.pipeline}"
     size = args.microbatch_group_size_per_vp_stage or parallel.pipeline
     group = f"--microbatch-group-size-per-virtual-pipeline-stage {size}"
-    batch = f"--global-batch-size {args.global_batch_size} gives each rank {count} micro-batches"
+    batch = f"<global_batch_size> gives each rank {count} micro-batches"
     if size < parallel.pipeline:
-        yield f"{group} must be at least {pipeline}."
+        yield f"{group} must be at least <pp>."
     elif count < size or 0 < count % size < parallel.pipeline:
         if size == parallel.pipeline:
-            yield f"{batch}, but the interleaved schedule needs a multiple of {pipeline}."
+            yield f"{batch}, but the interleaved schedule needs a multiple of <pp>."
         else:
-            yield f"{batch}, but {group} needs one full group, and a last group of at least {pipeline}."
+            yield f"{batch}, but {group} needs one full group, and a last group of at least <pp>."
 
 
 def _pipeline(args: Args, parallel: Parallel) -> Iterator[str]:
@@ -222,10 +207,7 @@ def _pipeline(args: Args, parallel: Parallel) -> Iterator[str]:
         elif parallel.pipeline == 2 and not args.overlap_p2p_comm:
             yield "Interleaving with --no-overlap-p2p-communication needs --pipeline-model-parallel-size 3 or more."
     if parallel.data_last and parallel.pipeline > 1 and parallel.expert_data != parallel.data:
-        yield (
-            f"--use-tp-pp-dp-mapping with pipeline stages needs --expert-tensor-parallel-size x "
-            f"--expert-model-parallel-size to equal the {parallel.tensor * parallel.context} tensor and context ranks."
-        )
+        yield "--use-tp-pp-dp-mapping with pipeline stages needs <etp> x <ep> to equal <tp> x <cp>."
     if args.overlap_p2p_comm_warmup_flush and not args.overlap_p2p_comm:
         yield (
             "--overlap-p2p-communication-warmup-flush needs virtual pipeline stages, "
@@ -254,12 +236,11 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
             yield f"--recompute-method belongs to full recompute. Drop it, or drop {selective}."
         if args.recompute_num_layers is not None:
             yield f"--recompute-num-layers belongs to full recompute. Drop it, or drop {selective}."
-        modules = args.recompute_modules or ()
-        if strays := [module for module in modules if module not in _RECOMPUTABLE]:
+        if strays := [module for module in args.recomputed if module not in _RECOMPUTABLE]:
             yield f"--recompute-modules cannot be {strays[0]!r}. Choose from {', '.join(_RECOMPUTABLE[:7])}."
-        if "moe_act" in modules and not args.moe_grouped_gemm:
+        if "moe_act" in args.recomputed and not args.moe_grouped_gemm:
             yield "--recompute-modules moe_act needs experts with --moe-grouped-gemm."
-        if "mla_up_proj" in modules and not args.multi_latent_attention:
+        if "mla_up_proj" in args.recomputed and not args.multi_latent_attention:
             yield "--recompute-modules mla_up_proj needs --multi-latent-attention."
     if args.distribute_saved_activations:
         if parallel.tensor == 1:
@@ -289,8 +270,7 @@ def _crashes(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     has_no_sparse_layer = args.num_experts and isinstance(args.moe_layer_freq, tuple) and 1 not in args.moe_layer_freq
     if has_no_sparse_layer and versions.EXPERTS_NEED_A_LAYER.holds(stack):
         yield "Megatron fails on --num-experts with a --moe-layer-freq of zeros. Drop both, or make a layer 1."
-    recomputes_mlp = args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ())
-    if recomputes_mlp and args.add_bias_linear and has_dense_layers(args):
+    if "mlp" in args.recomputed and args.add_bias_linear and has_dense_layers(args):
         # The checkpoint returns the bias itself, which makes the bias its own ancestor in the autograd graph.
         yield (
             "Megatron fails on --recompute-modules mlp with biases: its backward pass never ends. "

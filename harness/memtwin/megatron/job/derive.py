@@ -5,7 +5,7 @@ from math import lcm
 
 from memtwin.errors import InputError
 from memtwin.inputs.limits import MAX_LAYERS, MAX_WORLD_SIZE
-from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.arguments import Args, refusal
 from memtwin.megatron.job.experts import derive_experts
 from memtwin.megatron.job.flags import Flag, flags_by_dest
 from memtwin.megatron.job.job import Parallel
@@ -14,15 +14,6 @@ from memtwin.megatron.job.overlap import derive_graphs
 from memtwin.megatron.job.versions import NULL_TOKENIZER_ADDS_ONE, Version
 
 GPT2_VOCAB_SIZE = 50257
-
-_REQUIRED = (
-    "num_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "seq_length",
-    "max_position_embeddings",
-    "micro_batch_size",
-)
 
 
 def derive(args: Args, given: Sequence[Flag], world_size: int | None, version: Version) -> None:
@@ -44,6 +35,7 @@ def derive(args: Args, given: Sequence[Flag], world_size: int | None, version: V
     if args.moe_layer_recompute and args.recompute_granularity != "full":
         args.recompute_granularity = "selective"
         args.recompute_modules = tuple(dict.fromkeys((*(args.recompute_modules or ["core_attn"]), "moe")))
+    args.recomputed = (args.recompute_modules or ["core_attn"]) if args.recompute_granularity == "selective" else ()
     derive_optimizer(args)
 
 
@@ -84,10 +76,11 @@ def _require_sizes(args: Args, given: Sequence[Flag]) -> None:
         raise InputError("--seq-length and --encoder-seq-length are both set. Keep one.")
     args.num_layers = args.num_layers or args.encoder_num_layers
     args.seq_length = args.seq_length or args.encoder_seq_length
-    if missing := [flags_by_dest()[dest].name for dest in _REQUIRED if values[dest] is None]:
+    shape = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "max_position_embeddings")
+    if missing := [flags_by_dest()[dest].name for dest in (*shape, "micro_batch_size") if values[dest] is None]:
         raise InputError(f"The job lacks {', '.join(missing)}. Add {'them' if len(missing) > 1 else 'it'}.")
     if args.num_layers > MAX_LAYERS:
-        raise InputError(f"--num-layers {args.num_layers} is beyond the limit of {MAX_LAYERS:,}.")
+        raise refusal(args, f"<num_layers> is beyond the limit of {MAX_LAYERS:,}.")
 
 
 def _derive_parallel_sizes(args: Args, world_size: int | None) -> None:
@@ -96,25 +89,14 @@ def _derive_parallel_sizes(args: Args, world_size: int | None) -> None:
     replica = tensor * context * pipeline
     args.expert_tensor_parallel_size = args.expert_tensor_parallel_size or tensor
     experts = args.expert_tensor_parallel_size * args.expert_model_parallel_size * pipeline
-    product = (
-        f"--tensor-model-parallel-size {tensor} x --context-parallel-size {context} x "
-        f"--pipeline-model-parallel-size {pipeline}"
-    )
     if replica > MAX_WORLD_SIZE:
-        raise InputError(f"{product} is beyond the limit of {MAX_WORLD_SIZE:,} GPUs.")
+        raise refusal(args, f"<tp> x <cp> x <pp> is beyond the limit of {MAX_WORLD_SIZE:,} GPUs.")
     args.world_size = lcm(replica, experts) if world_size is None else world_size
     if type(args.world_size) is not int or not 1 <= args.world_size <= MAX_WORLD_SIZE:
         raise InputError(f"--world-size must be a whole number from 1 to {MAX_WORLD_SIZE:,}, not {world_size!r}.")
-    if args.world_size % replica:
-        raise InputError(
-            f"--world-size {world_size} must be a multiple of {product} = {replica}. Change one of the four."
-        )
-    if args.world_size % experts:
-        raise InputError(
-            f"--world-size {world_size} must be a multiple of --expert-tensor-parallel-size "
-            f"{args.expert_tensor_parallel_size} x --expert-model-parallel-size {args.expert_model_parallel_size} x "
-            f"--pipeline-model-parallel-size {pipeline} = {experts}. Change one of the four."
-        )
+    for sizes, product in (("<tp> x <cp> x <pp>", replica), ("<etp> x <ep> x <pp>", experts)):
+        if args.world_size % product:
+            raise refusal(args, f"<world_size> must be a multiple of {sizes} = {product}. Change one of the four.")
     args.data_parallel_size = args.world_size // replica
     if tensor == 1:
         args.sequence_parallel = False
@@ -125,13 +107,10 @@ def _derive_model(args: Args) -> None:
         # SwiGLU has three matrices where GELU has two, so Megatron takes two thirds of the width.
         args.ffn_hidden_size = 8 * args.hidden_size // 3 // 64 * 64 if args.swiglu else 4 * args.hidden_size
         if not args.ffn_hidden_size:
-            raise InputError(f"--hidden-size {args.hidden_size} is too small for --swiglu. Add --ffn-hidden-size.")
+            raise refusal(args, "<hidden_size> is too small for --swiglu. Add --ffn-hidden-size.")
     if args.kv_channels is None:
         if args.hidden_size % args.num_attention_heads:
-            raise InputError(
-                f"--hidden-size {args.hidden_size} must be a multiple of --num-attention-heads "
-                f"{args.num_attention_heads}. Change one, or give the head size with --kv-channels."
-            )
+            raise refusal(args, "<hidden_size> must be a multiple of <num_attention_heads>, or add --kv-channels.")
         args.kv_channels = args.hidden_size // args.num_attention_heads
     if args.add_bias_linear:
         args.add_qkv_bias = True
@@ -154,8 +133,5 @@ def _derive_precision(args: Args) -> None:
     args.params_dtype = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     if args.bf16:
         if args.accumulate_allreduce_grads_in_fp32 and args.main_grads_dtype != "fp32":
-            raise InputError(
-                f"--accumulate-allreduce-grads-in-fp32 contradicts --main-grads-dtype {args.main_grads_dtype}. "
-                "Keep one."
-            )
+            raise refusal(args, "--accumulate-allreduce-grads-in-fp32 contradicts <main_grads_dtype>. Keep one.")
         args.accumulate_allreduce_grads_in_fp32 = args.main_grads_dtype == "fp32" and not args.grad_reduce_in_bf16

@@ -6,7 +6,7 @@ from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.inputs.limits import MAX_LAYERS
-from memtwin.megatron.job.arguments import Args
+from memtwin.megatron.job.arguments import Args, refusal
 from memtwin.megatron.job.job import Parallel
 
 MAX_EXPERTS = 16_384
@@ -17,7 +17,7 @@ def derive_experts(args: Args) -> None:
     if not args.num_experts:
         return
     if args.num_experts > MAX_EXPERTS:
-        raise InputError(f"--num-experts {args.num_experts} is beyond the limit of {MAX_EXPERTS:,}.")
+        raise refusal(args, f"<num_experts> is beyond the limit of {MAX_EXPERTS:,}.")
     args.moe_ffn_hidden_size = args.moe_ffn_hidden_size or args.ffn_hidden_size
     if args.moe_expert_capacity_factor is not None and args.moe_expert_capacity_factor < 0:
         args.moe_expert_capacity_factor = None
@@ -61,22 +61,16 @@ def expert_problems(args: Args, parallel: Parallel) -> Iterator[str]:
         yield from _router(args)
         yield from _dispatcher(args, parallel)
     elif parallel.expert > 1:
-        yield f"--expert-model-parallel-size {parallel.expert} needs --num-experts."
+        yield "<ep> needs --num-experts."
 
 
 def _sizes(args: Args, parallel: Parallel) -> Iterator[str]:
     if args.num_experts % parallel.expert:
-        yield f"--num-experts {args.num_experts} must be a multiple of --expert-model-parallel-size {parallel.expert}."
+        yield "<num_experts> must be a multiple of <ep>."
     if args.moe_ffn_hidden_size % parallel.expert_tensor:
-        yield (
-            f"--moe-ffn-hidden-size {args.moe_ffn_hidden_size} must be a multiple of --expert-tensor-parallel-size "
-            f"{parallel.expert_tensor}, which follows --tensor-model-parallel-size unless it is set."
-        )
+        yield "<moe_ffn_hidden_size> must be a multiple of <etp>, whose default is --tensor-model-parallel-size."
     if (args.moe_shared_expert_intermediate_size or 0) % parallel.tensor:
-        yield (
-            f"--moe-shared-expert-intermediate-size {args.moe_shared_expert_intermediate_size} must be a multiple of "
-            f"--tensor-model-parallel-size {parallel.tensor}."
-        )
+        yield "<moe_shared_expert_intermediate_size> must be a multiple of <tp>."
     if args.add_bias_linear and parallel.expert_tensor > 1:
         yield "--num-experts with biases needs --expert-tensor-parallel-size 1. Add that, or --disable-bias-linear."
     pattern = args.moe_layer_freq
@@ -85,12 +79,9 @@ def _sizes(args: Args, parallel: Parallel) -> Iterator[str]:
     if pattern == 0:
         yield "--moe-layer-freq must be at least 1, not 0."
     if parallel.tensor > 1 and not parallel.sequence:
-        yield f"--num-experts with --tensor-model-parallel-size {parallel.tensor} needs --sequence-parallel."
+        yield "--num-experts with <tp> needs --sequence-parallel."
     if args.use_distributed_optimizer and parallel.expert_data % args.num_distributed_optimizer_instances:
-        yield (
-            f"--num-distributed-optimizer-instances {args.num_distributed_optimizer_instances} must divide the "
-            f"{parallel.expert_data} ranks that hold the same experts."
-        )
+        yield f"<num_distributed_optimizer_instances> must divide the expert data-parallel size {parallel.expert_data}."
     if args.expert_imbalance < 1:
         yield f"--expert-imbalance is the busiest rank's load over the mean: 1 or more, not {args.expert_imbalance:g}."
 
@@ -98,7 +89,7 @@ def _sizes(args: Args, parallel: Parallel) -> Iterator[str]:
 def _router(args: Args) -> Iterator[str]:
     topk, balancing = args.moe_router_topk, args.moe_router_load_balancing_type
     if topk > args.num_experts:
-        yield f"--moe-router-topk {topk} must be at most --num-experts {args.num_experts}."
+        yield "<moe_router_topk> must be at most <num_experts>."
     softmax = args.moe_router_score_function == "softmax"
     if topk == 1 and softmax and not args.moe_router_pre_softmax and balancing != ("sinkhorn",):
         yield "--moe-router-topk 1 with softmax scores needs --moe-router-pre-softmax."
@@ -113,12 +104,9 @@ def _router(args: Args) -> Iterator[str]:
     if chosen := args.moe_router_group_topk:
         groups = args.moe_router_num_groups
         if not groups or args.num_experts % groups or chosen > groups:
-            yield (
-                f"--moe-router-group-topk {chosen} needs a --moe-router-num-groups that is at least as large, "
-                f"and divides --num-experts {args.num_experts}."
-            )
+            yield "<moe_router_group_topk> needs --moe-router-num-groups to be no less, and to divide <num_experts>."
         elif topk // chosen > args.num_experts // groups:
-            yield f"--moe-router-group-topk {chosen} leaves fewer experts than --moe-router-topk {topk}."
+            yield "<moe_router_group_topk> leaves fewer experts than <moe_router_topk>."
 
 
 def _dispatcher(args: Args, parallel: Parallel) -> Iterator[str]:
@@ -137,7 +125,7 @@ def _dispatcher(args: Args, parallel: Parallel) -> Iterator[str]:
     if args.moe_shared_expert_intermediate_size and args.moe_shared_expert_overlap:
         if kind == "allgather":
             yield "--moe-shared-expert-overlap needs --moe-token-dispatcher-type alltoall or flex."
-        if args.recompute_granularity == "selective" and "shared_experts" in (args.recompute_modules or ()):
+        if "shared_experts" in args.recomputed:
             yield "--recompute-modules shared_experts cannot be used with --moe-shared-expert-overlap. Keep one."
     if args.moe_layer_recompute and args.recompute_granularity == "full":
         yield "--moe-layer-recompute cannot be used with --recompute-granularity full. Keep one."

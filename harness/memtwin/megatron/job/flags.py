@@ -1,10 +1,10 @@
 """The table of Megatron's flags: the fields of `Settings`, then flags.txt, whose head describes the attributes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from memtwin.megatron.job.refused import ARCHITECTURES
 from memtwin.megatron.job.settings import DType, Settings
@@ -18,9 +18,13 @@ _KINDS: dict[object, str] = {
     tuple[float, ...]: "float+",
 }
 _KINDS |= {annotation | None: kind for annotation, kind in _KINDS.items()} | {DType: "str"}  # type: ignore[operator]
+_ALL_VERSIONS = Span()
 
 
-class Flag(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Flag:
+    """One row of the table. All spellings of a flag share the one object."""
+
     name: str
     effect: Literal["modelled", "neutral", "unmodelled", "architecture", "none"]
     kind: str = "any"
@@ -35,12 +39,9 @@ class Flag(NamedTuple):
     bridge: str = ""
     follows: str = ""
     least: int = 1
-    versions: Span = Span()
+    versions: Span = _ALL_VERSIONS
     for_probe: bool = False
     architecture: str = ""
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
     @property
     def is_switch(self) -> bool:

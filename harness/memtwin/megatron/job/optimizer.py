@@ -26,19 +26,16 @@ def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator
         for name in flags_on(args, "overlap_param_gather", "use_precision_aware_optimizer"):
             yield f"{name} needs --use-distributed-optimizer."
         if instances > 1:
-            yield f"--num-distributed-optimizer-instances {instances} needs --use-distributed-optimizer."
+            yield "<num_distributed_optimizer_instances> needs --use-distributed-optimizer."
     if (replicas := parallel.data * parallel.context) % instances:
-        yield (
-            f"--num-distributed-optimizer-instances {instances} must divide the {replicas} data- and context-parallel "
-            f"ranks of --world-size {parallel.world_size}."
-        )
+        yield f"<num_distributed_optimizer_instances> must divide DP x CP, which is {replicas} with <world_size>."
     if args.use_precision_aware_optimizer:
         if args.optimizer != "adam":
             yield "--use-precision-aware-optimizer needs --optimizer adam."
     else:
         for dest in ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
-            if (dtype := getattr(args, dest)) != "fp32":
-                yield f"--{dest.replace('_', '-')} {dtype} needs --use-precision-aware-optimizer."
+            if getattr(args, dest) != "fp32":
+                yield f"<{dest}> needs --use-precision-aware-optimizer."
     if args.overlap_param_gather and not args.overlap_grad_reduce:
         yield "--overlap-param-gather needs --overlap-grad-reduce."
     if args.overlap_param_gather_with_optimizer_step and not (args.overlap_param_gather and parallel.virtual > 1):
@@ -50,9 +47,9 @@ def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator
 def _other_optimizers(args: Args) -> Iterator[str]:
     if args.optimizer not in ("adam", "sgd"):
         for name in flags_on(args, "fp16", "use_megatron_fsdp"):
-            yield f"--optimizer {args.optimizer} cannot be used with {name}. Keep one."
+            yield f"<optimizer> cannot be used with {name}. Keep one."
         if args.num_distributed_optimizer_instances > 1:
-            yield f"--optimizer {args.optimizer} cannot be used with --num-distributed-optimizer-instances. Keep one."
+            yield "<optimizer> cannot be used with --num-distributed-optimizer-instances. Keep one."
         if args.overlap_param_gather and not args.use_layer_wise_distributed_optimizer:
             yield "--overlap-param-gather needs --use-distributed-optimizer."
     if args.optimizer_cpu_offload:
@@ -76,6 +73,3 @@ def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         yield "--init-model-with-meta-device needs another --data-parallel-sharding-strategy than no_shard."
     if parallel.pipeline > 1:
         yield "Megatron fails on --use-megatron-fsdp with --pipeline-model-parallel-size 2 or more. Keep one."
-    if args.num_experts and parallel.expert_data % instances:
-        replicas = parallel.expert_data
-        yield f"--num-distributed-optimizer-instances {instances} must divide the experts' {replicas} replicas."

@@ -53,9 +53,8 @@ def _expert_overlap(args: Args, parallel: Parallel) -> Iterator[str]:
 
 def _offload(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     if layers := args.cpu_offloading_num_layers:
-        name = f"--cpu-offloading-num-layers {layers}"
         if layers >= args.num_layers:
-            yield f"{name} must be below --num-layers {args.num_layers}."
+            yield "<cpu_offloading_num_layers> must be below <num_layers>."
         for other, is_set in (
             ("--pipeline-model-parallel-size", parallel.pipeline > 1),
             ("--recompute-granularity", args.recompute_granularity),
@@ -63,7 +62,7 @@ def _offload(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
             ("--cuda-graph-impl", args.cuda_graph_impl in ("local", "transformer_engine")),
         ):
             if is_set:
-                yield f"{name} cannot be used with {other}. Keep one."
+                yield f"<cpu_offloading_num_layers> cannot be used with {other}. Keep one."
     if not args.fine_grained_activation_offloading:
         return
     modules = args.offload_modules or ()
@@ -74,8 +73,7 @@ def _offload(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     has_own_keys = args.multi_latent_attention or args.qk_layernorm or args.position_embedding_type == "rope"
     if "core_attn" in modules and not has_own_keys and versions.OFFLOAD_REFUSES_VIEWS.holds(stack):
         yield "Megatron fails on --offload-modules core_attn without RoPE or --qk-layernorm. Offload other modules."
-    recomputes_moe = args.recompute_granularity == "selective" and "moe" in (args.recompute_modules or ())
-    if recomputes_moe and {"expert_fc1", "moe_act"}.intersection(modules):
+    if "moe" in args.recomputed and {"expert_fc1", "moe_act"}.intersection(modules):
         yield "--offload-modules expert_fc1 and moe_act cannot be used with --recompute-modules moe. Keep one."
 
 
@@ -96,9 +94,8 @@ def _graphs(args: Args) -> Iterator[str]:
     if args.cuda_graph_impl == "none":
         return
     name, scopes = f"--cuda-graph-impl {args.cuda_graph_impl}", set(args.cuda_graph_modules)
-    recomputed = (args.recompute_modules or ["core_attn"]) if args.recompute_granularity == "selective" else ()
     for module, scope, kind in (("core_attn", "attn", "attention"), ("mlp", "mlp", "hidden"), ("moe", "moe", "hidden")):
-        if module in recomputed and scope in (scopes or [scope]) and getattr(args, f"{kind}_dropout"):
+        if module in args.recomputed and scope in (scopes or [scope]) and getattr(args, f"{kind}_dropout"):
             yield f"{name} cannot recompute {module} with dropout. Add --{kind}-dropout 0."
     if args.cuda_graph_impl == "full_iteration":
         return

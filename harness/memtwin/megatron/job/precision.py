@@ -20,7 +20,7 @@ def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
     first, beyond = _CAPABILITIES.get(recipe, ((8, 9), (99, 0)))
     able = [name for name, gpu in GPUS.items() if first <= gpu.capability < beyond]
     if args.gpu not in able:
-        yield f"--gpu {args.gpu} cannot run {flags}. That takes one of {', '.join(able)}."
+        yield f"<gpu> cannot run {flags}. That takes one of {', '.join(able)}."
     if args.fp8_param_gather and not (args.fp8 and (args.use_distributed_optimizer or args.use_torch_fsdp2)):
         yield "--fp8-param-gather needs --fp8-format and --use-distributed-optimizer."
     if args.tp_comm_overlap and recipe in ("blockwise", "nvfp4"):
@@ -28,8 +28,7 @@ def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
     if recipe == "delayed":
         if args.first_last_layers_bf16:
             yield "--first-last-layers-bf16 needs another --fp8-recipe than delayed."
-        modules = (args.recompute_modules or ()) if args.recompute_granularity == "selective" else ()
-        for module in {"layernorm", "moe_act"}.intersection(modules):
+        for module in sorted({"layernorm", "moe_act"}.intersection(args.recomputed)):
             yield f"--recompute-modules {module} needs another --fp8-recipe than delayed."
     if args.first_last_layers_bf16 and args.fp8:
         for end in ("start", "end"):

@@ -3,7 +3,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 DType = Literal["fp32", "bf16", "fp16", "fp8"]
 
@@ -12,7 +12,7 @@ def flag(default: object = None, **attributes: str | int) -> Any:
     """A field that a flag sets. The head of flags.txt lists the attributes, and these stand for its columns:
 
     `name` is the flag, where that is not the field's name with hyphens. `kind` follows from the field's type, and a
-    switch stores the opposite of its default. `effect` is "modelled" unless given, and `gates` is a section's `with`.
+    switch stores the opposite of its default. `effect` is "modelled" unless given.
     """
     return field(metadata={"default": default, **attributes})
 
@@ -220,6 +220,12 @@ class Settings:
         if len(values) != len(self.__dataclass_fields__):
             raise TypeError(f"Settings lack or do not have {values.keys() ^ self.__dataclass_fields__.keys()}.")
         object.__setattr__(self, "__dict__", values)
+
+    @classmethod
+    def of(cls, args: object) -> Self:
+        settings, values = cls.__new__(cls), vars(args)
+        object.__setattr__(settings, "__dict__", {name: values[name] for name in cls.__dataclass_fields__})
+        return settings
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and vars(self) == vars(other)

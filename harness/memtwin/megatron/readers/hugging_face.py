@@ -23,10 +23,11 @@ class _Config:
 
     def size(self, flag: str, *keys: str) -> Setting:
         """A size for which `transformers` would silently take that of some other model."""
-        value = next((self.values[key] for key in keys if self.values.get(key) is not None), None)
-        if value is None:
-            self.gaps[f"--{flag}"] = f"{self.origin} has no {keys[0]}"
-        return flag, value
+        for key in keys:
+            if (value := self.values.get(key)) is not None:
+                return flag, value
+        self.gaps[f"--{flag}"] = f"{self.origin} has no {keys[0]}"
+        return flag, None
 
     def count(self, key: str, default: int, least: int = 0) -> int:
         value = self.get(key, default)
@@ -48,7 +49,7 @@ def read_hugging_face(values: Mapping[str, Any], origin: str) -> Description:
             f"{origin} has the model_type {config.family!r:.60}. memtwin reads {', '.join(_FAMILIES)}; "
             "describe any other GPT-style model with Megatron's flags."
         )
-    settings = dict(setting for part in _FAMILIES[config.family] for setting in part(config))
+    settings = {name: value for part in _FAMILIES[config.family] for name, value in part(config)}
     flags = [
         (f"--{name}", () if value is True else (str(value),))
         for name, value in settings.items()
@@ -117,7 +118,7 @@ def _layer_pattern(config: _Config, first: int, step: int, phase: int, dense: ob
         raise InputError(f"mlp_only_layers in {config.origin} must be a list of layers.")
     layers = range(min(config.count("num_hidden_layers", first + 1), MAX_LAYERS))
     listed = {layer for layer in dense if type(layer) is int}
-    sparse = [int(layer >= first and (layer + phase) % step == 0 and layer not in listed) for layer in layers]
+    sparse = [1 if layer >= first and (layer + phase) % step == 0 and layer not in listed else 0 for layer in layers]
     if not all(sparse):
         leading = sparse.index(1) if any(sparse) else len(sparse)
         short = f"[0]*{leading}+[1]*{len(sparse) - leading}"
@@ -139,10 +140,8 @@ def _deepseek(config: _Config) -> Iterator[Setting]:
     shared = config.count("n_shared_experts", 0) * config.count("moe_intermediate_size", 0)
     yield "moe-shared-expert-intermediate-size", shared or None
     if config.count("n_group", 1) > 1:
-        yield from [
-            ("moe-router-num-groups", config.get("n_group")),
-            ("moe-router-group-topk", config.get("topk_group")),
-        ]
+        yield "moe-router-num-groups", config.get("n_group")
+        yield "moe-router-group-topk", config.get("topk_group")
     yield "moe-router-load-balancing-type", "seq_aux_loss"
     if third:
         yield "moe-router-score-function", "sigmoid"

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -100,15 +101,16 @@ def _from_model_config(source: Path | Mapping[str, object], warnings: list[str])
     return read_model_config(source, warnings)
 
 
+@cache
 def _built_in(name: str) -> Description:
+    """A built-in model is a constant, so it is turned into flags once."""
+
     def plain(text: str) -> str:
         return re.sub(r"[\s_-]", "", text.lower())
 
-    known = name if name in MODELS else next((known for known in MODELS if plain(known) == plain(name)), None)
-    if known:
-        from memtwin.megatron.readers.hugging_face import read_hugging_face
-
-        return read_hugging_face(MODELS[known], known)
+    for known, config in MODELS.items():
+        if plain(known) == plain(name):
+            return _from_mapping(config, known)
     if Path(name).suffix[1:].isalpha():
         raise InputError(f"Cannot read {name}: No such file or directory.")
     raise InputError(f"Cannot read {name}: there is no such file, and the built-in models are {', '.join(MODELS)}.")
