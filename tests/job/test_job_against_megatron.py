@@ -323,6 +323,9 @@ def test_a_probes_flags_mean_what_the_users_did(answers):
     assert len(seeds) > 50
     for seed in seeds:
         probe, given = answers["probe", seed], answers["given", seed]
+        if "eval_global_batch_size" in given.get("refusal", ""):
+            assert probe == given, random_job(seed)
+            continue
         added = {name for name, value in probe["args"].items() if value != given["args"][name]}
         assert added <= {"no_persist_layer_norm"}, random_job(seed)
 
