@@ -142,6 +142,13 @@ def oldest(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHON, default=False)
+def rehearse(session: nox.Session) -> None:
+    """Take the CUDA probe as far as a CPU allows: every case's build, real steps, and torchrun."""
+    install(session, "-e", ".[trace]", "pytest")
+    session.run("pytest", "tests/probes", "-m", "rehearsal", *session.posargs)
+
+
+@nox.session(python=PYTHON, default=False)
 def benchmarks(session: nox.Session) -> None:
     """Time the twin, the trace and a year of history."""
     install(session, "-e", ".[trace]", groups=("test",))

@@ -9,6 +9,12 @@ from memtwin import load_job
 from memtwin.probes import Prober
 
 
+def pytest_collection_modifyitems(config, items):
+    if "rehearsal" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("rehearsal")])
+        items[:] = [item for item in items if not item.get_closest_marker("rehearsal")]
+
+
 def pytest_runtest_setup(item):
     needs_gpu = item.get_closest_marker("gpu")
     if (needs_gpu or item.get_closest_marker("probe")) and not find_spec("megatron"):

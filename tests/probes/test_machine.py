@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from memtwin.errors import ProbeError
+from memtwin.errors import CannotRunHere, ProbeError
 from memtwin.probes import machine, needs
 
 
@@ -44,3 +44,20 @@ def test_an_engine_that_does_not_load_stops_cuda_and_auto_says_why_it_traces(pac
         machine.choose("cuda")
     assert machine.choose("auto") == "trace"
     assert "curand" in machine.missing("auto")[0]
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [ModuleNotFoundError("No module named 'deep_ep'"), AssertionError("The op fuser requires TE >= 2.17")],
+)
+def test_a_package_that_is_absent_or_too_old_is_the_machines_fault(problem):
+    with pytest.raises(type(problem)) as raised:
+        raise problem
+    with pytest.raises(CannotRunHere, match="The installed packages cannot run this job"):
+        needs.blame_machine(raised.value)
+
+
+def test_any_other_error_is_not():
+    with pytest.raises(RuntimeError) as raised:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    assert needs.blame_machine(raised.value) is None

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from memtwin.errors import CannotRunHere
+from memtwin.errors import CannotRunHere, MemtwinError
 from memtwin.megatron.job import Job, Settings
 
 
@@ -63,10 +63,10 @@ COMPILER = Tool(
 )
 ENGINE = Tool(
     "Transformer Engine",
-    "jobs without --transformer-impl local cannot run",
-    "use NVIDIA's PyTorch container, or build it as docs/probes.md says",
+    "only jobs with --transformer-impl local and without MTP can run",
+    "use NVIDIA's PyTorch container, or build it as docs/measuring.md says",
     lambda: find_spec("transformer_engine"),
-    uses_engine,
+    lambda settings: uses_engine(settings) or settings.mtp_num_layers,
 )
 APEX = Tool(
     "Apex",
@@ -123,7 +123,7 @@ def require(tools: Iterable[Tool], job: Job) -> None:
 def blame_machine(problem: Exception) -> None:
     """Raise `CannotRunHere` if Megatron or TE stopped for want of a package or a newer version of one."""
     place = Path(traceback.extract_tb(problem.__traceback__)[-1].filename)
-    if place.is_relative_to(Path(__file__).parent):
+    if isinstance(problem, MemtwinError) or place.is_relative_to(Path(__file__).parent):
         return
     if isinstance(problem, ImportError) or _NAMES_A_LACK.search(str(problem)):
         raise CannotRunHere(f"The installed packages cannot run this job: {problem}") from problem

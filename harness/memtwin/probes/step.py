@@ -18,7 +18,7 @@ from megatron.training import argument_utils, global_vars, training
 
 from memtwin.errors import ProbeError
 from memtwin.megatron.job import Job
-from memtwin.probes import arguments, needs, offload, peers, routing, stage_shapes
+from memtwin.probes import arguments, offload, peers, routing, stage_shapes
 from memtwin.probes.meter import Meter
 from memtwin.probes.recorder import Recorder, is_out_of_memory, unwrapped
 from memtwin.profile import RankProfile
@@ -62,7 +62,6 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
         figures = recorder.finish()
     except Exception as problem:
         if not is_out_of_memory(problem):
-            needs.blame_machine(problem)
             raise
         figures = recorder.out_of_memory()
     else:

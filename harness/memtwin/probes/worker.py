@@ -6,6 +6,8 @@ import sys
 from functools import partial
 from multiprocessing.connection import Connection
 
+from memtwin.errors import MemtwinError
+from memtwin.probes import needs
 from memtwin.probes.process import answer_in_fork, as_error
 from memtwin.probes.request import Request, Run
 from memtwin.profile import Profile
@@ -25,14 +27,18 @@ def _measure(run: Run, request: Request) -> Profile:
 
     target = request.target
     os.environ.update(RANK=str(request.rank), WORLD_SIZE=str(request.job.world_size))
-    figures, warnings = run(request)
+    try:
+        figures, warnings = run(request)
+    except Exception as problem:
+        needs.blame_machine(problem)
+        raise
     gpu = cuda.gpu_name() if request.probe == "cuda" else request.job.gpu
     versions = {"memtwin": __version__} | target.versions(target.packages)
     return Profile(request.probe, gpu, (figures,), versions, warnings=tuple(warnings), system=target.system)
 
 
 def serve(connection: Connection) -> None:
-    run = None
+    run: Run | MemtwinError | None = None
     while True:
         try:
             request: Request = connection.recv()
@@ -42,11 +48,13 @@ def serve(connection: Connection) -> None:
             try:
                 run = _load(request)
             except Exception as problem:
-                connection.send(as_error(problem))
-                return
+                run = as_error(problem)
             # Else every collection in every fork would walk through all that was imported.
             gc.freeze()
-        answer_in_fork(connection, request.rank, request.time_limit, partial(_measure, run, request))
+        if isinstance(run, MemtwinError):
+            connection.send(run)
+        else:
+            answer_in_fork(connection, request.rank, request.time_limit, partial(_measure, run, request))
 
 
 if __name__ == "__main__":

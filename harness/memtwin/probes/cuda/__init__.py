@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 
 from memtwin.errors import CannotRunHere
-from memtwin.gpus import GPUS
+from memtwin.gpus import find_gpu
 from memtwin.probes.request import Request, Run
 from memtwin.profile import RankProfile
 
@@ -86,5 +86,5 @@ def _properties() -> SimpleNamespace:
 def gpu_name() -> str:
     """memtwin's name for this GPU, or the driver's where memtwin has none."""
     device = torch.cuda.get_device_name()
-    words = device.lower().replace("-", " ").split()
-    return next((name for name in GPUS if name in words), device)
+    gpu = find_gpu(device)
+    return gpu.name if gpu else device

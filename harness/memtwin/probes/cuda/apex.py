@@ -13,8 +13,6 @@ from typing import Any
 
 import torch
 
-from memtwin.probes import needs
-
 SCRATCH_BYTES = 2**20
 
 _used: set[str] = set()
@@ -97,8 +95,7 @@ def install() -> None:
         "scaled_softmax_cuda": _softmax(lambda scores, scale: masked_softmax(scores, None, scale)),
     }
     modules = {name: members for name, members in modules.items() if not find_spec(name)}
-    # Without TE, Megatron would take this for the last norm too, even where that is an RMSNorm.
-    if not find_spec("apex") and needs.ENGINE.is_installed():
+    if not find_spec("apex"):
         modules |= {"apex": {}, "apex.normalization.fused_layer_norm": {"FusedLayerNormAffineFunction": LayerNorm}}
     for name, members in modules.items():
         sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))

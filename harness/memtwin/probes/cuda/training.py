@@ -45,9 +45,15 @@ def _load_compiler() -> None:
 
 
 def _run(request: Request) -> tuple[RankProfile, list[str]]:
+    from megatron.core.models.backends import WrappedTorchNorm
+    from megatron.core.transformer import transformer_block
+
     from memtwin.probes import step
 
     job = request.job
+    if job.settings.normalization == "RMSNorm" and not needs.ENGINE.is_installed():
+        # Megatron would take Apex's for the last norm, and that is a LayerNorm only.
+        transformer_block.LayerNormImpl = WrappedTorchNorm
     if request.rendezvous is None:
         _require_no_peers(job)
     needs.require(needs.OF_CUDA, job)
