@@ -8,8 +8,10 @@ from markdown_it import MarkdownIt
 
 from memtwin.errors import InputError
 from memtwin.profile import Profile
+from memtwin.report import terminal
 from memtwin.report.files import write_reports
 from memtwin.report.modules import module_report
+from memtwin.text import Table
 from memtwin.validation.cases import read_cases
 from memtwin.validation.run import validate
 from memtwin.validation.summary import summarize
@@ -90,3 +92,13 @@ def test_the_module_tree_folds_only_like_layers_and_like_ranks(profile):
         ("   mlp MLP", "1.0"),
         ("   norm Norm", "0.0"),
     ]
+
+
+@pytest.mark.parametrize("columns", [40, 80])
+def test_a_narrow_table_wraps_its_words_and_never_its_figures(monkeypatch, capsys, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    change = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+    terminal.show([Table("Savings", [{"Saves GiB": "1,234.56", "Change": change}], left=["Change"])])
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= columns
+    assert " ".join(lines[4:]).split() == ["1,234.56", *change.split()]

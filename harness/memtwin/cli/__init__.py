@@ -1,5 +1,7 @@
 """The command line: parse, call, print."""
 
+import atexit
+import gc
 from collections import UserDict
 from importlib import import_module
 from typing import Any
@@ -33,6 +35,12 @@ class _LazyCommands(UserDict[str, Any]):
 
 class _Group(click.Group):
     """Turns memtwin's errors into a message on standard error and an exit status."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Imports and a history's figures are many objects and few cycles, so the usual search for cycles is wasted.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

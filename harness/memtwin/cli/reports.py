@@ -1,6 +1,5 @@
 """`memtwin gate`, `calibrate` and `dashboard`: the commands that read the history."""
 
-import gc
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,13 +22,6 @@ from memtwin.validation.status import FAILING
 _baseline_option = click.option("--baseline", type=FILE, help="The accepted baseline.  [default: DIR/baseline.json]")
 
 
-def _history(reports: Path) -> History:
-    # A year of runs is millions of short-lived figures without a cycle. Searching them for one doubles the time.
-    gc.disable()
-    click.get_current_context().call_on_close(gc.enable)
-    return History(reports)
-
-
 @click.command()
 @click.argument("patterns", metavar="[CASE]...", nargs=-1)
 @reports_option
@@ -46,7 +38,7 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     The baseline is the accepted one, or else the run before. It writes DIR/gate.md and DIR/gate.xml (JUnit).
     A CASE is a name or a glob of names, and limits the gate to those cases.
     """
-    history = _history(reports)
+    history = History(reports)
     if accept:
         if patterns:
             raise click.UsageError("--accept takes the whole run, so it takes no CASE.")
@@ -78,7 +70,7 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
 @click.option("--out", type=FILE, help="Where the factors go.  [default: DIR/calibration.json]")
 def calibrate(reports: Path, out: Path | None) -> None:
     """Fit factors of measured over estimated memory, for `estimate --calibration`."""
-    history = _history(reports)
+    history = History(reports)
     history.newest()
     calibrations = fit_calibrations(reversed(history))
     warn(history.damaged)
@@ -98,7 +90,7 @@ def dashboard(reports: Path, baseline: Path | None, out: Path | None) -> None:
     """Write the history as one HTML page that works offline."""
     from memtwin.report.dashboard import dashboard_page
 
-    history = _history(reports)
+    history = History(reports)
     out = out or reports / "dashboard.html"
     write_text(out, dashboard_page(history, accepted_runs(history, baseline)))
     warn(history.damaged)

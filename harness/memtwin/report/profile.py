@@ -6,7 +6,6 @@ from memtwin import text
 from memtwin.assessment import Assessment
 from memtwin.gpus import GPUS
 from memtwin.profile import Place, Profile, RankProfile
-from memtwin.report.modules import module_report
 from memtwin.report.verdict import routing_report, verdict_report
 from memtwin.systems import AnyJob, system_of
 from memtwin.text import GIB, MIB, UNKNOWN, Block, Table
@@ -71,6 +70,8 @@ def _figures(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
     if fullest.peak_lines:
         yield source_lines(fullest)
     if modules:
+        from memtwin.report.modules import module_report
+
         yield from module_report(profile)
 
 
