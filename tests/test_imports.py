@@ -26,8 +26,6 @@ LAYERS = [
     "__main__",
 ]
 LAYER_OF = {part: number for number, line in enumerate(LAYERS) for part in line.split()}
-# `Parallel`, which every system uses, is still defined beside Megatron's `Job`.
-KNOWN_UPWARD = {("parallel", "megatron.job")}
 
 TWINS = ("tape", "megatron.twin", "deepspeed", "fastertransformer")
 TORCH = ("torch", "megatron", "transformer_engine", "triton", "transformers", "deepspeed", "apex")
@@ -80,7 +78,7 @@ def test_every_module_has_a_place():
 
 def test_imports_point_one_way():
     edges = {(part_of(module), part_of(name)) for module, name in OWN}
-    assert {(one, other) for one, other in edges if one != other and LAYER_OF[other] >= LAYER_OF[one]} == KNOWN_UPWARD
+    assert {(one, other) for one, other in edges if one != other and LAYER_OF[other] >= LAYER_OF[one]} == set()
 
 
 def test_only_the_probes_import_torch():
@@ -110,11 +108,5 @@ def test_the_tape_and_the_inputs_know_of_no_system(part):
     assert [module for module in reached_from(part) if within(module, "megatron", *TWINS[2:])] == []
 
 
-@pytest.mark.xfail(bool(KNOWN_UPWARD), strict=True, reason="`Parallel` is defined in megatron/job/job.py")
 def test_the_other_systems_do_not_reach_megatron():
     assert [module for module in reached_from("deepspeed", "fastertransformer") if within(module, "megatron")] == []
-
-
-def test_the_other_systems_do_not_name_megatron():
-    named = [(module, name) for module, name in OWN if within(module, *TWINS[2:]) and within(name, "megatron")]
-    assert named == []

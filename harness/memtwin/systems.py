@@ -105,7 +105,7 @@ def system_named(name: str) -> System[Any]:
 
 
 def system_name(job: AnyJob) -> str:
-    return getattr(job, "system", DEFAULT)
+    return job.system
 
 
 def system_of(job: AnyJob) -> System[Any]:

@@ -1,10 +1,6 @@
-"""How long an estimate takes. Nothing is kept from one call to the next. docs/accuracy.md has today's figures."""
-
-import subprocess
-import sys
+"""How long an estimate takes. docs/accuracy.md has today's figures."""
 
 import pytest
-import yaml
 
 from memtwin import estimate, load_job
 from memtwin.validation.cases import find_cases
@@ -27,9 +23,52 @@ def test_deepseek_v3(benchmark, deepseek_v3):
     assert len(benchmark(estimate, deepseek_v3).ranks) == 16
 
 
-@pytest.mark.benchmark(group="a new process")
-def test_cold_estimate(benchmark, tmp_path):
-    path = tmp_path / "model_config.yaml"
-    path.write_text(yaml.safe_dump({"MODEL_ARGS": LLAMA.config["MODEL_ARGS"]}))
-    command = [sys.executable, "-m", "memtwin", "estimate", path, "--world-size", "512"]
-    assert b"highest peak" in benchmark(subprocess.check_output, command)
+FROM_JOB_TO_ANSWER = {
+    "Llama 3 70B on 64 GPUs": ("llama3-70b", 64, "", 0.87),
+    "DeepSeek-V3 on 16 stages": (
+        "deepseek-v3",
+        2048,
+        "--mtp-num-layers 1 --global-batch-size 16384 --moe-token-dispatcher-type flex --expert-model-parallel-size 64 "
+        "--pipeline-model-parallel-size 16 --pipeline-model-parallel-layout Et*3|(tt|)*29m|L",
+        5.3,
+    ),
+}
+"""Each with its milliseconds at commit 92099e6, on the machine of docs/accuracy.md."""
+
+
+@pytest.mark.benchmark(group="from reading the job to the answer")
+@pytest.mark.parametrize("name", FROM_JOB_TO_ANSWER)
+def test_reading_and_estimating(benchmark, name):
+    model, world_size, flags, benchmark.extra_info["ms_at_92099e6"] = FROM_JOB_TO_ANSWER[name]
+    assert benchmark(lambda: estimate(load_job(model, flags=flags.split(), world_size=world_size, environ={}))).ranks
+
+
+GROWTH = {
+    "mixed layers": (
+        "qwen3-30b-a3b",
+        "--num-layers {} --moe-layer-freq 2 --recompute-granularity full --recompute-method uniform "
+        "--recompute-num-layers 1",
+        {100: 160, 400: 1470},
+    ),
+    "MTP depth": ("deepseek-v3", "--mtp-num-layers {}", {8: 78, 32: 268}),
+    "parameters in a bucket": (
+        "deepseek-v3",
+        "--num-experts {} --num-layers 4 --moe-layer-freq 1 --ddp-bucket-size 200000000",
+        {1024: 29, 4096: 121},
+    ),
+    "GPUs under Muon": (
+        "llama3-70b",
+        "--optimizer dist_muon --use-distributed-optimizer false",
+        {1024: 126, 4096: 488},
+    ),
+}
+"""A size and four times that, each with its milliseconds at commit 92099e6."""
+
+
+@pytest.mark.parametrize(("name", "size"), [(name, size) for name, row in GROWTH.items() for size in row[2]])
+def test_growth(benchmark, name, size):
+    model, flags, before = GROWTH[name]
+    benchmark.group, benchmark.extra_info["ms_at_92099e6"] = f"growth with {name}", before[size]
+    flags = f"{flags.format(size)} --overlap-grad-reduce".split()
+    job = load_job(model, flags=flags, world_size=8 if "{}" in GROWTH[name][1] else size, environ={})
+    assert benchmark(estimate, job).ranks

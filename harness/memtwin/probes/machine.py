@@ -39,12 +39,9 @@ def choose(probe: str, target: Target = MEGATRON) -> str:
     other = target.without_gpu
     if probe not in ("auto", "cuda", other):
         raise InputError(f"The {probe} probe does not run {target.system}. Use --probe {other}, or cuda on a GPU.")
-    if target is MEGATRON:
-        require("cuda" if probe == "cuda" else "trace", *target.packages)
-    else:
-        require(target.system, *target.packages)
+    require(target.extras[probe == "cuda"], *target.packages)
     if probe != other and gpu_count():
-        obstacle = _cuda_obstacle() if target is MEGATRON else None
+        obstacle = _cuda_obstacle() if other == "trace" else None
         if not obstacle:
             return "cuda"
         if probe == "cuda":

@@ -50,7 +50,7 @@ class Prober:
 
     def measure(self, job: "Job | SystemJob", ranks: Sequence[int] | None = None, *, capped: bool = True) -> Profile:
         """The given ranks, or else those that can differ; under a launch of the job's own size, every rank."""
-        wanted = job.parallel.select(list(ranks or ())) if isinstance(job, Job) else job.select(ranks)
+        wanted = job.select(ranks)
         request = Request(self.target, self.probe, job, 0, self.time_limit, capped=capped)
         if launch.size() == 1:
             profiles = [self._ask(replace(request, rank=rank)) for rank in wanted]
@@ -68,7 +68,7 @@ class Prober:
         launch.connect()
         key = launch.next_round()
         is_whole = request.job.world_size == launch.size()
-        is_real = is_whole and self.probe == "cuda" and self.target is MEGATRON
+        is_real = is_whole and self.probe == "cuda" and self.target.runs_ranks_together
         mine = [launch.position()] if is_whole else wanted[launch.position() :: launch.size()]
         outcome: list[Profile] | MemtwinError
         try:

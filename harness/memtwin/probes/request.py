@@ -23,6 +23,10 @@ class Target(NamedTuple):
     """Does the imports. A worker calls it once, before it forks."""
     versions: Callable[[tuple[str, ...]], dict[str, str]]
     """Those of the packages that ran."""
+    extras: tuple[str, str]
+    """memtwin's extras that bring the packages: without a GPU, and with one."""
+    runs_ranks_together: bool = False
+    """Under a launch of the job's own size, the CUDA probe's ranks really communicate."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,6 +85,8 @@ MEGATRON = Target(
     environment=_megatron_environment,
     load=_load_megatron,
     versions=_megatron_versions,
+    extras=("trace", "cuda"),
+    runs_ranks_together=True,
 )
 DEEPSPEED = Target(
     system="deepspeed",
@@ -93,8 +95,12 @@ DEEPSPEED = Target(
     environment=_transformers_environment,
     load=_load_deepspeed,
     versions=_installed_versions,
+    extras=("deepspeed", "deepspeed"),
 )
 FASTERTRANSFORMER = DEEPSPEED._replace(
-    system="fastertransformer", packages=("torch", "transformers"), load=_load_fastertransformer
+    system="fastertransformer",
+    packages=("torch", "transformers"),
+    load=_load_fastertransformer,
+    extras=("fastertransformer", "fastertransformer"),
 )
 TARGETS = {target.system: target for target in (MEGATRON, DEEPSPEED, FASTERTRANSFORMER)}
