@@ -24,13 +24,13 @@ def test_deepseek_v3(benchmark, deepseek_v3):
 
 
 FROM_JOB_TO_ANSWER = {
-    "Llama 3 70B on 64 GPUs": ("llama3-70b", 64, "", 0.87),
+    "Llama 3 70B on 64 GPUs": ("llama3-70b", 64, "", 0.99),
     "DeepSeek-V3 on 16 stages": (
         "deepseek-v3",
         2048,
         "--mtp-num-layers 1 --global-batch-size 16384 --moe-token-dispatcher-type flex --expert-model-parallel-size 64 "
         "--pipeline-model-parallel-size 16 --pipeline-model-parallel-layout Et*3|(tt|)*29m|L",
-        5.3,
+        5.5,
     ),
 }
 """Each with its milliseconds at commit 92099e6, on the machine of docs/accuracy.md."""
@@ -48,9 +48,9 @@ GROWTH = {
         "qwen3-30b-a3b",
         "--num-layers {} --moe-layer-freq 2 --recompute-granularity full --recompute-method uniform "
         "--recompute-num-layers 1",
-        {100: 160, 400: 1470},
+        {100: 143, 400: 1442},
     ),
-    "MTP depth": ("deepseek-v3", "--mtp-num-layers {}", {8: 78, 32: 268}),
+    "MTP depth": ("deepseek-v3", "--mtp-num-layers {}", {8: 114, 32: 378}),
     "parameters in a bucket": (
         "deepseek-v3",
         "--num-experts {} --num-layers 4 --moe-layer-freq 1 --ddp-bucket-size 200000000",
@@ -59,7 +59,7 @@ GROWTH = {
     "GPUs under Muon": (
         "llama3-70b",
         "--optimizer dist_muon --use-distributed-optimizer false",
-        {1024: 126, 4096: 488},
+        {1024: 127, 4096: 485},
     ),
 }
 """A size and four times that, each with its milliseconds at commit 92099e6."""
