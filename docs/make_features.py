@@ -1,5 +1,6 @@
-"""Writes features.md from the flag table, the built-in cases, the committed baseline and the recorded runs."""
+"""Writes the table in features.md from the flag table, the built-in cases, the committed baseline and the recorded runs."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -68,22 +69,7 @@ FEATURES = {
     "Sparse and linear attention": "--experimental-attention-variant",
 }
 
-HEAD = """# Features
-
-`python docs/make_features.py` writes this page. [`settings.py`](../harness/memtwin/megatron/job/settings.py) and
-[`flags.txt`](../harness/memtwin/megatron/job/flags.txt) class every flag.
-
-| Best evidence | Means |
-|---|---|
-| GPU | A built-in case with the feature passes under the CUDA probe, in the committed baseline |
-| recorded | A [recorded run](accuracy.md) on real GPUs has it. Those give totals only |
-| trace | A built-in case with it passes under the trace, which is not a GPU measurement |
-| source only | It is modelled from Megatron's and TE's source, and nothing has confirmed it |
-
-The buffers of tensor-parallel overlap and the private pools of CUDA graphs are in none of these checks. Their sizes
-rest on the source only, whatever the row says.
-
-| Feature | Flags | Modelled | Best evidence | Cases | Recorded runs |
+HEAD = """| Feature | Flags | Modelled | Best evidence | Cases | Recorded runs |
 |---|---|---|---|--:|--:|
 """
 
@@ -141,4 +127,5 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    (ROOT / "docs" / "features.md").write_text(page())
+    path = ROOT / "docs" / "features.md"
+    path.write_text(re.sub(r"\| Feature \|.*\n(?:\|.*\n)+", lambda _: page(), path.read_text("utf-8")), "utf-8")
