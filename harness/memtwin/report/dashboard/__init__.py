@@ -24,7 +24,7 @@ def dashboard_page(history: History, accepted: Sequence[RunRecord]) -> str:
         data=data,
         damaged=history.damaged,
         version=__version__,
-        style=(folder / "style.css").read_text("utf-8"),
+        style="\n".join((folder / name).read_text("utf-8") for name in ("style.css", "dashboard.css")),
         library=get_plotlyjs(),
         script="\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS),
     )
