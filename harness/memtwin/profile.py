@@ -55,6 +55,8 @@ class RankProfile:
     micro_batches: int | None = None
     peak_lines: Sequence[SourceLine] | None = None
     modules: Sequence[ModuleRow] | None = None
+    trainable_parameters: int | None = None
+    """Only where some are frozen."""
 
     def to_dict(self) -> dict[str, Any]:
         known = {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}

@@ -43,7 +43,8 @@ def test_a_rule_of_transformer_engine_follows_its_version_and_not_megatrons():
         flags = "--cross-entropy-loss-fusion --cross-entropy-fusion-impl te"
         return figures(flags, megatron_version=megatron, te_version=te).modules[0].activation_bytes
 
-    assert kept_by_the_loss("0.21", "2.18") == kept_by_the_loss("0.20", "2.18") < kept_by_the_loss("0.21", "2.19")
+    assert kept_by_the_loss("0.21", "2.17") == kept_by_the_loss("0.20", "2.17") < kept_by_the_loss("0.21", "2.19")
+    assert kept_by_the_loss("0.21", "2.18") == kept_by_the_loss("0.20", "2.18") > kept_by_the_loss("0.21", "2.19")
 
 
 def test_torch_keeps_the_cublas_workspaces_before_2_15_or_when_told_to():

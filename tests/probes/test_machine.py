@@ -11,7 +11,16 @@ from memtwin.probes import machine, needs
 @pytest.fixture
 def packages(monkeypatch):
     """The packages of a machine with one GPU, whose Transformer Engine loads unless `broken` is among them."""
-    present = {"torch", "megatron", "transformer_engine", "triton", "emerging_optimizers", "flash_attn", "deep_ep"}
+    present = {
+        "torch",
+        "megatron",
+        "transformer_engine",
+        "triton",
+        "emerging_optimizers",
+        "flash_attn",
+        "deep_ep",
+        "megatron.bridge",
+    }
     present.add("fused_weight_gradient_mlp_cuda")
 
     def import_engine(code):

@@ -103,8 +103,15 @@ _NINJA = Tool(
     lambda: _has_program("ninja") and _has_program(os.environ.get("CXX", "c++")),
     _discards_outputs,
 )
-OF_TRACE = (_MUON,)
-OF_CUDA = (ENGINE, APEX, FLASH_ATTN, _DEEP_EP, _MUON, _NINJA)
+_BRIDGE = Tool(
+    "Megatron-Bridge",
+    "jobs with --lora-rank cannot run",
+    "pip install --no-deps megatron-bridge",
+    lambda: find_spec("megatron") and find_spec("megatron.bridge"),
+    lambda settings: settings.lora_rank,
+)
+OF_TRACE = (_MUON, _BRIDGE)
+OF_CUDA = (ENGINE, APEX, FLASH_ATTN, _DEEP_EP, _MUON, _NINJA, _BRIDGE)
 
 _NAMES_A_LACK = re.compile(
     r"\b(TE|transformer.?engine|(py)?torch|emerging.optimizers|flash-attn)[ >][\w <>=.]{0,25}?\d\.\d"

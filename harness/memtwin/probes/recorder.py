@@ -33,7 +33,10 @@ class Recorder:
                 # Hooks would change how torch and TE call the module, so wrap its forward instead.
                 module.forward = partial(self._call, index, path, module.forward)
         parameters = sum(_elements(chunk.parameters()) for chunk in chunks)
-        self.figures = replace(self.figures, parameters=parameters)
+        trainable = sum(_elements(each for each in chunk.parameters() if each.requires_grad) for chunk in chunks)
+        self.figures = replace(
+            self.figures, parameters=parameters, trainable_parameters=trainable if trainable < parameters else None
+        )
 
     def _call(self, chunk: int, path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._mark("enter", path, chunk)

@@ -18,7 +18,7 @@ from megatron.training import argument_utils, global_vars, training
 
 from memtwin.errors import ProbeError
 from memtwin.megatron.job import Job
-from memtwin.probes import arguments, offload, peers, routing, stage_shapes
+from memtwin.probes import arguments, offload, peers, routing, stage_shapes, tuning
 from memtwin.probes.meter import Meter
 from memtwin.probes.recorder import Recorder, is_out_of_memory, unwrapped
 from memtwin.profile import RankProfile
@@ -35,6 +35,8 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     warnings: list[str] = []
     args = arguments.parse(job, warnings, capped)
     config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    if job.settings.lora_rank or job.settings.freeze_parameters:
+        config.model.pre_wrap_hooks.append(partial(tuning.tune, job.settings))
     if hasattr(global_vars, "set_run_config"):
         global_vars.set_run_config(config)
     # The wheel lacks the Makefile of the dataset helpers, and synthetic data needs none.

@@ -64,6 +64,12 @@ class Tensor:
         self.storage, self.size, self.strided = storage, size, strided
         self.edge = Edge(size)
 
+    def detach(self) -> "Tensor":
+        """The same bytes as the start of a new graph, which computes a gradient for them if this one does."""
+        other = Tensor(self.storage, self.size, self.strided)
+        other.edge.requires_grad = self.edge.requires_grad
+        return other
+
 
 Backward = Callable[[list[Any], list[Any]], Sequence[Any]]
 """From the outputs' gradients and the saved values to the inputs' gradients, all as storages.

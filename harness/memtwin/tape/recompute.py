@@ -21,7 +21,7 @@ def checkpoint(tape: Tape, function: Callable[..., Tensor], *inputs: Tensor | No
         if split_over:
             saved[0].storage = tape.storage(saved[0].size)
         outer, tape.nodes = tape.nodes, []
-        detached = [tensor and Tensor(tensor.storage, tensor.size, tensor.strided) for tensor in saved]
+        detached = [tensor and tensor.detach() for tensor in saved]
         tape.remembers_graph = False
         again = function(*detached)
         keeps_graph = tape.remembers_graph
@@ -64,7 +64,7 @@ def checkpoint_without_output(
 
     def refill(grads: list[Any], _: list[Any]) -> Sequence[Any]:
         outer, tape.nodes = tape.nodes, []
-        detached = [Tensor(tensor.storage, tensor.size, tensor.strided) for tensor in saved]
+        detached = [tensor.detach() for tensor in saved]
         tape.move_to(path)
         replay.extend((detached, function(*detached), tape.nodes))
         tape.nodes = outer
@@ -78,5 +78,7 @@ def checkpoint_without_output(
         return hooked
 
     tape.record(outputs, inputs, inputs, backward)
+    if not outputs[0].edge.requires_grad:
+        return outputs, lambda last_result: last_result
     saved = tape.nodes[-1][-1] if recording else []
     return outputs, discard

@@ -26,6 +26,9 @@ _UNMODELLED_IF: dict[str, Callable[[Args], object]] = {
     ),
     "fine_grained_activation_offloading": lambda args: args.recompute_granularity == "full",
     "overlap_moe_expert_parallel_comm": lambda args: args.recompute_granularity == "full",
+    "lora_rank": lambda args: args.use_transformer_engine_op_fuser or args.cuda_graph_impl != "none",
+    # The twin has adapters for tensor-parallel linear layers, which these are not.
+    "lora_target_modules": lambda args: re.search("router|output_layer", " ".join(args.lora_target_modules)),
 }
 # Otherwise Megatron does not look at the value.
 _READ_IF: dict[str, Callable[[Args], object]] = {

@@ -4,6 +4,7 @@ Each function yields what is wrong, naming the flags and the way out; `refusal` 
 say nothing about memory, such as a missing learning rate, are left to Megatron.
 """
 
+import re
 from collections.abc import Iterator
 
 from memtwin.megatron.job import versions
@@ -36,6 +37,7 @@ def check(args: Args, parallel: Parallel, stack: Stack) -> None:
         *optimizer_problems(args, parallel, stack),
         *precision_problems(args, parallel),
         *overlap_problems(args, parallel, stack),
+        *_fine_tuning(args, parallel),
         *_crashes(args, parallel, stack),
     ]
     if problems:
@@ -249,6 +251,20 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
             yield "--distribute-saved-activations needs --recompute-granularity full."
         if parallel.sequence:
             yield "--distribute-saved-activations cannot be used with --sequence-parallel. Keep one."
+
+
+def _fine_tuning(args: Args, parallel: Parallel) -> Iterator[str]:
+    for name in ("lora_target_modules", "freeze_parameters"):
+        for pattern in getattr(args, name) or ():
+            if not re.fullmatch(r"([\w.]|\[[\d-]+\])*(\*([\w.]|\[[\d-]+\])*){0,8}", pattern, re.ASCII):
+                yield (
+                    f"--{name.replace('_', '-')} takes names of modules, such as linear_qkv, or their paths with up to "
+                    f"eight wildcards, such as '*.layers.[0-3].mlp', and not {pattern[:60]!r}."
+                )
+    if args.lora_rank and args.lora_rank % parallel.tensor:
+        yield "<lora_rank> must be a multiple of <tp>."
+    if not 0 <= args.lora_dropout < 1:
+        yield "<lora_dropout> must be at least 0 and less than 1."
 
 
 def _crashes(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:

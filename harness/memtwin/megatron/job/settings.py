@@ -17,6 +17,9 @@ def flag(default: object = None, **attributes: str | int) -> Any:
     return field(metadata={"default": default, **attributes})
 
 
+_own = partial(flag, since="999.0", probe="no")
+"""memtwin's own flags, which no version of Megatron has."""
+_lora = partial(_own, gates="lora_rank")
 _moe = partial(flag, gates="num_experts")
 _mla = partial(flag, gates="multi_latent_attention")
 _fsdp = partial(flag, gates="use_megatron_fsdp")
@@ -215,6 +218,13 @@ class Settings:
     first_last_layers_bf16: bool = _fp8()
     num_layers_at_start_in_bf16: int = _fp8(1, least=0)
     num_layers_at_end_in_bf16: int = _fp8(1, least=0)
+
+    lora_rank: int | None = _own()
+    lora_target_modules: tuple[str, ...] = _lora(("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"))
+    lora_dropout: float = _lora(0.0)
+    lora_expert_adapters: str = _lora("shared", choices="shared,each")
+    lora_regather_input: bool = _lora()
+    freeze_parameters: tuple[str, ...] | None = _own()
 
     def __init__(self, **values: object) -> None:
         if len(values) != len(self.__dataclass_fields__):

@@ -69,11 +69,12 @@ class _Twin:
         number = self.job.parallel.stage_of(rank)
         stage = self.stage(number)
         moments = [moment for phase in PHASES for moment in phase(stage)]
-        peak = highest(moments)
+        peak, state = highest(moments), stage.state
         return RankProfile(
             rank=rank,
             stage=number,
-            parameters=stage.state.parameters,
+            parameters=state.parameters,
+            trainable_parameters=state.trainable if state.trainable < state.parameters else None,
             resident_bytes=resident_bytes(stage),
             first_step_peak_bytes=max([moment.bytes for moment in moments if moment.step == 1]),
             peak_bytes=peak.bytes,

@@ -11,6 +11,7 @@ from memtwin.megatron.twin.modules.embedding import INDEX_BYTES, embedding, fuse
 from memtwin.megatron.twin.modules.layer import layer
 from memtwin.megatron.twin.modules.loss import token_losses
 from memtwin.megatron.twin.modules.prediction import attach_losses, multi_token_prediction
+from memtwin.megatron.twin.modules.tuning import Tuning
 from memtwin.tape.autograd import Tape, Tensor, pass_on
 
 
@@ -20,6 +21,7 @@ class Trees(dict[Chunk, Module]):
     def __init__(self, model: Model) -> None:
         self.model = model
         self._layers: dict[Kind, Module] = {}
+        self._tune = Tuning(model) if model.settings.lora_rank or model.settings.freeze_parameters else None
 
     def layer(self, kind: Kind) -> Module:
         if kind not in self._layers:
@@ -30,8 +32,8 @@ class Trees(dict[Chunk, Module]):
         layers: list[Module] = []
         for kind, like in groupby(chunk.layers):
             layers += [self.layer(kind)] * len(list(like))
-        tree = self[chunk] = _gpt(self.model, chunk, layers, self.layer(chunk.mtp_layer) if chunk.mtp_layer else None)
-        return tree
+        tree = _gpt(self.model, chunk, layers, self.layer(chunk.mtp_layer) if chunk.mtp_layer else None)
+        return self.setdefault(chunk, self._tune(tree) if self._tune else tree)
 
 
 def micro_batch(tape: Tape, trees: Trees, chunk: Chunk, received: Tensor | None, defers: bool = False) -> Tensor:
@@ -43,6 +45,7 @@ def micro_batch(tape: Tape, trees: Trees, chunk: Chunk, received: Tensor | None,
     mask = None
     if (chunk.is_first or has_labels) and model.settings.create_attention_mask_in_dataloader:
         mask = _per_token(tape, model, model.settings.seq_length)
+        mask.edge.requires_grad = False
     output = tape.call("", tree.forward, tree, received, tokens, positions, labels, mask, defers)
     return tape.op(4, output, saves=(loss_mask,)) if chunk.is_last else output
 
@@ -71,7 +74,7 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layer: Module | N
         defers: bool,
     ) -> Tensor:
         root = tape.path
-        table = _weight_used_again(tape, model) if uses > 1 and not fuses_gradient(model) else []
+        table = _weight_used_again(tape, model, self) if uses > 1 and not fuses_gradient(model) else []
         head = table if is_tied else []
 
         def embed(tokens: Tensor) -> Tensor:
@@ -93,7 +96,7 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layer: Module | N
         if not chunk.is_last:
             return output
         if settings.mtp_num_layers:
-            head = head or _weight_used_again(tape, model)
+            head = head or _weight_used_again(tape, model, self)
             output = attach_losses(tape, model, output, labels, project)
         return token_losses(tape, model, project(output), labels)
 
@@ -120,10 +123,11 @@ def _output_layer(model: Model, chunk: Chunk) -> Module:
     return Module("ColumnParallelLinear", forward, table)
 
 
-def _weight_used_again(tape: Tape, model: Model) -> list[Tensor]:
+def _weight_used_again(tape: Tape, model: Model, gpt: Module) -> list[Tensor]:
     """A table of the vocabulary, whose gradients from several uses wait for each other until the first is reached."""
     tensor = Tensor(tape.storage(0), model.vocabulary * model.settings.hidden_size * model.item)
-    tape.record((tensor,), (), (), pass_on)
+    owner = gpt.children.get("embedding") or gpt.children["output_layer"]
+    tape.record((tensor,), (), (), pass_on, weights=owner.all_parameters()[:1])
     return [tensor]
 
 

@@ -1,8 +1,9 @@
 """Tensor-parallel linear layers, TE's and Megatron's own: first the modules, then the ops that they run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, Parameter, matrix, vector
@@ -13,9 +14,33 @@ from memtwin.tape.autograd import Storage, Tape, Tensor
 OVERLAPPING_STREAMS = 3
 
 
+@dataclass(slots=True)
+class Linear:
+    """The forward function of a linear layer."""
+
+    op: Callable[..., Tensor]
+    model: Model
+    weight_at: int
+    options: tuple[Any, ...]
+
+    def __call__(self, tape: Tape, module: Module, x: Tensor, *more: Any) -> Tensor:
+        return self.op(tape, self.model, module.parameters[self.weight_at], x, *self.options, *more)
+
+    @property
+    def communicates(self) -> bool:
+        return self.op is not _plain
+
+
+class NormOutput(NamedTuple):
+    """Asks a layer that holds a norm for the norm's output too."""
+
+    is_gathered: bool
+    tensor: list[Tensor]
+
+
 def _module(kind: str, op: Callable[..., Tensor], model: Model, own: tuple[Parameter, ...], *options: Any) -> Module:
-    at = [len(each.shape) for each in own].index(2)
-    return Module(kind, lambda tape, self, x: op(tape, model, self.parameters[at], x, *options), own)
+    weight_at = next(index for index, each in enumerate(own) if len(each.shape) == 2)
+    return Module(kind, Linear(op, model, weight_at, options), own)
 
 
 def parameters(model: Model, channels: int, width: int, bias: bool, is_expert: bool = False) -> tuple[Parameter, ...]:
@@ -115,10 +140,12 @@ def _column_shape(model: Model) -> Shape:
     return Shape((model.tokens // ranks,), gathers=ranks)
 
 
-def _te_norm_column(tape: Tape, model: Model, weight: Parameter, x: Tensor) -> Tensor:
+def _te_norm_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, wanted: NormOutput | None = None) -> Tensor:
     """It saves its share of the norm's output and gathers it again in backward."""
     tape.keep("te", model.rules.te_workspace)
     x, (width, channels) = tape.contiguous(x), weight.shape
+    if wanted:
+        return _with_norm_output(tape, model, weight, x, wanted)
     if model.recipe:
         return _quantized(tape, model, weight, x, _column_shape(model), has_norm=True)
     size, statistics = x.size, norm_statistics(tape, model, x.size, channels)
@@ -138,6 +165,17 @@ def _te_norm_column(tape: Tape, model: Model, weight: Parameter, x: Tensor) -> T
     return tape.op(
         model.wide(width), x, weights=(weight,), saves_for_weights=(normed,), saves=(x, statistics), backward=backward
     )
+
+
+def _with_norm_output(tape: Tape, model: Model, weight: Parameter, x: Tensor, wanted: NormOutput) -> Tensor:
+    """Norm and product are then two steps, and the norm's output has a gradient from outside as well."""
+    statistics = norm_statistics(tape, model, x.size, weight.shape[1])
+    normed = tape.op(x.size, x, weights=(weight,), saves=(x, statistics))
+    if not wanted.is_gathered:
+        wanted.tensor.append(normed)
+        return _te_column(tape, model, weight, normed, False)
+    wanted.tensor.append(tape.op(x.size * model.parallel.tensor, normed))
+    return _plain(tape, model, weight, wanted.tensor[0], False, ())
 
 
 def _te_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, saves_original: bool) -> Tensor:
@@ -184,8 +222,9 @@ def _plain(
 def local_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, adds_bias: bool, *tied: Tensor) -> Tensor:
     """`ColumnParallelLinear`. The gradient of a `tied` weight waits for that of its other use."""
     size = x.size
-    if model.parallel.sequence:
+    if model.parallel.sequence and weight.requires_grad:
         tape.keep("global buffer", size * model.parallel.tensor)
+    _all_tokens = None if weight.requires_grad else _gathered(tape, model, size)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         grad = _gathered(tape, model, size) or tape.storage(size)
@@ -198,15 +237,24 @@ def local_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, adds_bi
     placeholder, wide = tape.storage(0), model.wide(weight.shape[0])
     product = tape.op(wide, x, *tied, weights=(weight,), saves_for_weights=(x,), backward=backward)
     use_cublas(tape, model)
+    del _all_tokens
     return tape.copy(product) if adds_bias else product
 
 
-def _local_row(tape: Tape, model: Model, weight: Parameter, x: Tensor) -> Tensor:
+def local(tape: Tape, model: Model, weight: Parameter, x: Tensor) -> Tensor:
+    """The product of one of Megatron's own layers, on the rows that it is given."""
+    size, (width, channels) = x.size, weight.shape
+
     def backward(*_: list[Any]) -> Sequence[Any]:
-        grad = tape.storage(model.wide(weight.shape[1]))
+        grad = tape.storage(size)
         use_cublas(tape, model)
         return grad, _local_weight_gradient(tape, model, weight)
 
-    partial_sums = tape.op(model.full_hidden, x, weights=(weight,), saves_for_weights=(x,), backward=backward)
+    product = tape.op(size // channels * width, x, weights=(weight,), saves_for_weights=(x,), backward=backward)
     use_cublas(tape, model)
+    return product
+
+
+def _local_row(tape: Tape, model: Model, weight: Parameter, x: Tensor) -> Tensor:
+    partial_sums = local(tape, model, weight, x)
     return tape.op(model.hidden, partial_sums) if model.parallel.sequence else partial_sums

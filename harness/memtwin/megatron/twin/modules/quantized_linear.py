@@ -34,7 +34,9 @@ def quantized_linear(
     (splits, gathers, scatters), (width, channels) = shape, weight.shape
     size, product = x.size, x.size // channels * width * gathers
     weights = len(splits) * (not model.settings.fp8_param_gather)
-    tape.cached += weights * recipe.both(width, channels, is_weight=True) * recipe.caches_weights
+    # Only the input's gradient needs the weight's second copy.
+    copies = recipe.both if x.edge.requires_grad else recipe.copy
+    tape.cached += weights * copies(width, channels, is_weight=True) * recipe.caches_weights
     # Without a cache, each pass quantizes the weights anew, and saves the copy that backward needs.
     saved_weights = tape.storage(weights * recipe.copy(channels, width, is_weight=True) * (not recipe.caches_weights))
     _used_now = tape.storage(saved_weights.bytes * (not recipe.one_copy))
@@ -46,6 +48,11 @@ def quantized_linear(
         return tape.storage(sum(recipe.copy(channels, rows * times) for rows in splits))
 
     def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
+        if not weight.requires_grad:
+            _grad = tape.storage(sum(recipe.copy(rows * gathers, width) for rows in splits))
+            _all_tokens = tape.storage(size * gathers * (gathers > 1 and not overlaps))
+            _for_norm = tape.storage(size * has_norm)
+            return (tape.storage(size),)
         grad = _quantized_gradient(tape, recipe, shape, width, overlaps)
         again = [by_columns(), by_rows() if transposes else None] if saves_original else []
         gathered = (
@@ -66,7 +73,7 @@ def quantized_linear(
     rows = by_rows()
     # Where one scale covers the tensor, ranks can gather only its rows, so those are saved.
     keeps_rows = recipe.one_copy or (recipe.is_per_tensor and gathers > 1)
-    columns = None if keeps_rows or saves_original or not tape.recording else by_columns()
+    columns = None if keeps_rows or saves_original or not (tape.recording and weight.requires_grad) else by_columns()
     if has_norm and recipe.name != "delayed":
         tape.scratch(size)
     gathered = by_rows(gathers) if gathers > 1 and not overlaps else None

@@ -61,14 +61,15 @@ class Sharding:
         self.drops_transposes = self.shards_weights and not settings.keep_fp8_transpose_cache
         self.drops_transposes &= settings.fp8_recipe != "mxfp8"
 
-        groups: dict[tuple[str | None, bool, bool], list[tuple[str, Parameter]]] = {}
+        groups: dict[tuple[str | None, bool, bool, bool], list[tuple[str, Parameter]]] = {}
         for unit, path, parameter in self._walk(tree, "", None):
-            groups.setdefault((unit, _is_routed(path), parameter.is_fp8), []).append((path, parameter))
+            kind = unit, _is_routed(path), parameter.is_fp8, parameter.requires_grad
+            groups.setdefault(kind, []).append((path, parameter))
         total = sum(parameter.elements for members in groups.values() for _, parameter in members)
         size = bucket_size(model, total)
         self.buckets = [
             self._bucket(unit, alike)
-            for (unit, _, _), members in groups.items()
+            for (unit, *_), members in groups.items()
             for part in ([members] if unit else self._split(members, size))
             for alike in self._by_row(part)
         ]
@@ -130,6 +131,8 @@ class Sharding:
         ordered = sorted(members, key=lambda member: (member[1].elements < rows, -self._row(member[1])))
         kept = ITEM_BYTES.get(model.settings.megatron_fsdp_main_grads_dtype, 2 if first.is_fp8 else model.item)
         sent = ITEM_BYTES.get(model.settings.megatron_fsdp_grad_comm_dtype, kept)
+        if not first.requires_grad:
+            kept = sent = 0
         return Bucket(unit, tuple(ordered), padded, ranks, 1 if first.is_fp8 else model.item, kept, sent)
 
     def together(self, index: int) -> list[int]:
@@ -181,10 +184,11 @@ class ShardedPlanner:
         for bucket in buckets:
             own = Counter(parameter for _, parameter in bucket.members)
             share = bucket.elements // (bucket.ranks * sharding.outer if sharding.shards_optimizer else 1)
-            optimizers.add(pieces, mine := self._pieces(sharding, bucket, share))
+            trains = bucket.first.requires_grad
+            optimizers.add(pieces, mine := self._pieces(sharding, bucket, share) if trains else {})
             if main_item not in (0, bucket.gradient_item) and not settings.use_precision_aware_optimizer:
                 copies += optimizers.size_of(mine, main_item)
-            main += rounded(share * main_item)
+            main += rounded(share * main_item) if trains else 0
             gradients += bucket.elements // (bucket.ranks if sharding.shards_gradients else 1) * bucket.gradient_item
             weights += _weights(sharding, bucket, own)
             # A bucket is filled whole and then cut down. On the meta device its modules are made one at a time.
@@ -195,6 +199,7 @@ class ShardedPlanner:
         state, scratch = optimizers.moments(model, pieces)
         return State(
             parameters=sum(parameter.elements * count for parameter, count in everything.items()),
+            trainable=sum(each.elements * count for each, count in everything.items() if each.requires_grad),
             weights=weights,
             gradients=rounded(gradients),
             optimizer=optimizers.Needs(main, state, copies, scratch),

@@ -17,6 +17,7 @@ from memtwin.tape.autograd import rounded
 
 class State(NamedTuple):
     parameters: int
+    trainable: int
     weights: int
     gradients: int
     optimizer: Needs
@@ -30,6 +31,7 @@ class State(NamedTuple):
 
 class _Buffers(NamedTuple):
     elements: int
+    trainable: int
     loose_weights: int
     """Bytes of the parameters as the constructors allocate them."""
     weights: int
@@ -103,8 +105,15 @@ class Planner:
             pieces, gathering = self._by_turns(pieces)
         needs = optimizers.needs(model, pieces, self._gradient_item)
         needs = needs._replace(scratch=max(needs.scratch, gathering))
+        trainable = sum(each.trainable * number for each, number in buffers)
         return State(
-            elements, level - gradients, gradients, needs, optimizers.zero_count(model, pieces, is_first), *build
+            elements,
+            trainable,
+            level - gradients,
+            gradients,
+            needs,
+            optimizers.zero_count(model, pieces, is_first),
+            *build,
         )
 
     def _by_turns(self, parameters: Pieces) -> tuple[Pieces, int]:
@@ -130,33 +139,40 @@ class Planner:
                 yield list(reversed(child.parameters)), 1
 
     def _buffers(self, chunk: Chunk, size: int | None) -> _Buffers:
-        """Experts have buffers of their own. So have FP8 weights, and the matrices that Muon deals out."""
+        """Experts have buffers of their own. So have FP8 weights, and the matrices that Muon deals out.
+
+        Frozen parameters stay where they are, in none.
+        """
         if (chunk, size) in self._known:
             return self._known[chunk, size]
         runs, deals = list(self._runs(self.trees[chunk])), self._deals_matrices
-        groups: dict[tuple[bool, bool, bool], dict[int, Run]] = {}
+        groups: dict[tuple[bool, bool, bool, bool], dict[int, Run]] = {}
         for number, (part, times) in enumerate(runs):
-            for kind, alike in groupby(part, lambda each: (each.is_expert, each.is_fp8, deals and each.uses_muon)):
+            for kind, alike in groupby(
+                part, lambda each: (each.requires_grad, each.is_expert, each.is_fp8, deals and each.uses_muon)
+            ):
                 groups.setdefault(kind, {}).setdefault(number, ([], times))[0].extend(alike)
-        elements = loose = weights = gradients = excess = 0
+        elements = trainable = loose = weights = gradients = excess = 0
         held = Pieces()
         for kind in sorted(groups):
             own = self._buffer(ParameterList(groups[kind].values()), size, *kind)
             excess = max(excess - (own.gradients + own.weights - own.loose_weights), own.build_excess)
-            elements, loose = elements + own.elements, loose + own.loose_weights
+            elements, trainable, loose = elements + own.elements, trainable + own.trainable, loose + own.loose_weights
             weights, gradients = weights + own.weights, gradients + own.gradients
             add(held, own.pieces)
-        buffers = self._known[chunk, size] = _Buffers(elements, loose, weights, gradients, excess, held)
+        buffers = self._known[chunk, size] = _Buffers(elements, trainable, loose, weights, gradients, excess, held)
         return buffers
 
     def _buffer(
-        self, parameters: ParameterList, size: int | None, is_expert: bool, is_fp8: bool, whole: bool
+        self, parameters: ParameterList, size: int | None, trains: bool, is_expert: bool, is_fp8: bool, whole: bool
     ) -> _Buffers:
         model, (ranks, replica) = self.model, self._groups[is_expert]
         pieces = parameters.tally(0, parameters.count, {})
         elements, loose = sum(piece.elements * count for piece, count in pieces.items()), loose_bytes(model, pieces)
+        if not trains:
+            return _Buffers(elements, 0, loose, loose, 0, 0, {})
         if not self._is_sharded:
-            return _Buffers(elements, loose, loose, rounded(elements * self._gradient_item), 0, pieces)
+            return _Buffers(elements, elements, loose, loose, rounded(elements * self._gradient_item), 0, pieces)
         alignment = lcm(ranks, 2**16 if model.settings.ddp_pad_buckets_for_high_nccl_busbw else 128)
         if whole:
             matrices = [each for part, times in parameters.runs for each in part * times]
@@ -171,4 +187,4 @@ class Planner:
             staying = beside_buffer(model, pieces)
             weights = rounded(padded) + staying
         # A buffer is allocated whole before its parameters move in.
-        return _Buffers(elements, loose, weights, rounded(padded * self._gradient_item), loose - staying, own)
+        return _Buffers(elements, elements, loose, weights, rounded(padded * self._gradient_item), loose - staying, own)

@@ -22,7 +22,9 @@ class ShardedTape(Tape):
         self._gradients: dict[int, Storage] = {}
         self._queue: deque[int] = deque()
         self._wanted: list[int] = []
-        self._owed = [Counter(path for path, _ in bucket.members) for bucket in sharding.buckets]
+        self._owed = [
+            Counter(path for path, each in bucket.members if each.requires_grad) for bucket in sharding.buckets
+        ]
         self._buckets_of: dict[str, list[int]] = {}
         for index, paths in enumerate(self._owed):
             for path in paths:
@@ -43,8 +45,10 @@ class ShardedTape(Tape):
         output = super().call_at(path, module, *args)
         if (own or name == "output_layer") and self._fuses(name):
             # TE's layers fetch their bucket as backward begins, and Megatron's own after their input's gradient.
-            is_local = name == "output_layer" or ("linear" in name and not sharding.model.uses_te)
-            buckets = own or self._buckets_of["embedding.word_embeddings"]
+            is_local = (
+                name == "output_layer" or ".adapter." in name or ("linear" in name and not sharding.model.uses_te)
+            )
+            buckets = own or self._buckets_of.get("embedding.word_embeddings", [])
             self.before_backward(partial(self._wanted.extend if is_local else self._collect, buckets))
         if unit:
             self.before_backward(partial(self._gather, unit, -1))
@@ -118,4 +122,4 @@ class ShardedTape(Tape):
                 continue
             while sum(sharding.buckets[each].elements for each in self._queue) > sharding.communication_unit:
                 del self._gradients[self._queue.popleft()]
-            self._queue.extend(group)
+            self._queue.extend(index for index in group if index in self._gradients)
