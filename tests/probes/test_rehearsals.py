@@ -55,12 +55,12 @@ def environment(**gpu):
 
 
 @contextmanager
-def rehearsal(**gpu):
+def rehearsal(slot=0, **gpu):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in environment(**gpu).items():
             patch.setenv(name, value)
         patch.setattr(machine, "choose", lambda probe, target: probe)
-        prober = Prober("cuda")
+        prober = Prober("cuda", slot)
     with prober:
         yield prober
 
@@ -166,6 +166,22 @@ def test_real_steps_end_with_finite_gradients(trainer, flags):
 def test_a_job_that_needs_transformer_engine_says_so(trainer, flags):
     with pytest.raises(CannotRunHere, match="Transformer Engine is not installed"):
         trainer.measure(tiny_job(flags))
+
+
+@long
+def test_an_import_that_starts_cuda_costs_only_time(trainer):
+    with rehearsal(import_starts_cuda=True) as prober:
+        profile = prober.measure(tiny_job(PIPELINE))
+    assert profile.ranks == trainer.measure(tiny_job(PIPELINE)).ranks
+    assert any("imports anew" in warning for warning in profile.warnings)
+
+
+@long
+def test_a_process_without_a_gpu_says_so_for_every_job():
+    with rehearsal(slot=1) as prober:
+        for flags in ("", PIPELINE):
+            with pytest.raises(CannotRunHere, match="Process 1 on this node has no GPU: torch sees 1"):
+                prober.measure(tiny_job(flags))
 
 
 def under_torchrun(flags, **gpu):

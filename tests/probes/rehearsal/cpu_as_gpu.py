@@ -20,7 +20,7 @@ from memtwin.probes.huggingface.meter import StorageMeter
 FACTORIES = "arange empty empty_like full ones rand randint randn tensor zeros zeros_like"
 
 
-def install(gpu="h100", gpus=1, capacities=(), only_build=False, whole_vocabulary=False):
+def install(gpu="h100", gpus=1, capacities=(), only_build=False, whole_vocabulary=False, import_starts_cuda=False):
     """With `only_build`, TE is installed, tensors have no data, and the first step runs out of memory.
 
     Without it, tensors are real, TE is absent, and GPU n runs out past `capacities[n]` bytes.
@@ -46,6 +46,8 @@ def install(gpu="h100", gpus=1, capacities=(), only_build=False, whole_vocabular
         after_import("megatron.training.training", train_step=lambda _: run_out)
     else:
         after_import("megatron.training.training", train_step=with_finite_gradients)
+    if import_starts_cuda:
+        after_import("memtwin.probes.step", STEPS=driver.start)
     if whole_vocabulary:
         after_import("memtwin.probes.step", _token_range=lambda _: lambda chunk: (0, chunk.vocab_size))
 
