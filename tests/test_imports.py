@@ -16,6 +16,7 @@ LAYERS = [
     "megatron.job",
     "megatron.readers megatron.traits megatron.twin deepspeed fastertransformer",
     "megatron.load",
+    "case_file",
     "fit probes recorded",
     "systems",
     "validation",

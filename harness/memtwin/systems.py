@@ -5,12 +5,16 @@ A row imports its system when it is asked for, so that a command pays only for t
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memtwin.errors import InputError
+from memtwin.gpus import capacity
+from memtwin.inputs.argv import group_flags
 from memtwin.profile import Profile
 
 if TYPE_CHECKING:
+    from memtwin.case_file import WrittenCase
     from memtwin.deepspeed.job import DeepSpeedJob
     from memtwin.fastertransformer.job import FasterTransformerJob
     from memtwin.fit.routing import Routing
@@ -119,14 +123,43 @@ def load_job(
 
     Every system takes `flags`, the words of its command line; `world_size`; `gpu`; and `gpu_memory`, in GiB.
     Megatron also takes `megatron_version`, `torch_version`, `te_version`, and `environ` for the shell's variables.
+    A case, by its file or its name, brings its own system, world size and GPU.
     """
+    from memtwin.case_file import single_case
+
+    case = single_case(source)
+    if case and system not in (DEFAULT, case.system):
+        raise InputError(f"{case.name} is a case of {case.system}, not of {system}.")
+    if case and case.system == DEFAULT:
+        return _megatron().load_job(case.description(), **options | {"gpu": options.get("gpu") or case.gpu})
+    system = case.system if case else system
     row: System[AnyJob] = system_named(system)
     if "environ" not in row.own_options:
         options.pop("environ", None)
     for name in _VERSION_OPTIONS:
         if name not in row.own_options and options.pop(name, None):
             raise InputError(f"--{name.replace('_', '-')} has no meaning with --system {system}.")
-    return row.load_job(source, **options)
+    return load_case(case, **options) if case else row.load_job(source, **options)
+
+
+def load_case(
+    case: "WrittenCase",
+    *,
+    flags: Sequence[str] = (),
+    world_size: int | None = None,
+    gpu: str | None = None,
+    gpu_memory: float | None = None,
+    versions: Mapping[str, str] | None = None,
+) -> AnyJob:
+    """The options override the case. `versions` are those of the stack that measured it."""
+    if case.problem:
+        raise InputError(case.problem)
+    config = case.definition
+    config["MODEL_ARGS"] = {**config.get("MODEL_ARGS", {}), **dict(group_flags(flags, "Start with a flag."))}
+    job: AnyJob = system_named(case.system).load_case(
+        config, world_size=world_size or case.world_size, gpu=gpu or case.gpu, versions=versions or {}
+    )
+    return replace(job, gpu_memory_bytes=capacity(job.gpu, gpu_memory), warnings=(*case.warnings, *job.warnings))
 
 
 def estimate(job: AnyJob, ranks: Sequence[int] | None = None) -> Profile:

@@ -92,9 +92,9 @@ def test_cases_ignore_the_shell(case_file, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"SCHEMA": 2}, "Upgrade memtwin"),
+        ({"SCHEMA": 3}, "Upgrade memtwin"),
         ({"WORLD_SIZE": "eight"}, "WORLD_SIZE is 'eight'"),
-        ({"gpu": "a100"}, "Did you mean GPU"),
+        ({"GPUS": "a100"}, "Did you mean GPU"),
         ({"GPU": "v100"}, "v100"),
         ({"VARIANT": {}}, "Did you mean VARIANTS"),
         ({"VARIANTS": ["a"]}, "VARIANTS must map"),
@@ -141,7 +141,7 @@ def test_a_wheel_built_from_the_sdist_has_the_cases_and_the_recorded_runs(tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("file", "status", "message"), [("gpt2-124m.yaml", 0, "VARIANTS"), ("deepspeed-llama.yaml", 2, "another system")]
+    ("file", "status", "message"), [("gpt2-124m.yaml", 0, "VARIANTS"), ("deepspeed-llama.yaml", 0, "VARIANTS")]
 )
 def test_estimate_says_what_it_leaves_of_a_case_file(run_cli, file, status, message):
     result = run_cli("estimate", Path(__file__).parents[2] / "cases" / file)

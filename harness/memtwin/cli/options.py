@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from memtwin.case_file import WrittenCase, single_case
 from memtwin.gpus import GPUS, gpu_named
 from memtwin.megatron.job.flags import flag_table
 from memtwin.systems import DEFAULT, SYSTEMS
@@ -40,10 +41,21 @@ class JobCommand(click.Command):
             if name in own and name not in flag_table():
                 raise click.UsageError(f"{name} is memtwin's own option. Put it before the lone '--'.", ctx)
         ctx.params["flags"] = args[split + 1 :]
+        if case := single_case(ctx.params.get("source")):
+            _take_case(ctx, case)
         return rest
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- FLAGS]"]
+
+
+def _take_case(ctx: click.Context, case: WrittenCase) -> None:
+    """A case says what the user's options leave open."""
+    is_other = case.system != DEFAULT and "system" in ctx.params
+    ctx.params["source"] = case if is_other else case.description()
+    for name in ctx.params.keys() & {"system", "world_size", "gpu"}:
+        if ctx.get_parameter_source(name) is click.core.ParameterSource.DEFAULT:
+            ctx.params[name] = getattr(case, name)
 
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -73,7 +73,9 @@ def validate_cases(
     else:
         suite, recorded = find_cases(patterns), recorded_cases() if with_recorded else []
     if list_only:
-        click.echo("".join(f"{case.name}\n" for case in [*_share(suite, shard), *_share(recorded, shard)]), nl=False)
+        for case in [*_share(suite, shard), *_share(recorded, shard)]:
+            click.echo(f"Refused: {case.name}: {case.refusal}" if case.refusal else case.name, err=bool(case.refusal))
+        warn(filter(None, (line for case in suite for line in (case.problem, *case.warnings))))
         return
 
     allowed = Budget(budget) if budget else None

@@ -10,7 +10,7 @@ from memtwin.errors import InputError
 from memtwin.history.records import CaseRecord, RunRecord
 from memtwin.history.storage import MALFORMED, MAX_JSON_BYTES, check_schema, write_text
 from memtwin.inputs.files import read_json
-from memtwin.validation.status import UNJUDGED
+from memtwin.validation.status import Status
 
 SCHEMA = 2
 
@@ -47,7 +47,10 @@ def accept_runs(path: Path, runs: Sequence[RunRecord]) -> None:
         if not run.has_figures:
             raise InputError("The newest run compared no case, so it cannot be the baseline.")
         earlier = {case.name: case for case in baselines.get(run.series, run).cases}
-        cases = [earlier.get(case.name, case) if case.status in UNJUDGED else case for case in run.cases]
+        cases = [
+            earlier.get(case.name, case) if case.status in (Status.SKIPPED, Status.NOT_RUN) else case
+            for case in run.cases
+        ]
         baselines[run.series] = replace(run, cases=cases)
     lines = ",\n".join(_text(run) for _, run in sorted(baselines.items()))
     write_text(path, f'{{"schema": {SCHEMA}, "runs": [\n{lines}\n]}}\n')

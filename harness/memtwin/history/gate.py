@@ -19,7 +19,17 @@ from memtwin.validation.status import UNJUDGED, Status, nothing_judged
 
 REAL, TWIN, BOTH = "real model", "twin", "both"
 _FAILING_KINDS = ("tolerance", "error", "unexpected pass", "nothing judged", "missing", "growth", "drift")
-KINDS = (*_FAILING_KINDS, "redefined", "moved", "skipped", "not run", "expected failure", "new", "not comparable")
+KINDS = (
+    *_FAILING_KINDS,
+    "redefined",
+    "moved",
+    "skipped",
+    "not run",
+    "expected failure",
+    "new",
+    "not comparable",
+    "refused",
+)
 """The kinds of finding, gravest first."""
 
 
@@ -155,10 +165,13 @@ def check_run(run: RunRecord, baseline: RunRecord | None, history: History, *, a
     earlier = counterparts(run, baseline)
     pairs: defaultdict[Setup | None, list[_Pair]] = defaultdict(list)
     for case in run.cases:
+        old = earlier.get(case.name)
+        if case.status == Status.REFUSED and old and old.figures and old.hash == case.hash:
+            findings.append(Finding("error", True, case.name, remark=f"it ran before, and is refused: {case.reason}"))
+            continue
         if case.status in UNJUDGED:
             findings.append(Finding(case.status, False, case.name, remark=case.reason or ""))
             continue
-        old = earlier.get(case.name)
         moves = {}
         if old and comparable(old, case):
             moves = _moves(old, case)

@@ -42,6 +42,8 @@ class CaseRecord:
     """Why it was skipped or not run, or the cause of an expected failure."""
     source: str | None = None
     """Who recorded it, for one of the runs that ship with memtwin."""
+    tolerances: Mapping[str, float] = field(default_factory=dict)
+    """Those that the case sets for itself."""
     place: tuple[Path, int] | None = field(default=None, compare=False)
     """The history file that holds the job and both profiles, and the case's number in it."""
 
@@ -75,6 +77,7 @@ class CaseRecord:
             error=result.error,
             reason=result.reason,
             source=case.recorded.source if case.recorded else None,
+            tolerances=case.tolerances,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -90,6 +93,7 @@ class CaseRecord:
                 "error": self.error,
                 "reason": self.reason,
                 "source": self.source,
+                "tolerances": dict(self.tolerances) or None,
                 "failures": [known(asdict(check)) for check in self.failures],
                 **self.figures.to_dict(),
             }
@@ -111,6 +115,7 @@ class CaseRecord:
             error=stored.get("error"),
             reason=stored.get("reason"),
             source=stored.get("source"),
+            tolerances={name: float(limit) for name, limit in stored.get("tolerances", {}).items()},
             place=place,
         )
 

@@ -190,7 +190,9 @@ class History:
                 measured, estimate = (
                     Profile.from_dict(stored[side]) if side in stored else None for side in ("measured", "estimate")
                 )
-                case = Case(record.name, dict(stored["job"]), family=record.model)
+                refusal = record.reason if record.status == Status.REFUSED else None
+                config = {**stored["job"], "TOLERANCES": record.tolerances}
+                case = Case(record.name, config, family=record.model, refusal=refusal)
                 result = CaseResult(case, measured=measured, estimate=estimate, error=record.error)
                 result.skipped = record.reason if record.status == Status.SKIPPED else None
                 result.not_run = record.reason if record.status == Status.NOT_RUN else None

@@ -52,6 +52,9 @@ def load_job(
     if world_size is None:
         world_size = description.world_size
 
+    if environ is None and description.ignores_shell:
+        environ = {}
+
     warnings = list(description.warnings)
     given = merge_flags(description, split_argv(flags), world_size, warnings)
     parsed = parse_arguments(given, version)

@@ -10,7 +10,7 @@ from memtwin.history.gate import BOTH, TWIN, Finding, GateResult, Move
 from memtwin.history.records import RunRecord
 from memtwin.report import outcomes
 from memtwin.text import UNKNOWN, Block, Table, figure
-from memtwin.validation.status import Status
+from memtwin.validation.status import UNJUDGED, Status
 
 _LABELS = {
     "tolerance": "past tolerance",
@@ -21,7 +21,7 @@ _LABELS = {
     "new": "new case",
 }
 """The other kinds of finding go by their own names."""
-_NO_PASS = (Status.SKIPPED, Status.NOT_RUN, Status.EXPECTED_FAILURE)
+_NO_PASS = (*UNJUDGED, Status.EXPECTED_FAILURE)
 """JUnit has one word, skipped, for all that is neither a pass nor a failure."""
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 

@@ -15,6 +15,7 @@ _ASIDE = {
     Status.EXPECTED_FAILURE: "{} failed as expected",
     Status.SKIPPED: "{} skipped",
     Status.NOT_RUN: "{} not run",
+    Status.REFUSED: "{} refused",
 }
 
 

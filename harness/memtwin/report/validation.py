@@ -25,6 +25,7 @@ _NOT_PASSING = {
     Status.UNEXPECTED_PASS: "Expected failures that pass now",
     Status.SKIPPED: "Cases skipped, since this machine cannot run them",
     Status.NOT_RUN: "Cases not run",
+    Status.REFUSED: "Combinations of a grid that Megatron refuses, and that were not run",
     Status.EXPECTED_FAILURE: "Expected failures",
 }
 
@@ -63,7 +64,7 @@ def short_report(run: Run, summary: Summary) -> Iterator[Block]:
             _cut(_failures(run, worst_checks, "The worst failure of each kind"), 10),
         ]
     for status, title in _NOT_PASSING.items():
-        tables.append(outcomes.reasons(run, status, title, brief=status not in FAILING))
+        tables.append(outcomes.reasons(run, status, title, brief=status not in (*FAILING, Status.REFUSED)))
     yield from (table for table in tables if table.rows)
     if headline := _headline(summary):
         yield headline

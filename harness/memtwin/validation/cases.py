@@ -1,48 +1,36 @@
-"""Finds and reads the cases that `validate` runs. docs/reference.md describes the format."""
+"""Finds the cases that `validate` runs. case_file.py reads their files."""
 
 import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from glob import glob
-from itertools import islice
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from memtwin import systems
+from memtwin.case_file import WrittenCase, builtin_folder, written_cases, yaml_files
 from memtwin.errors import InputError
-from memtwin.inputs.files import read_text
-from memtwin.inputs.limits import MAX_VALUES
-from memtwin.inputs.yaml_document import YamlDocument
 from memtwin.megatron.job import Job
-from memtwin.megatron.readers.model_config import read_model_config
 from memtwin.recorded.builtin import RecordedRun, recorded_runs
+from memtwin.validation.compare import Tolerance
 
-SCHEMA = 1
-_SECTIONS = ("MODEL_ARGS", "ENV_VARS")
-_CONFIGS = ("HF_CONFIG", "DS_CONFIG")
-_VARIANT_KEYS = ("SYSTEM", "WORLD_SIZE", "GPU", *_SECTIONS, *_CONFIGS)
-_FILE_KEYS = ("SCHEMA", "VARIANTS", *_VARIANT_KEYS)
+type Pattern = str | PathLike[str]
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class Case(WrittenCase):
     """A named job. One that could not be read says so when it is asked for its job, so that it fails alone."""
 
-    name: str
-    config: Mapping[str, Any] = field(default_factory=dict)
-    """A model_config.yaml's contents, with WORLD_SIZE and GPU."""
-    path: Path | None = None
-    problem: str | None = None
-    warnings: Sequence[str] = ()
-    family: str | None = None
-    """The name that it shares with the other variants of its file."""
     recorded: RecordedRun | None = None
     """For one of the runs that ship with memtwin: what was measured, and by whom."""
+    refusal: str | None = None
+    """Why this combination of a GRID cannot run."""
 
     @classmethod
     def of(cls, name: str, job: Job) -> Self:
@@ -50,37 +38,36 @@ class Case:
         sections = {"MODEL_ARGS": dict(job.flags), "ENV_VARS": dict(job.env)}
         return cls(name, {**sections, "WORLD_SIZE": str(job.world_size), "GPU": job.gpu})
 
+    def __str__(self) -> str:
+        return self.name
+
     @property
     def model(self) -> str:
         return self.family or self.name
-
-    @property
-    def definition(self) -> dict[str, Any]:
-        """All of `config` that bears on the job. The history stores it, and makes the case from it again."""
-        return {key: self.config[key] for key in _VARIANT_KEYS if self.config.get(key)}
 
     @property
     def hash(self) -> str:
         return digest(self.definition)
 
     @property
-    def system(self) -> str:
-        return str(self.config.get("SYSTEM") or systems.DEFAULT).strip().lower()
+    def tolerances(self) -> dict[str, float]:
+        """Those that the case sets for itself, as fractions."""
+        given = {} if self.problem else self.config.get("TOLERANCES") or {}
+        return {name: text if isinstance(text, float) else _fraction(name, text) for name, text in given.items()}
 
     def job(self, *, gpu: str | None = None, versions: Mapping[str, str] | None = None) -> systems.AnyJob:
         """`versions` are those of the stack that measured it."""
-        if self.problem:
-            raise InputError(self.problem)
-        world_size = str(self.config.get("WORLD_SIZE", ""))
-        if world_size and not re.fullmatch(r"[0-9]{1,9}", world_size):
-            raise InputError(f"WORLD_SIZE is {world_size!r}. Give the number of GPUs, such as `WORLD_SIZE: 8`.")
-        job: systems.AnyJob = systems.system_named(self.system).load_case(
-            self.config,
-            world_size=int(world_size) if world_size else None,
-            gpu=gpu or str(self.config.get("GPU") or "h100"),
-            versions=versions or {},
-        )
-        return replace(job, warnings=(*self.warnings, *job.warnings))
+        return systems.load_case(self, gpu=gpu, versions=versions)
+
+
+def _fraction(name: str, text: object) -> float:
+    names = [each.name for each in fields(Tolerance)]
+    if name not in names:
+        raise InputError(f"TOLERANCES has the unknown key {name}. The keys are {', '.join(names)}.")
+    number = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?)\s*(%?)", str(text).strip())
+    if not number or (not number[2] and float(number[1]) >= 1):
+        raise InputError(f"The tolerance of {name} is {text!r:.40}. Write it as in `2%`, or as the fraction `0.02`.")
+    return float(number[1]) / (100 if number[2] else 1)
 
 
 def digest(content: object) -> str:
@@ -88,11 +75,10 @@ def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def builtin_folder() -> Path:
-    """cases/, which a wheel holds inside the package and a checkout beside harness/."""
-    package = Path(__file__).parents[1]
-    packaged = package / "builtin_cases"
-    return packaged if packaged.is_dir() else package.parents[1] / "cases"
+def load_cases(*patterns: Pattern | Iterable[Pattern]) -> list[Case]:
+    """The cases that `memtwin validate` would run for these names, globs, files and folders."""
+    groups = ([each] if isinstance(each, str | PathLike) else each for each in patterns)
+    return find_cases([fspath(pattern) for group in groups for pattern in group])
 
 
 def find_cases(patterns: Sequence[str] = ()) -> list[Case]:
@@ -128,6 +114,14 @@ def _select(pattern: str, builtin: Sequence[Case]) -> list[Case]:
         if not cases:
             raise InputError(f"The folder {pattern} holds no .yaml or .yml file.")
         return cases
+    place, _, name = pattern.rpartition(":")
+    if place and Path(place).exists():
+        within = _read_all([Path(place)])
+        names = (name, f"{Path(place).stem}-{name}")
+        cases = [case for case in within if any(fnmatchcase(case.name, each) for each in names)]
+        if not cases:
+            raise InputError(f"{place} has no case {name!r}. `memtwin validate {place} --list` names its cases.")
+        return cases
     cases = [case for case in builtin if fnmatchcase(case.name, pattern) or (case.path and case.path.stem == pattern)]
     cases = cases or _read_all(map(Path, sorted(glob(pattern))))  # noqa: PTH207
     if not cases:
@@ -138,80 +132,28 @@ def _select(pattern: str, builtin: Sequence[Case]) -> list[Case]:
 
 
 def _read_all(paths: Iterable[Path]) -> list[Case]:
-    files = (file for path in paths for file in (_yaml_files(path) if path.is_dir() else [path]))
+    files = (file for path in paths for file in (yaml_files(path) if path.is_dir() else [path]))
     return [case for file in files for case in read_cases(file)]
 
 
-def _yaml_files(folder: Path) -> list[Path]:
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir())
-    return sorted(path for path in found if not path.name.startswith("."))
-
-
 def read_cases(path: Path) -> list[Case]:
-    """One case, or one for each of the file's VARIANTS."""
-    name = path.resolve().parent.name if path.stem == "model_config" else path.stem
+    """A grid that has no sound combination is at fault itself, so its cases are errors and not merely refused."""
+    cases = [_checked(written) for written in written_cases(path)]
+    sound = {case.grid for case in cases if not case.refusal}
+    return [case if case.grid in sound else replace(case, refusal=None) for case in cases]
+
+
+def _checked(written: WrittenCase) -> Case:
+    case = Case(**{each.name: getattr(written, each.name) for each in fields(written)})
     try:
-        base = _read_file(name, path)
+        systems.system_named(case.system)
+        case = replace(case, config={**case.config, "TOLERANCES": case.tolerances})
     except InputError as error:
-        return [Case(name, path=path, problem=str(error))]
-    variants = base.config.get("VARIANTS")
-    return [_variant(base, variant, changes or {}) for variant, changes in variants.items()] if variants else [base]
-
-
-def _read_file(name: str, path: Path) -> Case:
-    warnings: list[str] = []
-    shared = read_model_config(path, warnings)
-    document = YamlDocument(read_text(path), str(path), follow_tags=True)
-    for place, key, _ in document.repeats:
-        # A flag may be repeated, as on a command line.
-        if not key.startswith("-"):
-            raise InputError(f"{place}: {key} is given twice.")
-    config = document.content
-    if config.get("SCHEMA", str(SCHEMA)) != str(SCHEMA):
-        raise InputError(f"{path} has SCHEMA {config['SCHEMA']}, and this memtwin reads {SCHEMA}. Upgrade memtwin.")
-    config |= {"MODEL_ARGS": dict(shared.flags), "ENV_VARS": shared.env}
-    _check_keys(config, str(path), _FILE_KEYS, allow_others=True)
-    if "VARIANTS" in config and not (config["VARIANTS"] and isinstance(config["VARIANTS"], Mapping)):
-        raise InputError(f"{path}: VARIANTS must map each variant's name to what it changes.")
-    return Case(name, config, path, warnings=warnings)
-
-
-def _variant(base: Case, variant: str, changes: Any) -> Case:
-    case = replace(base, name=f"{base.name}-{variant}", family=base.name)
+        config = {key: value for key, value in case.config.items() if key != "SYSTEM"}
+        return replace(case, config=config, problem=f"{case.path}: {error}")
     try:
-        _check_keys(changes, f"{base.path}, variant {variant}", _VARIANT_KEYS, allow_others=False)
+        if case.grid and not case.problem:
+            case.job()
     except InputError as error:
-        return replace(case, problem=str(error))
-    merged = [*_SECTIONS, *(section for section in _CONFIGS if base.config.get(section))]
-    sections = {section: {**base.config[section], **(changes.get(section) or {})} for section in merged}
-    return replace(case, config={**base.config, **changes, **sections})
-
-
-def _values(content: Any) -> Iterator[Any]:
-    """Everything in `content`, as often as YAML's aliases repeat it, which may be without end."""
-    waiting = [iter([content])]
-    while waiting:
-        for value in waiting.pop():
-            yield value
-            if isinstance(value, Mapping | list):
-                waiting.append(iter(value.values() if isinstance(value, Mapping) else value))
-
-
-def _check_keys(config: Any, where: str, keys: Sequence[str], *, allow_others: bool) -> None:
-    """Megatron-LM's own files have further keys, such as TEST_TYPE; but a misspelt one must not pass for such."""
-    if not isinstance(config, Mapping):
-        raise InputError(f"{where} must be a mapping with keys such as WORLD_SIZE and MODEL_ARGS.")
-    for key in (str(key) for key in config if key not in keys):
-        if key.startswith("--"):
-            raise InputError(f"{where}: {key} belongs under MODEL_ARGS.")
-        if nearest := get_close_matches(key.upper(), keys, n=1, cutoff=0.8):
-            raise InputError(f"{where}: unknown key {key}. Did you mean {nearest[0]}?")
-        if not allow_others:
-            raise InputError(f"{where}: unknown key {key}. The keys are {', '.join(keys)}.")
-    if "SYSTEM" in config and Case("", config).system not in systems.SYSTEMS:
-        raise InputError(f"{where}: SYSTEM must be one of {', '.join(systems.SYSTEMS)}.")
-    if len(list(islice(_values([config.get(section) for section in _CONFIGS]), MAX_VALUES))) == MAX_VALUES:
-        raise InputError(f"{where}: {' and '.join(_CONFIGS)} have values beyond the limit of {MAX_VALUES:,}.")
-    for section in (*_SECTIONS, *_CONFIGS):
-        if not isinstance(config.get(section) or {}, Mapping):
-            raise InputError(f"{where}: {section} must be a mapping, with one `name: value` on each line.")
+        return replace(case, refusal=str(error))
+    return case

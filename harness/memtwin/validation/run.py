@@ -45,6 +45,8 @@ class CaseResult:
 
     @property
     def status(self) -> Status:
+        if self.case.refusal:
+            return Status.REFUSED
         if self.skipped:
             return Status.SKIPPED
         if self.not_run:
@@ -69,7 +71,7 @@ class CaseResult:
         """Why the case was skipped or not run, or how it stands to the failure that is expected of it."""
         expected = self.case.recorded and self.case.recorded.expected_failure
         if not expected or not self.comparison:
-            return self.skipped or self.not_run
+            return self.case.refusal or self.skipped or self.not_run
         if self.status == Status.EXPECTED_FAILURE:
             return expected.cause
         if self.status == Status.UNEXPECTED_PASS:
@@ -145,7 +147,7 @@ def validate(
         for case in cases
     }
     run = Run(evidence, list(results.values()))
-    runnable = [case for case in cases if case.system not in lacking]
+    runnable = [case for case in cases if case.system not in lacking and not case.refusal]
     idle: SimpleQueue[Probers] = SimpleQueue()
 
     def work(result: CaseResult) -> CaseResult:
@@ -162,7 +164,7 @@ def validate(
             budget.spent(result.seconds)
         return result
 
-    for result in (result for result in run.results if result.skipped):
+    for result in (result for result in run.results if result.skipped or result.case.refusal):
         on_result(result)
     slots = min(probes.slots(evidence, TARGETS[runnable[0].system]), len(runnable)) if runnable else 1
     order = widest_first(runnable) if budget else runnable
@@ -207,7 +209,7 @@ def _run_case(result: CaseResult, prober: Probers | None) -> None:
             result.comparison = _compare_recorded(job, estimate, measured)
         else:
             _require_room(job, estimate, measured)
-            result.comparison = compare_within(estimate, measured, tolerance_of(measured))
+            result.comparison = compare_within(estimate, measured, replace(tolerance_of(measured), **case.tolerances))
         result.estimate = estimate
     except CannotRunHere as error:
         result.skipped = str(error)

@@ -12,11 +12,12 @@ class Status(StrEnum):
     EXPECTED_FAILURE = "expected failure"
     SKIPPED = "skipped"
     NOT_RUN = "not run"
+    REFUSED = "refused"
 
 
 FAILING = (Status.FAIL, Status.ERROR, Status.UNEXPECTED_PASS)
 """Any of these fails a run."""
-UNJUDGED = (Status.SKIPPED, Status.NOT_RUN)
+UNJUDGED = (Status.SKIPPED, Status.NOT_RUN, Status.REFUSED)
 """Neither a pass nor a failure."""
 
 

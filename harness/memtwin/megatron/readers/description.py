@@ -18,3 +18,5 @@ class Description(NamedTuple):
     gaps: Mapping[str, str] = {}
     """Flags that the user has to give, `--world-size` among them, each with the reason why the file does not."""
     warnings: Sequence[str] = ()
+    ignores_shell: bool = False
+    """A case means the same in every shell."""

@@ -56,11 +56,7 @@ def _from_file(path: Path) -> Description:
     has_settings = re.search(_LOG_SETTINGS, lower)
     is_script = lower.startswith("#!") and not large and not has_settings
     if not is_script and not has_settings and re.search(_MODEL_ARGS, lower):
-        if re.search(r"^hf_config[ \t]*:", lower, re.MULTILINE):
-            raise InputError(f"{path} is a case of another system than Megatron. `memtwin validate` runs it.")
-        has_variants = re.search(r"^variants[ \t]*:", lower, re.MULTILINE)
-        left_out = f"The VARIANTS of {path} are left out. `memtwin validate` runs them."
-        return _from_model_config(path, [left_out] if has_variants else [])
+        return _from_model_config(path, [])
     if large or has_settings or (re.search(_LOG_LINES, lower) and not is_script):
         from memtwin.megatron.readers.log import read_log
 
@@ -101,15 +97,19 @@ def _from_model_config(source: Path | Mapping[str, object], warnings: list[str])
     return read_model_config(source, warnings)
 
 
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def is_built_in(name: str) -> bool:
+    return _plain(name) in map(_plain, MODELS)
+
+
 @cache
 def _built_in(name: str) -> Description:
     """A built-in model is a constant, so it is turned into flags once."""
-
-    def plain(text: str) -> str:
-        return re.sub(r"[\s_-]", "", text.lower())
-
     for known, config in MODELS.items():
-        if plain(known) == plain(name):
+        if _plain(known) == _plain(name):
             return _from_mapping(config, known)
     if Path(name).suffix[1:].isalpha():
         raise InputError(f"Cannot read {name}: No such file or directory.")
