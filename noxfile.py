@@ -39,10 +39,23 @@ def install(session: nox.Session, *requirements: str, groups: tuple[str, ...] = 
     session.install(*requirements, *nox.project.dependency_groups(PROJECT, *groups))
 
 
+def install_kernels(session: nox.Session) -> None:
+    """The Python of Mamba's and Gated DeltaNet's kernels, which is all that the trace runs. Comes after torch."""
+    uncompiled = {
+        f"{package}_{switch}": "TRUE"
+        for package in ("MAMBA", "CAUSAL_CONV1D")
+        for switch in ("SKIP_CUDA_BUILD", "FORCE_BUILD")
+    }
+    kernels = nox.project.dependency_groups(PROJECT, "kernels")
+    session.install("--no-deps", "--no-build-isolation", *kernels, env=uncompiled)
+
+
 def install_probe(session: nox.Session, project: str, groups: tuple[str, ...] = ()) -> None:
     """Installs wheels only. What the CUDA probe needs beyond the trace must be there already."""
     if session.venv_backend != "none":
         install(session, "-e", project, *container_pins(session), groups=groups)
+        if project == ".[trace]" and not IN_CONTAINER:
+            install_kernels(session)
 
 
 def container_pins(session: nox.Session) -> list[str]:
@@ -92,6 +105,7 @@ def gate(session: nox.Session) -> None:
         if name != "memtwin"
     ]
     install(session, "-e", ".[trace]", *pins)
+    install_kernels(session)
     names = [glob.escape(case["name"]) for case in run["cases"]]
     cases = session.posargs or names[:: -(-len(names) // GATED_CASES)]
     reports = tempfile.mkdtemp(dir=session.create_tmp())
@@ -103,6 +117,7 @@ def gate(session: nox.Session) -> None:
 def baseline(session: nox.Session) -> None:
     """Trace every built-in case on the newest stack and, if all pass, make that the committed baseline."""
     install(session, "-e", ".[trace]")
+    install_kernels(session)
     reports = tempfile.mkdtemp(dir=session.create_tmp())
     session.run("memtwin", "validate", "--probe", "trace", "--out", reports)
     session.run("memtwin", "gate", "--accept", "--reports", reports, "--baseline", BASELINE)
@@ -138,6 +153,7 @@ def tests(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """Run the probe tests on the oldest supported torch, Megatron and TE."""
     install(session, "-e", ".[trace]", *OLDEST_STACK, groups=("test",))
+    install_kernels(session)
     session.run("pytest", "--ignore=tests/benchmarks", "-m", "probe and not gpu", *session.posargs)
 
 
@@ -145,6 +161,7 @@ def oldest(session: nox.Session) -> None:
 def rehearse(session: nox.Session) -> None:
     """Take the CUDA probe as far as a CPU allows: every case's build, real steps, and torchrun."""
     install(session, "-e", ".[trace]", "pytest")
+    install_kernels(session)
     session.run("pytest", "tests/probes", "-m", "rehearsal", *session.posargs)
 
 

@@ -17,10 +17,14 @@ class Session:
     def __init__(self, posargs, venv_backend):
         self.posargs, self.venv_backend = list(posargs), venv_backend
         self.env, self.installed, self.ran, self.warnings = {}, [], [], []
+        self.alone = []
         self.warn = self.warnings.append
 
-    def install(self, *requirements):
-        self.installed += requirements
+    def install(self, *requirements, env=None):
+        if "--no-deps" in requirements:
+            self.alone += requirements[-1:]
+        else:
+            self.installed += requirements
 
     def run_install(self, *command, **options):
         return json.dumps(CONTAINER)
@@ -63,6 +67,7 @@ def test_without_a_gpu_it_runs_the_trace_and_the_recorded_runs(start):
     session = start("gpt2-124m-pp2")
     assert (session.installed, session.warnings) == (["-e", ".[trace]"], [])
     assert session.ran == [["memtwin", "validate", "--with-recorded", "gpt2-124m-pp2"]]
+    assert "kernels" in session.alone
     assert "venv_params" not in session.options
 
 
@@ -71,6 +76,7 @@ def test_in_nvidias_container_it_keeps_the_containers_packages(start, name):
     session = start(name=name, driver=True, container=True, venv_backend="venv")
     assert (session.options["venv_backend"], session.options["venv_params"]) == ("venv", ["--system-site-packages"])
     assert session.installed[:4] == ["-e", ".[trace]", "torch==2.13.0a0+nv", "transformer-engine==2.18.0"]
+    assert "kernels" not in session.alone
     assert ("--probe" in session.ran[0], session.warnings) == (False, [])
 
 

@@ -34,7 +34,8 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     """The figures of `rank` and the warnings that go with them. A process can do this once."""
     warnings: list[str] = []
     args = arguments.parse(job, warnings, capped)
-    config = argument_utils.pretrain_cfg_container_from_args(args, argument_utils.gpt_config_from_args(args))
+    model = argument_utils.hybrid_config_from_args if args.hybrid_layer_pattern else argument_utils.gpt_config_from_args
+    config = argument_utils.pretrain_cfg_container_from_args(args, model(args))
     if job.settings.lora_rank or job.settings.freeze_parameters:
         config.model.pre_wrap_hooks.append(partial(tuning.tune, job.settings))
     if hasattr(global_vars, "set_run_config"):

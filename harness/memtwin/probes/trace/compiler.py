@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 
+from memtwin.probes.recorder import Recorder
 from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.values import tensors_in
 
@@ -56,6 +57,8 @@ def install(tracer: Tracer) -> None:
     trace_rules.get_torch_obj_rule_map = cache(lambda: _RULES)
     # The compiler works on fake tensors, which take no memory.
     convert_frame._compile = tracer.unseen(convert_frame._compile)
+    # TE's modules break the graph of a compiled function that calls them, and the recorder's marks cannot be compiled.
+    Recorder._call = torch.compiler.disable(Recorder._call)  # type: ignore[method-assign]
     # The first compilation imports and caches much, which every rank's fork would otherwise repeat.
     torch._dynamo.optimize(backend)(lambda x: x.relu())(torch.ones(1))
     # After it autograd starts threads, which in a fork would race each other to make torch's thread pool anew.

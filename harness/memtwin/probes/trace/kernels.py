@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
-import triton.runtime.jit
 
-from memtwin.probes.trace import compiler
+from memtwin.probes.trace import compiler, launches
 from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.native.norms import FusedNorm
 from memtwin.probes.trace.runtime import always, nothing
@@ -26,9 +25,8 @@ def install(tracer: Tracer) -> None:
         return FusedNorm.apply(input, weight, None)
 
     compiler.install(tracer)
+    launches.install(tracer)
     torch.nn.functional.dropout, torch.nn.functional.rms_norm = dropout, rms_norm
-    # A Triton kernel writes to tensors that its Python caller has allocated.
-    triton.runtime.jit.KernelInterface.__getitem__ = always(nothing)
 
 
 def _share_storage(target: Any, source: Any) -> None:
@@ -45,6 +43,9 @@ def install_in_megatron() -> None:
     from megatron.core.transformer.moe import router
     from megatron.training import initialize
 
+    if fla := sys.modules.get("fla.ops.common.chunk_o"):
+        # On Hopper it refuses its Triton kernel for its numerics, and asks for TileLang's, which has the same outputs.
+        vars(fla)["IS_NVIDIA_HOPPER"] = False
     # This asks the driver which CPUs are near the GPU.
     utils.set_ideal_affinity_for_current_gpu = nothing
     # Its error cannot be known and reads as 1. Every round allocates alike, so one is enough.

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from memtwin.gpus import Gpu
 from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.tensors import CUDA
 
@@ -22,6 +23,14 @@ def nothing(*_: Any, **__: Any) -> None:
 
 def always(value: Any) -> Any:
     return lambda *_, **__: value
+
+
+def shared_memory_bytes(gpu: Gpu) -> int:
+    """The most that one block can ask for."""
+    major, minor = gpu.capability
+    if major in (9, 10):
+        return 227 * 1024
+    return 163 * 1024 if (major, minor) == (8, 0) else 99 * 1024
 
 
 class Event:
@@ -100,6 +109,8 @@ def install(tracer: Tracer) -> None:
         minor=gpu.capability[1],
         total_memory=gpu.memory_bytes,
         multi_processor_count=gpu.sm_count,
+        shared_memory_per_block=48 * 1024,
+        shared_memory_per_block_optin=shared_memory_bytes(gpu),
     )
     members: dict[str, Any] = dict.fromkeys(_NO_OPS.split(), nothing) | {
         # torch's compiler would go on to ask the driver.

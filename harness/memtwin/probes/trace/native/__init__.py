@@ -10,13 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from memtwin.probes.trace.dispatch import Tracer
-from memtwin.probes.trace.native import apex, deep_ep, flash_attn
+from memtwin.probes.trace.native import apex, deep_ep, flash_attn, mixers
 from memtwin.probes.trace.native.extension import Extension
 
 
 def install(tracer: Tracer) -> None:
-    for name, members in (apex.modules(tracer) | flash_attn.modules() | deep_ep.modules()).items():
+    for name, members in (apex.modules(tracer) | flash_attn.modules() | deep_ep.modules() | mixers.modules()).items():
         _add_module(name, members)
+    mixers.open_mamba()
     # TE picks its attention backend by the versions that it finds installed.
     version = importlib.metadata.version
 

@@ -228,6 +228,10 @@ def _attention_arguments(arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, lis
     return query, key, value, layouts
 
 
+def _has_sinks(arguments: tuple[Any, ...]) -> bool:
+    return any(type(item).__name__ == "NVTE_Softmax_Type" and "VANILLA" not in item.name for item in arguments)
+
+
 @rule()
 def fused_attn_fwd(longest_query: int, *arguments: Any) -> Any:
     query, _, value, layouts = _attention_arguments(arguments)
@@ -237,7 +241,10 @@ def fused_attn_fwd(longest_query: int, *arguments: Any) -> Any:
         rows = (query.shape[1 if layouts[0].startswith("S") else 0], query.shape[2], longest_query)
     out = query.new_empty((*query.shape[:-1], value.shape[-1]))
     random_state = query.new_empty(2, dtype=torch.int64)
-    return [out, query.new_empty((*rows, 1), dtype=torch.float32), random_state]
+    outputs = [out, query.new_empty((*rows, 1), dtype=torch.float32), random_state]
+    if _has_sinks(arguments):
+        outputs.append([item for item in arguments if torch.is_tensor(item)][-1])
+    return outputs
 
 
 @rule()
@@ -250,8 +257,10 @@ def fused_attn_bwd(*arguments: Any) -> Any:
     if count:
         shape, axis = inputs[-1].shape, -3 if last_group.endswith("HD") else -2
         grads += inputs[-1].new_empty((*shape[: axis + 1], count, *shape[axis + 1 :])).unbind(axis)
+    heads = inputs[0].shape[-2]
+    sinks_grad = inputs[0].new_empty((1, heads, 1, 1), dtype=torch.float32) if _has_sinks(arguments) else None
     _workspace = inputs[0].new_empty(_backward_workspace(arguments, inputs[0], layouts[0]), dtype=torch.uint8)
-    return [*grads, None, None]
+    return [*grads, None, sinks_grad]
 
 
 def _backward_workspace(arguments: tuple[Any, ...], query: Any, layout: str) -> int:
