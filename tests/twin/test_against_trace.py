@@ -1,11 +1,10 @@
-"""The twin against real Megatron and TE code. MEMTWIN_SEEDS=START:STOP draws other or more jobs."""
-
-import os
+"""The twin against real Megatron and TE code. `nox -s random` draws more jobs, from a fresh seed."""
 
 import pytest
 import random_jobs
+from random_session import Judge, worker_of
 
-from memtwin import compare, estimate, load_job
+from memtwin import estimate, load_job
 from memtwin.megatron.twin.modules import mlp
 from memtwin.validation.cases import find_cases
 from memtwin.validation.run import validate
@@ -14,21 +13,18 @@ from memtwin.validation.summary import summarize
 pytestmark = pytest.mark.probe
 
 
-def seeds(usual):
-    return range(*map(int, os.environ.get("MEMTWIN_SEEDS", usual).split(":")))
+SEEDS = range(40)
 
 
-@pytest.mark.parametrize("seed", seeds("0:16"))
-@pytest.mark.parametrize("draw", [random_jobs.random_job, random_jobs.random_sparse_job])
-def test_a_random_job_is_within_the_tolerances(tracer, installed, draw, seed):
-    job, text, rank = draw(seed, installed)
-    assert compare(estimate(job, [rank]), tracer.measure(job, [rank])).failures == [], f"--rank {rank} {text}"
+def in_order_of_workers():
+    return sorted(SEEDS, key=lambda seed: worker_of(random_jobs.draw(seed)[0]))
 
 
-@pytest.mark.parametrize("seed", seeds("1:4"))
-@pytest.mark.parametrize("kind", ["quantized", "offloading", "packed", "overlapped", "sharded", "optimized"])
-def test_so_is_one_with_the_modern_recipe(tracer, installed, kind, seed):
-    test_a_random_job_is_within_the_tolerances(tracer, installed, getattr(random_jobs, f"random_{kind}_job"), seed)
+@pytest.mark.parametrize("seed", in_order_of_workers())
+def test_a_random_job_is_within_the_tolerances(tracer, seed):
+    judge = Judge(tracer)
+    drawn = random_jobs.draw(seed, **judge.stack)
+    assert judge.judge(*drawn) == ("within", {}), random_jobs.command(*drawn)[1]
 
 
 def test_a_stage_that_ends_in_one_offloading_layer_is_traced(tracer, installed):
