@@ -1,15 +1,17 @@
-"""The top-k router. Its tensors are small, so it is one op with a list of what its steps save."""
+"""The top-k router: logits, the choice of experts, their capacity, and the losses that balance them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
+from math import ceil
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, matrix, vector
+from memtwin.megatron.twin.modules.basic import cast
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
 from memtwin.megatron.twin.modules.linear import use_cublas
 from memtwin.megatron.twin.routing import Experts
-from memtwin.tape.autograd import Storage, Tape, Tensor
+from memtwin.tape.autograd import Storage, Tape, Tensor, pass_on
 
 
 def gives_indices(model: Model) -> bool:
@@ -37,58 +39,138 @@ def _route(
     model: Model, experts: Experts, tape: Tape, self: Module, hidden: Tensor, routing_map: list[Storage]
 ) -> Tensor:
     """Each token's probability for every expert. Its choices go into `routing_map`."""
-    settings, size, cells = model.settings, hidden.size, experts.tokens * experts.total
-    # Gradients are taken in the router's dtype, and in fp64, for which TE has no GEMM, the logits too.
-    widened = size // model.item * experts.score_item * (experts.score_item != model.item)
-    if experts.score_item == 8:
-        use_cublas(tape, model)
-        tape.scratch(widened)
+    settings, logits = model.settings, _logits(tape, model, experts, self, hidden)
+    if settings.moe_z_loss_coeff is not None and tape.recording:
+        log_sums = tape.storage(experts.tokens * experts.score_item)
+        logits = _with_loss(tape, logits, tape.op(4, logits, saves=(logits, log_sums)))
+    if settings.moe_router_load_balancing_type == ("sinkhorn",):
+        probs, choices = _sinkhorn(tape, experts, logits)
     else:
-        tape.keep("te", model.rules.te_workspace)
+        probs, choices = (_fused_topk if _fuses(model) else _topk)(tape, model, experts, logits)
+    if settings.moe_expert_capacity_factor is not None:
+        probs, choices = _within_capacity(tape, model, experts, probs, settings.moe_expert_capacity_factor)
+    routing_map.append(choices)
+    return _with_balancing_losses(tape, model, experts, logits, probs) if tape.recording else probs
 
-    def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
-        del saved[1:]
+
+def _logits(tape: Tape, model: Model, experts: Experts, router: Module, hidden: Tensor) -> Tensor:
+    # Gradients are taken in the router's dtype, and in fp64, for which TE has no GEMM, the logits too.
+    size, is_wide, weight = hidden.size, experts.score_item != model.item, router.parameters[0]
+    widened = size // model.item * experts.score_item if is_wide else 0
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
         _wide_grad = tape.storage(widened)
         tape.scratch(widened)
         return (tape.storage(size),)
 
-    choices = tape.storage(INDEX_BYTES * experts.tokens * experts.topk if gives_indices(model) else cells)
-    saves: list[Any] = [hidden, *map(tape.storage, _saved(model, experts))] if tape.recording else []
-    routing_map.append(choices)
-    drops = settings.moe_expert_capacity_factor is not None
-    if drops or _fuses(model) or settings.moe_router_load_balancing_type == ("sinkhorn",):
-        saves.append(choices)
-    return tape.op(cells * experts.score_item, hidden, weights=self.parameters, saves=saves, backward=backward)
-
-
-def _saved(model: Model, experts: Experts) -> Iterator[int]:
-    settings, tokens = model.settings, experts.tokens
-    cells, chosen, softmax = (
-        tokens * experts.total,
-        tokens * experts.topk,
-        settings.moe_router_score_function == "softmax",
-    )
-    if settings.moe_z_loss_coeff is not None:
-        yield from (cells * experts.score_item, tokens * experts.score_item)
-
-    if settings.moe_router_load_balancing_type == ("sinkhorn",):
-        yield cells * (experts.score_item if experts.topk == 1 else 4)
-    elif _fuses(model):
-        # The scores, and the mask that capacity goes on to replace.
-        yield from (4 * cells, cells * (settings.moe_expert_capacity_factor is not None))
+    _wide = [tape.storage(each) for each in (widened, 8 * weight.elements) if experts.score_item == 8]
+    logits_size = experts.tokens * experts.total * experts.score_item
+    logits = tape.op(logits_size, hidden, weights=router.parameters, saves=(hidden,), backward=backward)
+    if experts.score_item == 8:
+        use_cublas(tape, model)
     else:
-        yield INDEX_BYTES * chosen
-        yield 4 * (chosen if softmax and not settings.moe_router_pre_softmax else cells)
-        if not softmax and experts.topk > 1:
-            yield from (4 * chosen, 4 * tokens)
-        if settings.moe_router_group_topk and not settings.moe_router_enable_expert_bias:
-            yield cells
-        if settings.deterministic_mode:
-            yield INDEX_BYTES * tokens
+        tape.keep("te", model.rules.te_workspace)
+    return logits
 
+
+def _with_loss(tape: Tape, x: Tensor, loss: Tensor) -> Tensor:
+    carrying = Tensor(x.storage, x.size)
+    tape.record((carrying,), (x, loss), (loss,), pass_on)
+    return carrying
+
+
+def _scores(tape: Tape, x: Tensor, item: int) -> Tensor:
+    """A softmax or a sigmoid in fp32. Both save their result."""
+    x = cast(tape, x, item, 4)
+    scores = tape.new(x.size)
+    tape.record((scores,), (x,), (scores.storage,), None)
+    return scores
+
+
+def _normalized(tape: Tape, experts: Experts, scores: Tensor) -> Tensor:
+    return tape.op(scores.size, scores, saves=(scores, tape.floats(experts.tokens)))
+
+
+def _mask(tape: Tape, experts: Experts) -> Storage:
+    """The chosen cells, by way of zeros like the logits, their copy in int32, and a scatter out of place."""
+    cells = experts.tokens * experts.total
+    tape.scratch(cells * max(experts.score_item, 4), 4 * cells)
+    return tape.storage(cells)
+
+
+def _topk(tape: Tape, model: Model, experts: Experts, logits: Tensor) -> tuple[Tensor, Storage]:
+    settings, item = model.settings, experts.score_item
+    cells, chosen = experts.tokens * experts.total, experts.tokens * experts.topk
+    is_softmax = settings.moe_router_score_function == "softmax"
+    scores_last = is_softmax and not settings.moe_router_pre_softmax
+    scores = logits if scores_last else _scores(tape, logits, item)
+    indices = tape.storage(INDEX_BYTES * chosen)
+    other_groups = tape.storage(cells if settings.moe_router_group_topk and tape.recording else 0)
+    # Biased scores only choose, so what comes of them is not saved beyond this function.
+    biased = tape.floats(cells) if settings.moe_router_enable_expert_bias else None
+    best = probs = tape.op(scores.size // cells * chosen, scores, saves=(indices, not biased and other_groups))
+    if scores_last:
+        probs = _scores(tape, best, item)
+    elif not is_softmax:
+        scores, probs = best, _normalized(tape, experts, best) if experts.topk > 1 else best
+    else:
+        del best
+    _best_biased = biased and tape.floats(chosen)
+    probs = cast(tape, probs, 4, item)
+    if settings.deterministic_mode:
+        probs = tape.op(logits.size, probs, saves=(indices, tape.storage(INDEX_BYTES * experts.tokens)))
+        _ones = tape.storage(logits.size)
+        tape.scratch(chosen * item)
+        return probs, tape.storage(cells)
+    tape.scratch(logits.size, logits.size)
+    spread = tape.op(logits.size, probs, saves=(indices,))
+    return spread, _mask(tape, experts)
+
+
+def _fused_topk(tape: Tape, model: Model, experts: Experts, logits: Tensor) -> tuple[Tensor, Storage]:
+    cells = experts.tokens * experts.total
+    choices = tape.storage(INDEX_BYTES * experts.tokens * experts.topk if gives_indices(model) else cells)
+    return tape.op(logits.size, logits, saves=(choices, tape.floats(cells))), choices
+
+
+def _sinkhorn(tape: Tape, experts: Experts, logits: Tensor) -> tuple[Tensor, Storage]:
+    cells, item = experts.tokens * experts.total, experts.score_item
+    # The logits in fp32, their exponentials, and those scaled by column and then by row.
+    tape.scratch(0 if item == 4 else 4 * cells, 4 * cells, 4 * cells, 4 * cells, 4 * experts.tokens)
+    _balanced, _best = tape.floats(cells), tape.storage((4 + INDEX_BYTES) * experts.tokens * experts.topk)
+    scores = _scores(tape, logits, 4) if experts.topk == 1 else cast(tape, _scores(tape, logits, item), 4, item)
+    choices = _mask(tape, experts)
+    return tape.op(logits.size, scores, saves=(choices,)), choices
+
+
+def _within_capacity(
+    tape: Tape, model: Model, experts: Experts, probs: Tensor, factor: float
+) -> tuple[Tensor, Storage]:
+    cells, capacity = experts.tokens * experts.total, ceil(experts.tokens * experts.topk / experts.total * factor)
+    if capacity <= experts.tokens:
+        _best = tape.storage((experts.score_item + INDEX_BYTES) * capacity * experts.total)
+        tape.scratch(probs.size, probs.size)
+    has_room = tape.storage(cells)
+    choices = has_room if model.settings.moe_pad_expert_input_to_capacity else tape.storage(cells)
+    return tape.op(probs.size, probs, saves=(choices,)), choices
+
+
+def _with_balancing_losses(tape: Tape, model: Model, experts: Experts, logits: Tensor, probs: Tensor) -> Tensor:
+    """The losses score the logits afresh. Each keeps its token counts and its value."""
+    settings, cells = model.settings, experts.tokens * experts.total
     pairs = zip(settings.moe_router_load_balancing_type, settings.moe_aux_loss_coeff, strict=True)
-    if losses := [kind for kind, weight in pairs if weight > 0 and kind.endswith("aux_loss")]:
-        # The losses score the logits afresh. Each keeps its token counts and its value.
-        yield from (4 * cells, 4 * tokens * (not softmax and not settings.moe_router_fusion))
-        for kind in losses:
-            yield from (INDEX_BYTES * experts.total * (model.batch if kind == "seq_aux_loss" else 1), 4)
+    kinds = [kind for kind, weight in pairs if weight > 0 and kind.endswith("aux_loss")]
+    if not kinds:
+        return probs
+    if settings.moe_router_fusion:
+        scores, _choices = tape.op(4 * cells, logits, saves=(tape.floats(cells),)), tape.storage(cells)
+    else:
+        scores = _scores(tape, logits, experts.score_item)
+        if settings.moe_router_score_function != "softmax":
+            scores = _normalized(tape, experts, scores)
+        _best = tape.storage((4 + INDEX_BYTES) * experts.tokens * experts.topk)
+        _choices = _mask(tape, experts)
+    for kind in kinds:
+        counts = tape.storage(INDEX_BYTES * experts.total * (model.batch if kind == "seq_aux_loss" else 1))
+        probs = _with_loss(tape, probs, tape.op(4, scores, saves=(counts,)))
+    return probs
