@@ -16,7 +16,7 @@ import pytest
 from memtwin.errors import InputError
 from memtwin.megatron.job import Job
 from memtwin.megatron.job.flags import defaults, flag_table
-from memtwin.megatron.job.probe_flags import flags_for_probe
+from memtwin.megatron.job.probe_flags import flags_for_probe, flags_that_the_twin_ignores
 from memtwin.megatron.job.refused import REFUSED
 from memtwin.megatron.job.versions import parse_version
 from memtwin.megatron.load import load_job
@@ -185,7 +185,8 @@ def oracle(version, tmp_path_factory):
     questions = {("given", seed): random_job(seed) for seed in SEEDS}
     for seed in SEEDS[::4]:
         if job := try_job(*questions["given", seed], version)[0]:
-            questions["probe", seed] = flags_for_probe(job, version), job.world_size
+            ignored = [word for words in flags_that_the_twin_ignores(job, version) for word in words]
+            questions["probe", seed] = [*ignored, *flags_for_probe(job, version)], job.world_size
     for other in ("0.17", "0.19", "0.21"):
         flags = f"{SMALL} --vocab-size 1024 --tokenizer-type NullTokenizer --num-experts 4 --disable-bias-linear"
         job = load_job(flags=flags.split(), megatron_version=other, environ={})
@@ -324,10 +325,10 @@ def test_a_probes_flags_mean_what_the_users_did(answers):
     for seed in seeds:
         probe, given = answers["probe", seed], answers["given", seed]
         if "eval_global_batch_size" in given.get("refusal", ""):
-            assert probe == given, random_job(seed)
+            assert "refusal" not in probe, random_job(seed)
             continue
         added = {name for name, value in probe["args"].items() if value != given["args"][name]}
-        assert added <= {"no_persist_layer_norm"}, random_job(seed)
+        assert added <= {"no_persist_layer_norm", "eval_global_batch_size"}, random_job(seed)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """Hands the user's flags to Megatron's own parser, changed only so that two short steps run on synthetic data."""
 
+import argparse
 import io
 import os
 import sys
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from typing import Any
 
 import megatron.core
@@ -11,7 +12,7 @@ from megatron.training import arguments
 
 from memtwin.errors import CannotRunHere, InputError
 from memtwin.megatron.job import Job
-from memtwin.megatron.job.probe_flags import flags_for_probe
+from memtwin.megatron.job.probe_flags import flags_for_probe, flags_that_the_twin_ignores
 from memtwin.probes import needs, optimizers
 
 _RUN_FLAGS = (
@@ -48,7 +49,8 @@ def parse(job: Job, warnings: list[str], capped: bool) -> Any:
 
     arguments.validate_args = validate_adjusted
     installed = ".".join(megatron.core.__version__.split(".")[:2])
-    sys.argv = ["memtwin", *flags_for_probe(job, installed), *_RUN_FLAGS.split()]
+    ignored = _known_to_parser(flags_that_the_twin_ignores(job, installed))
+    sys.argv = ["memtwin", *ignored, *flags_for_probe(job, installed), *_RUN_FLAGS.split()]
     try:
         with redirect_stderr(io.StringIO()) as usage:
             return arguments.parse_and_validate_args()
@@ -58,6 +60,19 @@ def parse(job: Job, warnings: list[str], capped: bool) -> Any:
     except (AssertionError, ValueError) as refusal:
         needs.blame_machine(refusal)
         raise InputError(f"Megatron {megatron.core.__version__} refuses this job: {refusal}") from refusal
+
+
+def _known_to_parser(flags: list[list[str]]) -> list[str]:
+    """memtwin does not record which versions have a flag that it ignores, nor which values."""
+    if not flags:
+        return []
+    parser, known = argparse.ArgumentParser(allow_abbrev=False), []
+    arguments.add_megatron_arguments(parser)
+    for words in flags:
+        with suppress(SystemExit), redirect_stderr(io.StringIO()):
+            parser.parse_args(words)
+            known += words
+    return known
 
 
 def _refuses_te_cross_entropy(args: Any) -> bool:

@@ -34,6 +34,7 @@ _UNMODELLED_IF: dict[str, Callable[[Args], object]] = {
 _READ_IF: dict[str, Callable[[Args], object]] = {
     "cp_comm_type": lambda args: args.context_parallel_size > 1,
     "cross_entropy_fusion_impl": lambda args: args.cross_entropy_loss_fusion,
+    "fp8_recipe": lambda args: args.fp8,
     "recompute_modules": lambda args: args.recompute_granularity == "selective" or args.recompute_activations,
 }
 

@@ -67,7 +67,7 @@ def cautions(args: Args, stack: Stack) -> Iterator[str]:
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):
         yield "--recompute-method and --recompute-num-layers do nothing without --recompute-granularity full."
-    if args.fp8_recipe != "delayed" and not (args.fp8 or args.fp4):
+    if args.fp8_recipe != "delayed" and not (args.fp8 or args.fp4 or args.use_precision_aware_optimizer):
         yield "--fp8-recipe does nothing without --fp8-format."
     if args.recompute_granularity != "selective" and args.recompute_modules:
         yield "--recompute-modules does nothing without --recompute-granularity selective."

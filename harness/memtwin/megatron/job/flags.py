@@ -97,8 +97,8 @@ def _from_text() -> Iterator[Flag]:
             continue
         if line.startswith("["):
             section = line.strip("[]").split()
-        elif section == ["no", "effect"]:
-            yield from (Flag(name, "none") for name in line.split())
+        elif section[0] in ("no", "outside"):
+            yield from (Flag(name, "none", for_probe=section[0] == "no") for name in line.split())
         else:
             name, kind, *pairs = line.split()
             attributes: dict[str, Any] = {"dest": name[2:].replace("-", "_"), "gates": ",".join(section[2:])}

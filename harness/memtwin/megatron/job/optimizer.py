@@ -52,6 +52,8 @@ def _other_optimizers(args: Args) -> Iterator[str]:
             yield "<optimizer> cannot be used with --num-distributed-optimizer-instances. Keep one."
         if args.overlap_param_gather and not args.use_layer_wise_distributed_optimizer:
             yield "--overlap-param-gather needs --use-distributed-optimizer."
+    if args.optimizer == "sgd" and args.use_distributed_optimizer and not args.optimizer_cpu_offload:
+        yield "Megatron fails on --optimizer sgd with --use-distributed-optimizer or --use-megatron-fsdp. Keep one."
     if args.optimizer_cpu_offload:
         if not args.use_precision_aware_optimizer:
             yield "--optimizer-cpu-offload needs --use-precision-aware-optimizer."
@@ -71,5 +73,7 @@ def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         yield "--outer-dp-sharding-strategy optim needs --data-parallel-sharding-strategy optim_grads_params."
     if args.init_model_with_meta_device and strategy == "no_shard":
         yield "--init-model-with-meta-device needs another --data-parallel-sharding-strategy than no_shard."
+    if args.fp8_param_gather and strategy == "no_shard" and versions.FSDP_FP8_NEEDS_SHARDING.holds(stack):
+        yield "Megatron fails on --fp8-param-gather with --data-parallel-sharding-strategy no_shard. Keep one."
     if parallel.pipeline > 1:
         yield "Megatron fails on --use-megatron-fsdp with --pipeline-model-parallel-size 2 or more. Keep one."

@@ -1,5 +1,6 @@
 """The command line that a probe hands to the installed Megatron's own parser."""
 
+import re
 from collections.abc import Iterator
 
 from memtwin.errors import CannotRunHere
@@ -8,7 +9,13 @@ from memtwin.megatron.job.checks import uses_torch_norm
 from memtwin.megatron.job.derive import vocabulary
 from memtwin.megatron.job.flags import Flag, defaults, flag_table
 from memtwin.megatron.job.job import Job
-from memtwin.megatron.job.versions import EARLIER_DEFAULTS, Version, format_version, parse_version
+from memtwin.megatron.job.versions import (
+    EARLIER_DEFAULTS,
+    EVALUATION_CHECKS_ITS_BATCH,
+    Version,
+    format_version,
+    parse_version,
+)
 
 
 def flags_for_probe(job: Job, installed: str) -> list[str]:
@@ -40,11 +47,26 @@ def flags_for_probe(job: Job, installed: str) -> list[str]:
         # The same packing, without the conversations and their tokenizer.
         argv.append("--dataloader-inter-document-masking")
     if job.settings.cuda_graph_impl == "full_iteration":
-        # Megatron 0.19 insists on it. It moves no memory, so it is not among the flags above.
+        # Megatron 0.19 insists on it.
         argv.append("--no-check-for-nan-in-loss-and-grad")
+    if args.decrease_batch_size_if_needed and EVALUATION_CHECKS_ITS_BATCH.covers(target):
+        # A probe evaluates nothing, but Megatron wants a batch for it that splits evenly.
+        argv += ["--eval-global-batch-size", str(args.micro_batch_size * job.parallel.data)]
     if uses_torch_norm(args) and not args.no_persist_layer_norm:
         argv.append("--no-persist-layer-norm")
     return argv
+
+
+def flags_that_the_twin_ignores(job: Job, installed: str) -> list[list[str]]:
+    """The rest of the user's flags for the training step, each with its values. A probe adds those that Megatron takes.
+
+    They are classed as having no effect, or their feature is off. Were they dropped, a probe could not show that to
+    be wrong. Nobody has checked their values, so only plain words and numbers go.
+    """
+    read = parse_arguments(job.flags, parse_version(job.megatron_version or installed)).active
+    ignored = [name for name in job.flags if flag_table()[name].for_probe and flag_table()[name] not in read]
+    plain = re.compile(r"(\w|-\d)[\w.+-]*")
+    return [[name, *job.flags[name]] for name in ignored if all(map(plain.fullmatch, job.flags[name]))]
 
 
 def _changed_defaults(args: Args, given: set[str], version: Version, target: Version) -> Iterator[str]:

@@ -208,9 +208,10 @@ class Settings:
     megatron_fsdp_grad_comm_dtype: str = _fsdp("auto", choices="fp32,bf16,fp16,auto")
 
     fp8: str | None = flag(name="--fp8-format", choices="e4m3,hybrid")
-    fp8_recipe: str = _fp8(
+    fp8_recipe: str = flag(
         "delayed", choices="tensorwise,delayed,mxfp8,blockwise,custom", modelled="tensorwise,delayed,mxfp8,blockwise"
     )
+    """Even without FP8 it decides who keeps the main weights of the precision-aware optimizer."""
     fp8_param_gather: bool = _fp8()
     keep_fp8_transpose_cache: bool = _fp8()
     fp4: str | None = flag(name="--fp4-format", choices="e2m1")

@@ -48,6 +48,8 @@ EXPERTS_NEED_A_LAYER = Span(since=(0, 21))
 OFFLOAD_REFUSES_VIEWS = Span(since=(0, 21))
 # Earlier versions let FSDP's own dtypes win, and say nothing.
 FSDP_REFUSES_NARROW_GRADIENTS = Span(since=(0, 21))
+# Without sharding FSDP has no buffer of weights, where it now looks for the FP8 ones.
+FSDP_FP8_NEEDS_SHARDING = Span(since=(0, 21))
 # Evaluation takes the --global-batch-size as given, before --decrease-batch-size-if-needed applies.
 EVALUATION_CHECKS_ITS_BATCH = Span(since=(0, 19))
 
