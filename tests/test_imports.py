@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "harness" / "memtwin"
 # A part may import those on earlier lines, and none on its own line or a later one.
 LAYERS = [
     "version errors text",
-    "profile gpus stack parallel",
+    "profile gpus stack parallel memory_viz",
     "inputs tape system_job",
     "megatron.job",
     "megatron.readers megatron.traits megatron.twin deepspeed fastertransformer",

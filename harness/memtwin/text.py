@@ -1,11 +1,13 @@
 """What reports and messages are made of: paragraphs and tables of plain text, and the way figures are written."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 MIB, GIB = 2**20, 2**30
 UNKNOWN = "-"
+_CONTROL = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 EVIDENCE = {
     "twin": "an estimate; nothing ran",
@@ -34,6 +36,11 @@ class Table(NamedTuple):
 
 
 Block = str | Table
+
+
+def printable(text: str) -> str:
+    """Control characters written out, so that a file cannot move a terminal's cursor or reorder its text."""
+    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
 def evidence(kind: str) -> str:

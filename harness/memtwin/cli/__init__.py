@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from memtwin.errors import MemtwinError
+from memtwin.text import printable
 from memtwin.version import __version__
 
 _SETTINGS = {"help_option_names": ["-h", "--help"], "show_default": True}
@@ -46,8 +47,11 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except MemtwinError as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(printable(f"Error: {error}"), err=True)
             ctx.exit(error.exit_status)
+        except click.ClickException as error:
+            vars(error)["message"] = printable(error.message)
+            raise
         except KeyboardInterrupt:
             # Click would exit with 1, which here says that a validation failed.
             click.echo("Interrupted.", err=True)

@@ -3,7 +3,7 @@
 docs/fit.md gives the method and the source of each figure here, and docs/accuracy.md the evidence.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from memtwin.gpus import GPUS
@@ -56,6 +56,7 @@ class Verdict(NamedTuple):
     """The first of `resident state`, `step 1` and `step 2` that is too large."""
     unmodelled: Sequence[str]
     expandable_segments: bool
+    places: Mapping[str, str] = {}
 
     @property
     def headroom(self) -> Band:
@@ -84,10 +85,15 @@ class Verdict(NamedTuple):
     def answer(self) -> str:
         return UNSURE if self.unmodelled else self.as_modelled
 
+    @property
+    def doubts(self) -> list[str]:
+        """What makes the answer unsure, each with its file and line where it has one."""
+        return [f"{name} ({self.places[name]})" if name in self.places else name for name in self.unmodelled]
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "verdict": self.answer,
-            **({"as_modelled": self.as_modelled} if self.unmodelled else {}),
+            **({"as_modelled": self.as_modelled, "doubts": self.doubts} if self.unmodelled else {}),
             **({"fails_in": self.fails_in} if self.fails_in else {}),
             "capacity_bytes": self.capacity,
             "headroom_bytes": list(self.headroom),
@@ -108,9 +114,8 @@ def judge(job: Job, profile: Profile) -> Verdict:
         if any(need(rank, getattr(rank, figure)).total.low > job.gpu_memory_bytes for rank in profile.ranks)
     )
     needs = [need(rank, rank.peak_bytes) for rank in profile.ranks]
-    return Verdict(
-        job.gpu_memory_bytes, needs, next(too_large, None), profile.unmodelled, uses_expandable_segments(job)
-    )
+    fails_in, expandable = next(too_large, None), uses_expandable_segments(job)
+    return Verdict(job.gpu_memory_bytes, needs, fails_in, profile.unmodelled, expandable, job.places)
 
 
 def reserved_band(job: Job, rank: int, allocated: int) -> Band:

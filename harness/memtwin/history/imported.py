@@ -128,7 +128,9 @@ def store(reports: Path, imports: Sequence[Imported]) -> list[Path]:
     results = defaultdict(list)
     for imported in imports:
         if imported.job:
-            measured = imported.measured
+            # The names of a fork's settings are its owner's business.
+            named = (name if name in flag_table() else "unknown settings" for name in imported.measured.unmodelled)
+            measured = replace(imported.measured, unmodelled=tuple(dict.fromkeys(named)))
             result = compare_stored(Case.of(imported.name, shareable(imported.job)), measured)
             results[imported.date or now, measured.gpu, measured.versions.get("megatron")].append(result)
     return [add_run(reports, Run("recorded", group, started=date)) for (date, *_), group in results.items()]

@@ -5,10 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from memtwin.errors import InputError
 from memtwin.gpus import capacity, gpu_named
-from memtwin.inputs.argv import Written
+from memtwin.inputs.argv import Written, respell
 from memtwin.megatron.job import Job, Settings
 from memtwin.megatron.job.arguments import parse_arguments
-from memtwin.megatron.job.argv import Flags, collect, join_argv, mentioned, split_argv
+from memtwin.megatron.job.argv import (
+    Flags,
+    collect,
+    find_flag,
+    is_unset,
+    join_argv,
+    mentioned,
+    split_argv,
+    unknown_flags,
+)
 from memtwin.megatron.job.assumed import assume_training, filling_batch
 from memtwin.megatron.job.checks import cautions, check
 from memtwin.megatron.job.derive import derive, parallel_sizes
@@ -56,7 +65,10 @@ def load_job(
         environ = {}
 
     warnings = list(description.warnings)
-    given = merge_flags(description, split_argv(flags), world_size, warnings)
+    own = split_argv(flags)
+    given = merge_flags(description, own, world_size, warnings)
+    unknown = not_understood(description, own)
+    warnings += filter(None, unknown.values())
     parsed = parse_arguments(given, version)
     warnings += _version_warnings(parsed.unmodelled, version)
 
@@ -68,6 +80,7 @@ def load_job(
     # Only the interleaved schedule can overlap its sends and receives.
     args.overlap_p2p_comm &= parallel.virtual > 1
     check(args, parallel, stack)
+    unmodelled = tuple(dict.fromkeys([*parsed.unmodelled, *unknown]))
 
     return Job(
         flags=given,
@@ -79,16 +92,29 @@ def load_job(
         parallel=parallel,
         settings=Settings.of(args),
         layers=layers,
-        unmodelled=parsed.unmodelled,
+        unmodelled=unmodelled,
         warnings=(*warnings, *cautions(args, stack)),
         torch_version=None if torch_version is None else format_version(stack.torch),
         te_version=None if te_version is None else format_version(stack.transformer_engine),
+        places=_places(description, unmodelled) if unmodelled else {},
     )
+
+
+def not_understood(description: Description, own: Sequence[Written]) -> dict[str, str]:
+    """All that makes the verdict unsure, besides flags that are not modelled. The user's `--NAME false` drops one."""
+    dropped = {respell(name) for name, words in own if is_unset(words)}
+    unknown = {name: why for name, why in description.unknown.items() if respell(name) not in dropped}
+    return dict.fromkeys(unknown_flags([*description.flags, *own]), "") | unknown
+
+
+def _places(description: Description, names: Sequence[str]) -> dict[str, str]:
+    places = {flag.name: place for name, place in description.places.items() if (flag := find_flag(name))}
+    return {name: place for name in names if (place := description.places.get(name) or places.get(name))}
 
 
 def merge_flags(description: Description, own: Sequence[Written], world_size: int | None, warnings: list[str]) -> Flags:
     """The source's flags under the user's own, and what is assumed where the source is only a model."""
-    given, names = collect([*description.flags, *own], warnings), mentioned(own)
+    given, names = collect([*description.flags, *own], warnings, description.places), mentioned(own)
     supplied = names | ({"--world-size"} if world_size is not None else set())
     if "--padded-vocab-size" in names:
         supplied.add("--vocab-size")

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 import click
 
-from memtwin.text import Block, Table
+from memtwin.text import Block, Table, printable
 
 _GAP = "  "
 _NARROWEST = 8
@@ -20,7 +20,8 @@ def show(blocks: Iterable[Block]) -> None:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    return [part for line in text.splitlines() for part in textwrap.wrap(line, width, break_on_hyphens=False)]
+    lines = printable(text).splitlines()
+    return [part for line in lines for part in textwrap.wrap(line, width, break_on_hyphens=False)]
 
 
 def _table(table: Table, width: int) -> Iterator[str]:

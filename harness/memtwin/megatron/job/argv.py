@@ -25,33 +25,51 @@ def split_argv(argv: Sequence[str]) -> list[Written]:
     return group_flags(argv, "Give only the flags that follow pretrain_gpt.py.")
 
 
-def collect(written: Sequence[Written], warnings: list[str]) -> Flags:
+def collect(written: Sequence[Written], warnings: list[str], places: Mapping[str, str] = {}) -> Flags:
     """The known flags that are set, in the order of their last mention. A later mention replaces an earlier one."""
     check_flag_limits(written)
     table = flag_table()
     flags: Flags = {}
-    unknown: dict[str, None] = {}
+    has_unknown = False
     for name, words in written:
         flag = table.get(name) or _find(name, warnings)
         if flag is None:
             if respell(name) not in REFUSED:
-                unknown[name] = None
-            elif not _is_unset(words):
+                has_unknown = True
+            elif not is_unset(words):
                 raise InputError(f"{name}: {REFUSED[respell(name)]}")
             continue
         flags.pop(flag.name, None)
         values = _values(flag, words) if words else ()
         if values is not None:
             flags[flag.name] = _spell_choices(flag, values) if flag.choices or flag.kind == "any" else values
-    for count, name in enumerate(unknown):
+    for count, name in enumerate(unknown_flags(written) if has_unknown else ()):
         hint = _nearest(name) if count < _MAX_SUGGESTIONS else ""
-        warnings.append(f"{name} is not a flag that memtwin knows, and is ignored.{hint}")
+        place = f"{places[name]}: " if name in places else ""
+        warnings.append(f"{place}{name} is not a flag that memtwin knows, so the verdict is unsure.{hint}")
     return flags
+
+
+def unknown_flags(written: Sequence[Written]) -> list[str]:
+    """As they were written. One whose last mention turns it off does not count."""
+    table = flag_table()
+    last = {respell(name): (name, words) for name, words in written if name not in table and not find_flag(name)}
+    return [name for name, words in last.values() if not is_unset(words) or _opposite(name)]
+
+
+def _opposite(name: str) -> str | None:
+    """`--rope-fusion false` does not turn that fusion off: `--no-rope-fusion` does."""
+    opposites = (f"--{word}{respell(name)[1:]}" for word in ("no", "disable"))
+    return next((opposite for opposite in opposites if opposite in flag_table()), None)
+
+
+def find_flag(name: str) -> Flag | None:
+    return _find(name, [])
 
 
 def mentioned(written: Sequence[Written]) -> set[str]:
     """The known flags among these, even those that are turned off."""
-    return {flag.name for name, _ in written if (flag := _find(name, []))}
+    return {flag.name for name, _ in written if (flag := find_flag(name))}
 
 
 def join_argv(flags: Mapping[str, Sequence[str]]) -> list[str]:
@@ -85,11 +103,11 @@ def _nearest(name: str) -> str:
 
     if respell(name) in _OTHER_SYSTEMS:
         return f" Did you mean to add `--system {_OTHER_SYSTEMS[respell(name)]}`?"
-    matches = get_close_matches(respell(name), flag_table(), n=1)
-    return f" Did you mean {matches[0]}?" if matches else ""
+    nearest = _opposite(name) or "".join(get_close_matches(respell(name), flag_table(), n=1, cutoff=0.85))
+    return f" Did you mean {nearest}?" if nearest else ""
 
 
-def _is_unset(words: tuple[str, ...]) -> bool:
+def is_unset(words: tuple[str, ...]) -> bool:
     # Lower-case `none` is a value of several flags, such as --position-embedding-type.
     return len(words) == 1 and words[0] != "none" and words[0].lower() in UNSET
 
@@ -98,7 +116,7 @@ def _values(flag: Flag, words: tuple[str, ...]) -> tuple[str, ...] | None:
     """The flag's values as Megatron would be given them, or None if the words turn it off."""
     if words[0].isdecimal() and flag.kind in ("int", "float"):
         return words
-    if _is_unset(words):
+    if is_unset(words):
         return None
     if flag.is_switch:
         word = " ".join(words).lower()

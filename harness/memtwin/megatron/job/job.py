@@ -1,7 +1,7 @@
 """A training job: the flags as the user gave them, and the settings they come to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from memtwin.megatron.job.settings import Settings
@@ -27,10 +27,13 @@ class Job:
     layers: tuple[tuple[int, ...], ...]
     """Transformer layers in each chunk of each stage: `layers[stage][chunk]`."""
     unmodelled: tuple[str, ...]
+    """What may bear on memory and is not in the figures: flags that are not modelled, and all that is unknown."""
     warnings: tuple[str, ...]
     torch_version: str | None = None
     te_version: str | None = None
     """None: those that usually go with the Megatron version."""
+    places: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The file and line of what is not modelled."""
 
     def select(self, ranks: Sequence[int] | None) -> list[int]:
         return self.parallel.select(list(ranks or ()))

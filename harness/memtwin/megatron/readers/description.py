@@ -20,3 +20,9 @@ class Description(NamedTuple):
     warnings: Sequence[str] = ()
     ignores_shell: bool = False
     """A case means the same in every shell."""
+    unknown: Mapping[str, str] = {}
+    """What may bear on memory and was not understood, each with a sentence on why. It makes the verdict unsure."""
+    places: Mapping[str, str] = {}
+    """The file and line of flags, as they were written, and of what is unknown."""
+    parameters: Mapping[tuple[int, int], int] = {}
+    """The counts that the run printed, by tensor rank and pipeline stage."""

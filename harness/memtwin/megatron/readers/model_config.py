@@ -11,13 +11,14 @@ from memtwin.inputs.limits import MAX_VALUES
 from memtwin.megatron.readers.description import Description
 
 _SECTIONS = ("MODEL_ARGS", "ENV_VARS")
+_NO_FILE = "The job"
 Place = Callable[[object, str], str]
 """Where a mapping's key stands, for messages."""
 
 
 def read_model_config(source: Path | Mapping[str, Any], warnings: list[str]) -> Description:
     if isinstance(source, Mapping):
-        return _describe(source, "The job", lambda mapping, key: "The job", warnings)
+        return _describe(source, _NO_FILE, lambda mapping, key: _NO_FILE, warnings)
     from memtwin.inputs.yaml_document import YamlDocument
 
     document = YamlDocument(read_text(source), str(source))
@@ -31,6 +32,7 @@ def read_model_config(source: Path | Mapping[str, Any], warnings: list[str]) -> 
 
 def _describe(config: Mapping[str, Any], origin: str, place: Place, warnings: list[str]) -> Description:
     sections: dict[str, list[Written]] = {}
+    places: dict[str, str] = {}
     for key, section in config.items():
         if (name := str(key).upper()) not in _SECTIONS:
             continue
@@ -44,10 +46,12 @@ def _describe(config: Mapping[str, Any], origin: str, place: Place, warnings: li
                 "with a plain space after the colon."
             )
         sections[name] = _entries(section, place)
+        if name == "MODEL_ARGS" and origin != _NO_FILE:
+            places = {flag: place(section, flag) for flag in section}
     if "MODEL_ARGS" not in sections:
         raise InputError(f"{origin} has no MODEL_ARGS. Put Megatron's flags under that key, as in `--num-layers: 32`.")
     env = {name: " ".join(words) for name, words in sections.get("ENV_VARS", [])}
-    return Description(sections["MODEL_ARGS"], env, warnings=warnings)
+    return Description(sections["MODEL_ARGS"], env, warnings=warnings, places=places)
 
 
 def _entries(section: Mapping[str, Any], place: Place) -> list[Written]:
