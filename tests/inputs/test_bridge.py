@@ -139,7 +139,7 @@ def test_a_layout_as_lists(read):
         ("vocab_size: 32002", "vocab_size: null", "Add --vocab-size"),
         ("num_layers: 12", "num_layers: ${depth}", "--num-layers .* expands no variables"),
         ("num_layers: 12", "num_layers: !!python/object/apply:len [[1]]", "lacks --num-layers"),
-        ("GPTModelProvider", "MambaModelProvider", "another architecture"),
+        ("GPTModelProvider", "MambaModelProvider", "needs --hybrid-layer-pattern"),
         ("num_moe_experts: null", "pipeline_model_parallel_layout: {_target_: Layout}", "Add --pipeline-model"),
         ("  micro_batch_size: 2\n", "", "lacks --micro-batch-size"),
     ],

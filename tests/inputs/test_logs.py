@@ -106,8 +106,13 @@ def test_options_override_the_log(read):
 
 
 def test_another_architecture_is_refused(read):
-    with pytest.raises(InputError, match="Mamba or hybrid"):
-        read(dump(hybrid_override_pattern="M-M*") + VOCABULARY)
+    with pytest.raises(InputError, match="T5"):
+        read(dump(decoder_num_layers=12) + VOCABULARY)
+
+
+def test_a_hybrid_keeps_its_pattern(read):
+    settings = read(dump(hybrid_override_pattern="M-M*", mamba_state_dim=64) + VOCABULARY).settings
+    assert (settings.hybrid_layer_pattern, settings.mamba_state_dim) == ("M-M*", 64)
 
 
 def test_too_many_runs_are_refused(read, monkeypatch):

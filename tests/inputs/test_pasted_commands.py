@@ -83,7 +83,7 @@ def test_a_script_is_not_run_and_the_message_shows_the_line_to_swap(read, tmp_pa
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("program", ["pretrain_bert.py", "/opt/megatron/pretrain_t5.py", "-m pretrain_mamba"])
+@pytest.mark.parametrize("program", ["pretrain_bert.py", "/opt/megatron/pretrain_t5.py", "-m pretrain_retro"])
 def test_the_program_of_another_architecture_is_refused(read, program):
     with pytest.raises(InputError, match="another architecture"):
         read(f"torchrun --nproc_per_node 8 {program} {FLAGS}")

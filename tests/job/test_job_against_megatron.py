@@ -37,6 +37,7 @@ REFUSED_LATER = re.compile(
     "|^--use-precision-aware-optimizer needs --use-distributed-optimizer|^Megatron fails on"
     "|^--world-size .* --expert-tensor|^--use-tp-pp-dp-mapping|^--moe-ffn-hidden-size|^--moe-shared-expert-intermediate"
     "|^--num-experts with .* needs --sequence-parallel|^--moe-layer-freq has|^--moe-router-topk .* at most|for DeepEP"
+    "|^--is-hybrid-model needs|^--qk-l2-norm cannot"
     "|flex needs --bf16|sinkhorn takes no|cannot be used with --num-distributed-optimizer-instances"
 )
 
@@ -155,6 +156,8 @@ def random_job(seed):
     # Megatron looks for TE for the first of these, and folds the second into other settings after `args` is final.
     switches = [name for name in switches if name not in ("--moe-permute-fusion", "--moe-layer-recompute")]
     switches = [name for name in switches if not RECIPE_SWITCHES.search(name)]
+    # memtwin reads these only where their feature is on.
+    switches = [name for name in switches if not re.search("dsa-indexer|repeated-layer", name)]
     series = parse_version(installed_version("megatron-core"))
     switches = [name for name in switches if flag_table()[name].versions.covers(series)]
     words += [name for name in switches if name not in chosen.split() and rng.random() < 0.05]
@@ -298,8 +301,8 @@ def test_settings_layers_and_sizes_are_megatrons(trials):
     for argv, job, _, megatron in trials:
         if job and "refusal" not in megatron:
             args, settings = megatron["args"], as_json(dataclasses.asdict(job.settings))
-            for name in OWN_SETTINGS:
-                del settings[name]
+            for name in [*OWN_SETTINGS, *(flag.dest for flag in flag_table().values() if flag.dest not in args)]:
+                settings.pop(name, None)
             args = args | {
                 name: as_list(args[name]) for name in ("moe_router_load_balancing_type", "moe_aux_loss_coeff")
             }

@@ -24,6 +24,11 @@ _UNMODELLED_IF: dict[str, Callable[[Args], object]] = {
         # Unfused attention pads every document to the longest, so its size depends on the data.
         lambda args: args.attention_backend == "unfused" or not (args.bf16 or args.fp16),
     ),
+    "spec": lambda args: not re.search(r"megatron\.core\.\S+\W+(hybrid|mamba)_stack_spec\b", args.spec),
+    # These jobs fall to the backends that hold every score, where the twin leaves the sinks' column out.
+    "softmax_type": lambda args: args.softmax_type != "vanilla" and _holds_scores(args),
+    # Gated DeltaNet then runs on other kernels.
+    "deterministic_mode": lambda args: args.linear_attention_freq or "G" in (args.hybrid_layer_pattern or ""),
     "fine_grained_activation_offloading": lambda args: args.recompute_granularity == "full",
     "overlap_moe_expert_parallel_comm": lambda args: args.recompute_granularity == "full",
     "lora_rank": lambda args: args.use_transformer_engine_op_fuser or args.cuda_graph_impl != "none",
@@ -98,6 +103,11 @@ def refusal(args: Args, message: str) -> InputError:
         return f"{name} {getattr(args, dest)}"
 
     return InputError(re.sub(r"<(\w+)>", spell, message))
+
+
+def _holds_scores(args: Args) -> bool:
+    is_unfused = args.attention_backend == "unfused" or args.transformer_impl == "local"
+    return bool(is_unfused or args.deterministic_mode or not (args.bf16 or args.fp16))
 
 
 def _is_unmodelled(flag: Flag, args: Args, version: Version) -> bool:

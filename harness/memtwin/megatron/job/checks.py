@@ -11,6 +11,7 @@ from memtwin.megatron.job import versions
 from memtwin.megatron.job.arguments import Args, flags_on, refusal
 from memtwin.megatron.job.experts import expert_cautions, expert_problems, has_dense_layers
 from memtwin.megatron.job.job import Parallel
+from memtwin.megatron.job.mixers import mixer_cautions, mixer_problems
 from memtwin.megatron.job.optimizer import optimizer_problems
 from memtwin.megatron.job.overlap import overlap_cautions, overlap_problems
 from memtwin.megatron.job.precision import precision_problems
@@ -31,6 +32,7 @@ def check(args: Args, parallel: Parallel, stack: Stack) -> None:
         *_attention(args, parallel),
         *expert_problems(args, parallel),
         *_latent_attention(args, stack),
+        *mixer_problems(args, parallel),
         *_batches(args, parallel),
         *_pipeline(args, parallel),
         *_recompute(args, parallel),
@@ -48,6 +50,7 @@ def cautions(args: Args, stack: Stack) -> Iterator[str]:
     """What stops a real run for reasons other than memory, or does not do what it seems to."""
     yield from expert_cautions(args)
     yield from overlap_cautions(args)
+    yield from mixer_cautions(args, stack)
     te_loss = args.cross_entropy_loss_fusion and args.cross_entropy_fusion_impl == "te"
     is_unstable = stack.megatron > (0, 19) and not versions.TE_HAS_STABLE_CROSS_ENTROPY.holds(stack)
     if te_loss and (versions.TE_CROSS_ENTROPY_DISABLED.holds(stack) or is_unstable):
@@ -91,8 +94,10 @@ def _model(args: Args, stack: Stack) -> Iterator[str]:
         yield "<max_position_embeddings> must be at least <seq_length>."
     if not args.add_position_embedding and args.position_embedding_type != "rope":
         yield "--no-position-embedding works only with RoPE. Use --position-embedding-type rope or none in its place."
-    if args.squared_relu and args.swiglu:
-        yield "--squared-relu and --swiglu are both set. Keep one."
+    if args.swiglu and (others := flags_on(args, "squared_relu", "quick_geglu")):
+        yield f"{others[0]} and --swiglu are both set. Keep one."
+    elif args.quick_geglu and args.bias_gelu_fusion and has_dense_layers(args):
+        yield "Megatron fails on --quick-geglu in a dense layer with a fused bias. Add --no-bias-gelu-fusion."
     elif args.squared_relu and args.bias_gelu_fusion:
         yield "--squared-relu has no fusion with a bias. Add --no-bias-gelu-fusion or --disable-bias-linear."
     for name, share in (("--attention-dropout", args.attention_dropout), ("--hidden-dropout", args.hidden_dropout)):
@@ -102,7 +107,7 @@ def _model(args: Args, stack: Stack) -> Iterator[str]:
         yield f"--rotary-percent is a fraction above 0 and up to 1, not {args.rotary_percent:g}."
     if args.deterministic_mode and args.cross_entropy_loss_fusion:
         yield "--deterministic-mode cannot be used with --cross-entropy-loss-fusion. Keep one."
-    if args.mtp_num_layers and learned:
+    if args.mtp_num_layers and args.position_embedding_type not in ("rope", "none"):
         yield "--mtp-num-layers needs --position-embedding-type rope or none."
     if uses_torch_norm(args):
         for name in flags_on(args, "sequence_parallel", "layernorm_zero_centered_gamma"):
@@ -152,7 +157,7 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "<cp> needs fused or flash attention, which have no fp32 kernel. Add --bf16 or --fp16."
     if len(args.cp_comm_type) not in (1, args.num_layers):
         yield f"--cp-comm-type has {len(args.cp_comm_type)} values. Give one, or one for each of <num_layers>."
-    if "allgather" in args.cp_comm_type and not args.experimental_attention_variant:
+    if "allgather" in args.cp_comm_type and "D" not in args.symbols:
         yield "Transformer Engine does not know --cp-comm-type allgather. Write all_gather."
     if args.window_size and not args.window_attn_skip_freq and "p2p" in args.cp_comm_type:
         yield "<cp> with --window-size needs --cp-comm-type a2a or all_gather."
@@ -224,13 +229,14 @@ def _pipeline(args: Args, parallel: Parallel) -> Iterator[str]:
 
 def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
     if args.recompute_granularity == "full":
+        has_mtp_checkpoint = args.mtp_num_layers and not args.hybrid_layer_pattern
         if args.recompute_method is None:
             yield "--recompute-granularity full needs --recompute-method uniform or block."
         if args.recompute_num_layers is None:
             yield "--recompute-granularity full needs --recompute-num-layers."
         elif args.recompute_method == "uniform" and args.recompute_num_layers == 0:
             yield "--recompute-method uniform needs --recompute-num-layers 1 or more."
-        elif args.recompute_method == "uniform" and args.recompute_num_layers > 1 and args.mtp_num_layers:
+        elif args.recompute_method == "uniform" and args.recompute_num_layers > 1 and has_mtp_checkpoint:
             yield "Megatron fails on --mtp-num-layers with --recompute-method uniform above --recompute-num-layers 1."
     if args.recompute_granularity == "selective":
         selective = "--recompute-activations" if args.recompute_activations else "--recompute-granularity selective"

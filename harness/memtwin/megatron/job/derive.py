@@ -9,6 +9,7 @@ from memtwin.megatron.job.arguments import Args, refusal
 from memtwin.megatron.job.experts import derive_experts
 from memtwin.megatron.job.flags import Flag, flags_by_dest
 from memtwin.megatron.job.job import Parallel
+from memtwin.megatron.job.mixers import derive_mixers
 from memtwin.megatron.job.optimizer import derive_optimizer
 from memtwin.megatron.job.overlap import derive_graphs
 from memtwin.megatron.job.versions import NULL_TOKENIZER_ADDS_ONE, Version
@@ -18,6 +19,7 @@ GPT2_VOCAB_SIZE = 50257
 
 def derive(args: Args, given: Sequence[Flag], world_size: int | None, version: Version) -> None:
     """Fill in `args` as Megatron's validation does, and add `world_size` and `data_parallel_size`."""
+    derive_mixers(args)
     _require_sizes(args, given)
     _derive_parallel_sizes(args, world_size)
     _derive_model(args)

@@ -22,16 +22,17 @@ def derive_experts(args: Args) -> None:
     if args.moe_expert_capacity_factor is not None and args.moe_expert_capacity_factor < 0:
         args.moe_expert_capacity_factor = None
     if isinstance(args.moe_layer_freq, str):
-        args.moe_layer_freq = _layer_pattern(args.moe_layer_freq)
+        args.moe_layer_freq = layer_pattern("moe_layer_freq", args.moe_layer_freq)
 
 
-def _layer_pattern(text: str) -> Any:
+def layer_pattern(dest: str, text: str) -> Any:
     """Megatron passes this text to `eval`. Only lists, their sums and their repetitions are read here."""
     try:
         return _evaluate(ast.parse(text, mode="eval").body)
     except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
         raise InputError(
-            f"--moe-layer-freq must be a number, or a list of up to {MAX_LAYERS:,} zeros and ones such as [0]*3+[1]*58."
+            f"--{dest.replace('_', '-')} must be a number, or a list of up to {MAX_LAYERS:,} zeros and ones such as "
+            "[0]*3+[1]*58."
         ) from None
 
 
@@ -51,6 +52,8 @@ def _evaluate(node: ast.expr) -> Any:
 
 
 def has_dense_layers(args: Args) -> bool:
+    if args.hybrid_layer_pattern:
+        return "-" in args.symbols
     pattern = args.moe_layer_freq
     return not args.num_experts or (0 in pattern if isinstance(pattern, tuple) else pattern > 1)
 
@@ -76,6 +79,10 @@ def _sizes(args: Args, parallel: Parallel) -> Iterator[str]:
     pattern = args.moe_layer_freq
     if isinstance(pattern, tuple) and len(pattern) != args.num_layers:
         yield f"--moe-layer-freq has {len(pattern)} entries, but --num-layers is {args.num_layers}."
+    if args.moe_latent_size and args.moe_shared_expert_overlap and args.moe_shared_expert_intermediate_size:
+        yield "Megatron fails on --moe-latent-size with --moe-shared-expert-overlap. Keep one."
+    if args.moe_apply_probs_on_input and args.moe_router_topk > 1:
+        yield "Megatron fails on --moe-apply-probs-on-input with <moe_router_topk>. It needs 1."
     if pattern == 0:
         yield "--moe-layer-freq must be at least 1, not 0."
     if parallel.tensor > 1 and not parallel.sequence:
@@ -138,7 +145,7 @@ def expert_cautions(args: Args) -> Iterator[str]:
     way_out = "Add --disable-bias-linear"
     if args.moe_shared_expert_intermediate_size:
         yield f"Megatron fails on --moe-shared-expert-intermediate-size with biases. {way_out}."
-    if args.bias_swiglu_fusion if args.swiglu else args.bias_gelu_fusion:
+    if args.bias_swiglu_fusion if args.swiglu else args.bias_gelu_fusion and not args.quick_geglu:
         fusion = "--no-bias-swiglu-fusion" if args.swiglu else "--no-bias-gelu-fusion"
         yield f"Megatron fails on --num-experts with biases and a fused activation. {way_out} or {fusion}."
     if args.moe_grouped_gemm and args.bias_dropout_fusion and args.transformer_impl != "local":

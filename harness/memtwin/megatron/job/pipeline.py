@@ -19,6 +19,11 @@ _CONFLICTS = (
         [_PER_CHUNK, _CHUNKS, _FIRST, _LAST, *_ENDS],
         "The layout places every layer.",
     ),
+    (
+        ["hybrid_layer_pattern"],
+        ["pipeline_model_parallel_layout", _PER_CHUNK, _CHUNKS, *_ENDS],
+        "Put a | in the pattern between each chunk and the next.",
+    ),
     ([_PER_CHUNK], [_CHUNKS], "Keep one."),
     ([_PER_CHUNK], [_FIRST, _LAST], "Interleave uneven stages with --num-virtual-stages-per-pipeline-rank."),
     ([_FIRST, _LAST], _ENDS, "Keep one way of giving the first and last stages fewer layers."),
@@ -34,6 +39,8 @@ def split_layers(args: Args) -> Layers:
     args.mtp_stage = args.pipeline_model_parallel_size - 1 if args.mtp_num_layers else None
     if args.pipeline_model_parallel_layout is not None:
         return _from_layout(args)
+    if "|" in (args.hybrid_layer_pattern or ""):
+        return _from_pattern(args)
 
     uneven = args.decoder_first_pipeline_num_layers or args.decoder_last_pipeline_num_layers
     stages = _uneven_stages(args) if uneven else _even_stages(args)
@@ -76,6 +83,15 @@ def _uneven_stages(args: Args) -> list[int]:
         problem = f"With {given}, <num_layers> and <pp> leave {layers_left} layers for {stages_left} other stages."
         raise refusal(args, f"{problem} Choose counts that leave each of those the same number, and at least one.")
     return first + [layers_left // stages_left] * stages_left + last
+
+
+def _from_pattern(args: Args) -> Layers:
+    pipeline, counts = args.pipeline_model_parallel_size, args.hybrid_layer_pattern.partition("/")[0].split("|")
+    if uneven := flags_on(args, _FIRST, _LAST):
+        raise InputError(f"{uneven[0]} cannot be used with a | in --hybrid-layer-pattern. Keep one.")
+    if len(counts) % pipeline:
+        raise refusal(args, f"--hybrid-layer-pattern has {len(counts)} parts, which must be a multiple of <pp>.")
+    return tuple([tuple(map(len, counts[stage::pipeline])) for stage in range(pipeline)])
 
 
 def _from_layout(args: Args) -> Layers:

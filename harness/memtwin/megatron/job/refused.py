@@ -29,13 +29,6 @@ class Architecture(NamedTuple):
 
 ARCHITECTURES = (
     Architecture(
-        "Mamba or hybrid",
-        "mamba hybrid",
-        "--is-hybrid-model --hybrid-layer-pattern --hybrid-override-pattern --hybrid-attention-ratio "
-        "--hybrid-mlp-ratio",
-        "is_hybrid_model hybrid_layer_pattern hybrid_override_pattern",
-    ),
-    Architecture(
         "T5",
         "t5",
         "--decoder-num-layers --encoder-pipeline-model-parallel-size --encoder-tensor-model-parallel-size "
@@ -45,7 +38,7 @@ ARCHITECTURES = (
     Architecture("BERT", "bert", "--bert-no-binary-head --bert-load --ict-head-size"),
     Architecture(
         "vision",
-        "llava mimo vlm",
+        "llava megatronmimo mimomodel vlm",
         "--vision-pretraining --vision-pretraining-type --vision-backbone-type",
         "vision_pretraining",
     ),
@@ -62,5 +55,5 @@ def refuse_named_architecture(what: str, name: Container[str]) -> None:
 
 def other_architecture(what: str, name: str) -> InputError:
     return InputError(
-        f"{what} belongs to a {name} model, another architecture. memtwin covers GPT-style decoders only."
+        f"{what} belongs to a {name} model, another architecture. memtwin covers GPT-style and hybrid decoders only."
     )

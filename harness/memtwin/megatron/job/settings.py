@@ -21,7 +21,10 @@ _own = partial(flag, since="999.0", probe="no")
 """memtwin's own flags, which no version of Megatron has."""
 _lora = partial(_own, gates="lora_rank")
 _moe = partial(flag, gates="num_experts")
-_mla = partial(flag, gates="multi_latent_attention")
+_PATTERNS = "hybrid_layer_pattern,hybrid_override_pattern"
+_mla = partial(flag, gates=f"multi_latent_attention,{_PATTERNS}")
+_mamba = partial(flag, gates=_PATTERNS)
+_variant = partial(flag, gates=f"experimental_attention_variant,{_PATTERNS}")
 _fsdp = partial(flag, gates="use_megatron_fsdp")
 _fp8 = partial(flag, gates="fp8,fp4")
 _offload = partial(flag, gates="fine_grained_activation_offloading,cpu_offloading_num_layers")
@@ -57,7 +60,7 @@ class Settings:
     position_embedding_type: str = flag(
         "learned_absolute",
         choices="learned_absolute,rope,yarn,mrope,relative,none",
-        modelled="learned_absolute,rope,none",
+        modelled="learned_absolute,rope,yarn,none",
     )
     add_position_embedding: bool = flag(True, name="--no-position-embedding", effect="neutral")
     rotary_percent: float = flag(1.0)
@@ -66,7 +69,13 @@ class Settings:
     normalization: str = flag("LayerNorm", choices="LayerNorm,RMSNorm")
     layernorm_zero_centered_gamma: bool = flag(name="--apply-layernorm-1p", effect="neutral")
     qk_layernorm: bool = flag()
+    qk_l2_norm: bool = flag()
+    no_rope_freq: int | tuple[int, ...] | None = flag(kind="expr")
+    attention_output_gate: bool = flag()
+    softmax_type: str = flag("vanilla", choices="vanilla,off-by-one,learnable")
     swiglu: bool = flag()
+    quick_geglu: bool = flag()
+    activation_func_clamp_value: float | None = flag()
     squared_relu: bool = flag()
     add_bias_linear: bool = flag(True, name="--disable-bias-linear")
     add_qkv_bias: bool = flag()
@@ -83,8 +92,38 @@ class Settings:
     )
     deterministic_mode: bool = flag()
     window_size: str | None = flag(kind="pair")
+    window_attn_skip_freq: int | tuple[int, ...] | None = flag(kind="expr", gates="window_size")
     packs_sequences: bool
     """A micro-batch is one row of documents end to end. Not one of Megatron's arguments."""
+
+    post_layernorm: bool = _own()
+    """As in Gemma, a norm follows each block too."""
+    final_logit_softcapping: float | None = _own()
+    global_kv_channels: int | None = _own(bridge="global_head_dim")
+    num_global_query_groups: int | None = _own(bridge="num_global_key_value_heads")
+    """Gemma 4's layers without a window have heads of their own."""
+
+    hybrid_layer_pattern: str | None = flag(kind="layout")
+    mamba_state_dim: int = _mamba(128)
+    mamba_head_dim: int = _mamba(64)
+    mamba_num_groups: int = _mamba(8)
+    mamba_num_heads: int | None = _mamba()
+
+    experimental_attention_variant: str | None = flag(modelled="gdn,gated_delta_net,dsa")
+    linear_attention_freq: int | tuple[int, ...] | None = _variant(kind="expr")
+    linear_conv_kernel_dim: int = _variant(4)
+    linear_key_head_dim: int = _variant(128)
+    linear_value_head_dim: int = _variant(128)
+    linear_num_key_heads: int = _variant(16)
+    linear_num_value_heads: int = _variant(32)
+    dsa_indexer_n_heads: int | None = _variant()
+    dsa_indexer_head_dim: int | None = _variant()
+    dsa_indexer_topk: int | None = _variant()
+    dsa_indexer_loss_coeff: float | None = _variant()
+    dsa_indexer_rotate_activation: bool = _variant(
+        True, name="--no-dsa-indexer-rotate-activation", alias="--disable-dsa-indexer-rotate-activation", since="0.19"
+    )
+    dsa_kernel_backend: str | None = _variant(since="0.19", modelled="none")
 
     multi_latent_attention: bool = flag()
     rope_type: str | None = _mla(choices="rope,yarn")
@@ -94,12 +133,16 @@ class Settings:
     qk_pos_emb_head_dim: int = _mla(64)
     v_head_dim: int = _mla(128)
     mtp_num_layers: int | None = flag(least=0)
+    mtp_use_repeated_layer: bool = flag(gates=f"mtp_num_layers,{_PATTERNS}")
     mtp_stage: int | None
     """The pipeline stage whose last chunk holds the MTP layers. Not one of Megatron's arguments."""
 
     num_experts: int | None = flag(bridge="num_moe_experts", least=0)
     moe_layer_freq: int | tuple[int, ...] = _moe(1, kind="expr")
     moe_ffn_hidden_size: int | None = _moe()
+    moe_latent_size: int | None = _moe()
+    moe_apply_probs_on_input: bool = _moe()
+    use_fused_weighted_squared_relu: bool = _moe()
     moe_grouped_gemm: bool = _moe(True, kind="on")
     moe_shared_expert_intermediate_size: int | None = _moe()
     moe_shared_expert_gate: bool = _moe()
@@ -142,7 +185,7 @@ class Settings:
     recompute_method: str | None = flag(choices="uniform,block")
     recompute_num_layers: int | None = flag(least=0)
     recompute_modules: tuple[str, ...] | None = flag(
-        modelled="core_attn,layernorm,mlp,moe,moe_act,shared_experts,mla_up_proj"
+        modelled="core_attn,layernorm,mlp,moe,moe_act,shared_experts,mla_up_proj,gdn,gdn_norm_out"
     )
     distribute_saved_activations: bool = flag()
 

@@ -52,6 +52,8 @@ FSDP_REFUSES_NARROW_GRADIENTS = Span(since=(0, 21))
 FSDP_FP8_NEEDS_SHARDING = Span(since=(0, 21))
 # Evaluation takes the --global-batch-size as given, before --decrease-batch-size-if-needed applies.
 EVALUATION_CHECKS_ITS_BATCH = Span(since=(0, 19))
+# Since 0.19, sparse attention absorbs the keys' up projection into the queries.
+SPARSE_ATTENTION_EXPANDS_KEYS = Span(until=(0, 18))
 
 # (argument, its earlier default, the versions that had it). The newest stands with the flag.
 EARLIER_DEFAULTS: tuple[tuple[str, object, Span], ...] = (

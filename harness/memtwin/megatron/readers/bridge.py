@@ -25,6 +25,8 @@ def read_bridge_config(config: Mapping[str, Any], origin: str) -> Description:
     model |= _lower(model.pop("transformer", None))
     target = str(_lower(sections["model"]).get("_target_", "")).lower().rpartition(".")[2]
     refuse_named_architecture(f"{target} in {origin}", target)
+    if "mamba" in target or "hybrid" in target:
+        model["is_hybrid_model"] = True
     sections["model"] = model
     sections.setdefault("dataset", _lower(sections.get("data")).get("dataset"))
 

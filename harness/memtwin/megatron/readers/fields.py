@@ -103,6 +103,8 @@ def _flag(dest: str, value: str) -> Iterator[tuple[Flag, tuple[str, ...]]]:
 
 
 def _words(flag: Flag, value: str) -> tuple[str, ...]:
+    if flag.dest.endswith("_pattern"):
+        return (value.upper(),)
     if flag.kind == "layout":
         return (value.replace("e", "E").replace("l", "L"),)
     if flag.kind in ("expr", "pair", "any"):

@@ -1,7 +1,8 @@
 """The sizes of one rank's share of the model, derived once."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 from memtwin.megatron.job import Job, Parallel, Settings
 from memtwin.megatron.twin.precision import Recipe
@@ -13,6 +14,7 @@ FUSED_EXPERT_ALIGNMENT = 256
 
 
 class Model(NamedTuple):
+    job: Job
     settings: Settings
     parallel: Parallel
     rules: Rules
@@ -60,12 +62,15 @@ class Model(NamedTuple):
         item, length = ITEM_BYTES[settings.params_dtype], settings.seq_length // parallel.context
         tokens = length * settings.micro_batch_size
         all_groups = (settings.group_query_attention and settings.num_query_groups) or settings.num_attention_heads
-        ffn_width, gating = settings.ffn_hidden_size // parallel.tensor, 2 if settings.swiglu else 1
+        ffn_width = settings.ffn_hidden_size // parallel.tensor
+        gating = 2 if settings.swiglu or settings.quick_geglu else 1
+        queries = settings.num_attention_heads * (2 if settings.attention_output_gate else 1)
         latent, packed = settings.multi_latent_attention, settings.packs_sequences
         rotates = settings.position_embedding_type in ("rope", "yarn", "mrope") and not latent
         selective = settings.recompute_granularity == "selective"
         turned = int(settings.kv_channels * min(settings.rotary_percent, 1))
         return cls(
+            job=job,
             settings=settings,
             parallel=parallel,
             rules=(rules := Rules(job)),
@@ -81,7 +86,7 @@ class Model(NamedTuple):
             heads=settings.num_attention_heads // parallel.tensor,
             groups=max(all_groups // parallel.tensor, 1),
             shares_groups=all_groups < parallel.tensor,
-            qkv_width=(settings.num_attention_heads + 2 * all_groups) * settings.kv_channels // parallel.tensor,
+            qkv_width=(queries + 2 * all_groups) * settings.kv_channels // parallel.tensor,
             ffn_width=ffn_width,
             fc1_width=ffn_width * gating,
             gating=gating,
@@ -96,6 +101,11 @@ class Model(NamedTuple):
             pairs_passes=settings.overlap_moe_expert_parallel_comm and job.micro_batches > 1,
             recomputed=settings.recompute_modules or ("core_attn",) if selective else (),
         )
+
+    def with_settings(self, **changes: Any) -> Self:
+        """For a module that Megatron builds from a changed copy of the config."""
+        job = replace(self.job, settings=Settings(**vars(self.settings) | changes))
+        return self.of(job, self.context_rank)._replace(recipe=self.recipe)
 
     def wide(self, width: int) -> int:
         """Bytes of an activation with `width` channels for every token."""

@@ -61,6 +61,13 @@ class Rules:
         """The overlapped shared expert has its own copy of unfused SwiGLU, which lacked the offset."""
         self.muon_has_buffers = megatron >= (0, 20)
         """Distributed Muon gathers matrices in a padded buffer, and leaves the rest to the distributed optimizer."""
+        self.mamba_scan_is_module = megatron >= (0, 21)
+        self.mamba_transposes_hidden = megatron >= (0, 21)
+        """Mamba puts the batch first before its projection, and not after it."""
+        self.delta_net_releases_early = megatron >= (0, 20)
+        """Gated DeltaNet runs in stages, and each one's tensors go out of scope before the next."""
+        self.idle_indexer_is_frozen = megatron >= (0, 20)
+        """Without a loss of its own, sparse attention's indexer gets no gradients and no optimizer state."""
         self.embedding_keeps_lookup = megatron >= (0, 21)
         """The lookup's result stays referenced while its transposed copy is reduce-scattered."""
         self.compiled_cross_entropy_gradient = megatron < (0, 21)
@@ -92,6 +99,9 @@ def _attention_backend(job: Job, major: int, deterministic: bool, pads_heads: bo
         return settings.attention_backend
     if settings.params_dtype == "fp32":
         return "unfused"
+    if settings.softmax_type != "vanilla":
+        # flash-attn has no sinks, and cuDNN no repeatable backward for them.
+        return "unfused" if deterministic else "fused"
     repeatable_dropout = major == 10 and deterministic and settings.attention_dropout
     if settings.multi_latent_attention and key_channels(settings) != settings.v_head_dim and not pads_heads:
         # flash-attn 2 needs keys and values of one width, and cuDNN on Ampere heads of up to 128.

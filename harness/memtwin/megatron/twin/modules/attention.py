@@ -1,4 +1,4 @@
-"""Self-attention around its core: projections, QK norm and RoPE."""
+"""Self-attention around its core: projections, QK norm, RoPE and the output gate."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,9 +6,9 @@ from typing import Any
 
 from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.module import Module
+from memtwin.megatron.twin.module import Module, vector
 from memtwin.megatron.twin.modules import linear
-from memtwin.megatron.twin.modules.basic import norm
+from memtwin.megatron.twin.modules.basic import gated, norm
 from memtwin.megatron.twin.modules.core_attention import core_attention
 from memtwin.megatron.twin.modules.offload import Group
 from memtwin.tape.autograd import Tape, Tensor
@@ -22,27 +22,37 @@ def self_attention(model: Model, kind: Kind) -> Module:
         group = Group(tape, model, "qkv_linear")
         projected = _query_key_value(tape, model, self, hidden)
         group.commit()
-        query, key, value = projected
+        query, key, value, *gate = projected
         if model.rotary_width:
             query, key = rope(tape, model, query), rope(tape, model, key)
         context = attend(tape, model, self, query, key, value, mask)
+        if gate:
+            context = gated(tape, context, *gate)
         if model.rules.attention_releases_inputs_early:
-            del projected, query, key, value
+            del projected, query, key, value, gate
         return project(tape, model, self, context)
 
     children, bias = core_and_projection(model, kind), settings.add_qkv_bias
     children["linear_qkv"] = linear.norm_column(model, settings.hidden_size, model.qkv_width, bias, adds_bias=bias)
-    if settings.qk_layernorm:
+    if settings.qk_l2_norm:
+        children["q_layernorm"] = children["k_layernorm"] = Module("L2Norm", partial(_l2_norm, model))
+    elif settings.qk_layernorm:
         children["q_layernorm"] = children["k_layernorm"] = norm(model, settings.kv_channels, model.uses_te)
     return Module("SelfAttention", forward, (), children)
 
 
 def core_and_projection(model: Model, kind: Kind) -> dict[str, Module]:
     """The children that every kind of attention begins with."""
-    return {
-        "core_attention": core_attention(model, kind.cp_comm_type),
-        "linear_proj": linear.row(model, model.heads * model.value_channels, model.requantizes),
-    }
+    core = core_attention(model, kind.cp_comm_type)
+    if model.settings.softmax_type == "learnable":
+        # Each head's sink.
+        core = Module(core.type, core.forward, (vector(model.heads),), core.children)
+    projection = linear.row(model, model.heads * model.value_channels, model.requantizes)
+    return {"core_attention": core, "linear_proj": projection}
+
+
+def _l2_norm(model: Model, tape: Tape, _: Module, x: Tensor) -> Tensor:
+    return tape.op(x.size, x, saves=(x, tape.floats(x.size // model.item // model.settings.kv_channels)))
 
 
 def project(tape: Tape, model: Model, attention: Module, context: Tensor) -> Tensor:
@@ -62,24 +72,28 @@ def attend(tape: Tape, model: Model, attention: Module, *inputs: Tensor | None) 
     return context
 
 
-def _query_key_value(tape: Tape, model: Model, attention: Module, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _query_key_value(tape: Tape, model: Model, attention: Module, hidden: Tensor) -> Sequence[Tensor]:
+    """And the output's gate, if there is one."""
     settings = model.settings
     head = model.wide(settings.kv_channels)
     mixed = attention.call(tape, "linear_qkv", hidden)
     if model.shares_groups:
         mixed = _gather_heads(tape, model, mixed)
     query, key, value = [Tensor(mixed.storage, head * n, True) for n in (model.heads, model.groups, model.groups)]
+    gate = [Tensor(mixed.storage, query.size, True)] if settings.attention_output_gate else []
     if model.shares_groups:
-        _split_shared_group(tape, model, mixed, (query, key, value))
+        _split_shared_group(tape, model, mixed, (query, key, value, *gate))
     else:
-        tape.record((query, key, value), (mixed,), (), None)
+        tape.record((query, key, value, *gate), (mixed,), (), None)
     if model.heads > model.groups > 1:
         # Each group's queries lie before its key and value, so lining up the heads takes a copy.
         query = tape.copy(query)
-    if settings.qk_layernorm:
+    if "q_layernorm" in attention.children:
         query = attention.call(tape, "q_layernorm", query)
         key = attention.call(tape, "k_layernorm", key)
-    return query, key, value
+    if gate and model.heads > model.groups > 1:
+        gate = [tape.copy(*gate)]
+    return query, key, value, *gate
 
 
 def _gather_heads(tape: Tape, model: Model, mixed: Tensor) -> Tensor:

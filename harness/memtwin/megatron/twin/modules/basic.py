@@ -47,5 +47,10 @@ def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, has_
     return tape.op(size, residual, x, saves=(mask,), backward=lambda grads, _: (grads[0], tape.storage(size)))
 
 
+def gated(tape: Tape, x: Tensor, gate: Tensor) -> Tensor:
+    """`x` times a function of the gate. It is compiled, so it saves its two inputs and nothing in fp32."""
+    return tape.op(x.size, x, gate, saves=(x, gate))
+
+
 def cast(tape: Tape, x: Tensor, item: int, new_item: int) -> Tensor:
     return x if item == new_item else tape.op(x.size // item * new_item, x)

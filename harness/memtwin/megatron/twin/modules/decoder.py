@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import batched, groupby
 
-from memtwin.megatron.twin.layout import Chunk
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, module_list
 from memtwin.megatron.twin.modules.basic import norm
@@ -14,7 +13,10 @@ from memtwin.tape.folding import repeat
 from memtwin.tape.recompute import checkpoint
 
 
-def decoder(model: Model, chunk: Chunk, layers: list[Module]) -> Module:
+def decoder(model: Model, layers: list[Module], has_final_norm: bool = False, is_first: bool = False) -> Module:
+    is_hybrid = model.settings.hybrid_layer_pattern is not None
+    final_norm = "final_norm" if is_hybrid else "final_layernorm"
+
     def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
         layers = list(self.children["layers"].children.values())
         start, (recomputed, width) = 0, _full_recompute(model, len(layers))
@@ -27,18 +29,18 @@ def decoder(model: Model, chunk: Chunk, layers: list[Module]) -> Module:
                 hidden = repeat(tape, block, partial(_recomputed, model, block), starts, hidden, mask)
                 start = starts.stop
             hidden = _in_turn(layers[recomputed:], tape, recomputed, hidden, mask)
-        if chunk.has_final_norm:
-            hidden = self.call(tape, "final_layernorm", hidden)
-        elif not layers and not chunk.is_first:
+        if has_final_norm:
+            hidden = self.call(tape, final_norm, hidden)
+        elif not layers and not is_first:
             # A decoder with nothing to do must not hand its input on as its output.
             hidden = tape.copy(hidden)
         return hidden
 
     children = {"layers": module_list(layers)}
-    if chunk.has_final_norm:
+    if has_final_norm:
         # It is TE's in every dense model.
-        children["final_layernorm"] = norm(model, model.settings.hidden_size, model.uses_te or not model.experts)
-    return Module("TransformerBlock", forward, (), children)
+        children[final_norm] = norm(model, model.settings.hidden_size, model.uses_te or not model.experts)
+    return Module("HybridStack" if is_hybrid else "TransformerBlock", forward, (), children)
 
 
 def _full_recompute(model: Model, layers: int) -> tuple[int, int]:

@@ -8,10 +8,10 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, module_list
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.basic import cast
-from memtwin.megatron.twin.modules.mlp import activation
+from memtwin.megatron.twin.modules.mlp import activation, halves
 from memtwin.megatron.twin.modules.offload import Group
 from memtwin.megatron.twin.routing import Experts
-from memtwin.tape.autograd import Tape, Tensor, rounded
+from memtwin.tape.autograd import Tape, Tensor, pass_on, rounded
 from memtwin.tape.recompute import checkpoint_without_output
 
 GROUPED_GEMM_STREAMS = 4
@@ -43,7 +43,17 @@ def routed_experts(model: Model, experts: Experts) -> Module:
     return Module("TEGroupedMLP", partial(_grouped, model, experts), (), children)
 
 
+def _weighted_input(tape: Tape, model: Model, rows: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    """As in Llama 4, the probabilities may weigh the experts' input. Ones then take their place."""
+    if not model.settings.moe_apply_probs_on_input:
+        return rows, probs
+    ones = tape.new(probs.size)
+    ones.edge.requires_grad = False
+    return tape.op(rows.size, rows, probs, saves=(rows, probs)), ones
+
+
 def _one_by_one(model: Model, experts: Experts, tape: Tape, self: Module, rows: Tensor, probs: Tensor) -> Tensor:
+    rows, probs = _weighted_input(tape, model, rows, probs)
     if experts.local == 1:
         return _padded_expert(tape, model, self, 0, rows, probs)
     is_padded = rows.size != experts.rows * model.settings.hidden_size * model.item
@@ -84,6 +94,7 @@ def _grouped_layers(tape: Tape, model: Model, experts: Experts, mlp: Module, row
         x = mlp.run_inline(tape, "linear_fc1", rows)
         x = tape.op(x.size // model.gating, x, probs, saves=(x, probs))
         return mlp.run_inline(tape, "linear_fc2", x)
+    rows, probs = _weighted_input(tape, model, rows, probs)
     group = Group(tape, model, "expert_fc1")
     x = mlp.call(tape, "linear_fc1", rows)
     group.commit(rows)
@@ -134,7 +145,12 @@ def _product_item(model: Model, probs: Tensor, rows: Tensor, channels: int) -> i
 
 
 def _weighted_activation(tape: Tape, model: Model, experts: Experts, x: Tensor, probs: Tensor) -> Sequence[Tensor]:
-    if model.fuses_activation:
+    settings = model.settings
+    if model.fuses_activation and settings.quick_geglu and settings.activation_func_clamp_value is not None:
+        # Its fusion leaves the clamps out.
+        x = tape.op(x.size, *halves(tape, x, clamps=True), backward=pass_on)
+    is_fused_relu = settings.squared_relu and settings.use_fused_weighted_squared_relu and settings.moe_grouped_gemm
+    if model.fuses_activation or is_fused_relu:
         return (tape.op(x.size // model.gating, x, probs, saves=(x, probs)),)
     x = activation(tape, model, x)
     size, probs_size, item = x.size, probs.size, _product_item(model, probs, x, experts.width)

@@ -32,14 +32,14 @@ class Trees(dict[Chunk, Module]):
         layers: list[Module] = []
         for kind, like in groupby(chunk.layers):
             layers += [self.layer(kind)] * len(list(like))
-        tree = _gpt(self.model, chunk, layers, self.layer(chunk.mtp_layer) if chunk.mtp_layer else None)
+        tree = _gpt(self.model, chunk, layers, [self.layer(kind) for kind in chunk.mtp_layers])
         return self.setdefault(chunk, self._tune(tree) if self._tune else tree)
 
 
 def micro_batch(tape: Tape, trees: Trees, chunk: Chunk, received: Tensor | None, defers: bool = False) -> Tensor:
     """The forward step for one micro-batch. With `defers`, the output layer leaves its weight gradient for later."""
     model, tree = trees.model, trees[chunk]
-    has_labels = chunk.is_last or chunk.mtp_layer is not None
+    has_labels = chunk.is_last or bool(chunk.mtp_layers)
     tokens, positions = [_per_token(tape, model, INDEX_BYTES if chunk.has_embedding else 0) for _ in range(2)]
     labels, loss_mask = [_per_token(tape, model, size if has_labels else 0) for size in (INDEX_BYTES, 4)]
     mask = None
@@ -56,12 +56,12 @@ def _per_token(tape: Tape, model: Model, size: int) -> Tensor:
     return tape.new(model.tokens * size)
 
 
-def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layer: Module | None) -> Module:
+def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Module]) -> Module:
     settings = model.settings
     shares_table = chunk.has_embedding and chunk.is_last and not settings.untie_embeddings_and_output_weights
     # With fusion under FSDP the output layer hands autograd no gradient at all.
     is_tied = shares_table and not (settings.use_megatron_fsdp and settings.gradient_accumulation_fusion)
-    uses = chunk.is_first + (settings.mtp_num_layers or 0) * (mtp_layer is not None) + is_tied
+    uses = chunk.is_first + (settings.mtp_num_layers or 0) * bool(mtp_layers) + is_tied
 
     def forward(
         tape: Tape,
@@ -91,7 +91,7 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layer: Module | N
         is_view = chunk.is_first and model.batch == 1 and not settings.hidden_dropout
         splittable = tape.copy(hidden) if settings.distribute_saved_activations and is_view else hidden
         output = decoded = self.call(tape, "decoder", splittable, mask)
-        if mtp_layer:
+        if mtp_layers:
             output = self.call(tape, "mtp", embed, decoded, tokens, mask)
         if not chunk.is_last:
             return output
@@ -104,18 +104,24 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layer: Module | N
     if chunk.has_embedding:
         children["embedding"] = embedding(model)
     if model.rotary_width:
-        children["rotary_pos_emb"] = Module("RotaryEmbedding")
-    children["decoder"] = decoder(model, chunk, layers)
-    if mtp_layer:
-        children["mtp"] = multi_token_prediction(model, mtp_layer)
+        is_yarn = settings.position_embedding_type == "yarn"
+        children["rotary_pos_emb"] = Module("YarnRotaryEmbedding" if is_yarn else "RotaryEmbedding")
+    children["decoder"] = decoder(model, layers, chunk.has_final_norm, chunk.is_first)
+    if mtp_layers:
+        inner = decoder(model, mtp_layers) if settings.hybrid_layer_pattern else mtp_layers[0]
+        children["mtp"] = multi_token_prediction(model, inner)
     if chunk.is_last:
         children["output_layer"] = _output_layer(model, chunk)
-    return Module("GPTModel", forward, (), children)
+    return Module("HybridModel" if settings.hybrid_layer_pattern else "GPTModel", forward, (), children)
 
 
 def _output_layer(model: Model, chunk: Chunk) -> Module:
     def forward(tape: Tape, _: Module, x: Tensor, weight: Parameter, *tied: Tensor) -> Tensor:
-        return linear.local_column(tape, model, weight, x, False, *tied)
+        logits = linear.local_column(tape, model, weight, x, False, *tied)
+        if not model.settings.final_logit_softcapping:
+            return logits
+        # The hyperbolic tangent saves its result.
+        return tape.op(logits.size, logits, saves=(tape.storage(logits.size),))
 
     is_tied = not model.settings.untie_embeddings_and_output_weights
     # Beside MTP's embedding, a tied output layer gets a table too, and never uses it.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from memtwin.megatron.twin.layout import Kind
+from memtwin.megatron.twin.layout import Chunk, Kind
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import IDENTITY, Module
 from memtwin.megatron.twin.modules import linear
@@ -15,23 +15,29 @@ from memtwin.tape.recompute import checkpoint_without_output
 
 YARN_FIRST_POSITIONS = 4096
 """YaRN starts with a table for Megatron's default of the original context length."""
+_ROTARY_EMBEDDINGS = {"latent_attention": 1, "sparse_attention": 2}
+"""How many a layer has, by its mixer. The second is the indexer's."""
 
 
-def rope_tables(model: Model) -> int:
-    """Bytes that each layer's own rotary embedding caches: the angles, and for YaRN their cosines and sines."""
+def rope_tables(model: Model, chunk: Chunk) -> int:
+    """Bytes that the layers' own rotary embeddings cache: the angles, and for YaRN their cosines and sines."""
     settings = model.settings
+    depths = 1 if settings.mtp_use_repeated_layer else settings.mtp_num_layers or 0
+    count = sum([_ROTARY_EMBEDDINGS.get(kind.mixer, 0) for kind in chunk.layers + chunk.mtp_layers * depths])
     unused = YARN_FIRST_POSITIONS // model.parallel.context * (settings.rope_type != "rope")
     positions = model.positions if settings.apply_rope_fusion else unused
     turned = settings.qk_pos_emb_head_dim
-    return rounded(4 * model.positions * turned) + 2 * rounded(positions * turned * model.item)
+    return count * (rounded(4 * model.positions * turned) + 2 * rounded(positions * turned * model.item))
+
+
+def rotary_embedding(model: Model) -> Module:
+    return Module("RotaryEmbedding" if model.settings.rope_type == "rope" else "YarnRotaryEmbedding")
 
 
 def latent_attention(model: Model, kind: Kind) -> Module:
-    settings, channels = model.settings, model.settings.hidden_size
-
     def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
         group = Group(tape, model, "qkv_linear")
-        query_latent, latent, position = _compress(tape, model, self, hidden)
+        query_latent, latent, position = compress(tape, model, self, hidden)
         expand, discard = partial(_expand, tape, model, self), None
         if "mla_up_proj" in model.recomputed:
             projected, discard = checkpoint_without_output(tape, expand, query_latent, latent, position)
@@ -43,16 +49,26 @@ def latent_attention(model: Model, kind: Kind) -> Module:
         context = discard(context) if discard else context
         return project(tape, model, self, context)
 
+    children = core_and_projection(model, kind) | projections(model, holds_norms=model.settings.qk_layernorm)
+    if model.settings.q_lora_rank:
+        children["q_layernorm"] = IDENTITY
+    children["kv_layernorm"] = IDENTITY
+    return Module("MLASelfAttention", forward, (), children)
+
+
+def projections(model: Model, holds_norms: bool) -> dict[str, Module]:
+    """The rotary embedding, and the layers down to the latents and up from them."""
+    settings, channels = model.settings, model.settings.hidden_size
+
     def down(width: int) -> Module:
         own = linear.parameters(model, channels, width, bias=False)
         return linear.plain(model, "TELinear", own, saves_original="layernorm" in model.recomputed)
 
     def up(rank: int, width: int) -> Module:
-        build = linear.norm_column if settings.qk_layernorm else linear.column
+        build = linear.norm_column if holds_norms else linear.column
         return build(model, rank, model.heads * width)
 
-    children = core_and_projection(model, kind)
-    children["rotary_pos_emb"] = Module("RotaryEmbedding" if settings.rope_type == "rope" else "YarnRotaryEmbedding")
+    children = {"rotary_pos_emb": rotary_embedding(model)}
     if settings.q_lora_rank:
         children["linear_q_down_proj"] = down(settings.q_lora_rank)
         children["linear_q_up_proj"] = up(settings.q_lora_rank, model.key_channels)
@@ -60,13 +76,10 @@ def latent_attention(model: Model, kind: Kind) -> Module:
         children["linear_q_proj"] = up(channels, model.key_channels)
     children["linear_kv_down_proj"] = down(settings.kv_lora_rank + settings.qk_pos_emb_head_dim)
     children["linear_kv_up_proj"] = up(settings.kv_lora_rank, settings.qk_head_dim + model.value_channels)
-    if settings.q_lora_rank:
-        children["q_layernorm"] = IDENTITY
-    children["kv_layernorm"] = IDENTITY
-    return Module("MLASelfAttention", forward, (), children)
+    return children
 
 
-def _compress(tape: Tape, model: Model, attention: Module, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def compress(tape: Tape, model: Model, attention: Module, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Every tensor rank has the whole of both down projections, and runs them on its own tokens."""
     settings = model.settings
     channels, rank, turned = settings.hidden_size, settings.kv_lora_rank, settings.qk_pos_emb_head_dim

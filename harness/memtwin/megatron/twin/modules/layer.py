@@ -9,11 +9,14 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import IDENTITY, Module
 from memtwin.megatron.twin.modules.attention import self_attention
 from memtwin.megatron.twin.modules.basic import bias_dropout_add, norm
+from memtwin.megatron.twin.modules.gated_delta_net import gated_delta_net
 from memtwin.megatron.twin.modules.graphs import is_graphed, replayed
 from memtwin.megatron.twin.modules.latent_attention import latent_attention
+from memtwin.megatron.twin.modules.mamba import mamba
 from memtwin.megatron.twin.modules.mlp import mlp
 from memtwin.megatron.twin.modules.moe import moe
 from memtwin.megatron.twin.modules.offload import Group
+from memtwin.megatron.twin.modules.sparse_attention import sparse_attention
 from memtwin.tape.autograd import Span, Tape, Tensor
 from memtwin.tape.recompute import checkpoint, checkpoint_without_output
 
@@ -43,30 +46,45 @@ _MLP = Slot("mlp", "pre_mlp_layernorm", "mlp_norm")
 MIXERS = {
     "attention": Block(self_attention, _ATTENTION, "attn"),
     "latent_attention": Block(latent_attention, _ATTENTION, "attn", holds_norm=False),
+    "sparse_attention": Block(sparse_attention, _ATTENTION, "attn", holds_norm=False),
+    "gated_delta_net": Block(gated_delta_net, _ATTENTION, "attn", returns_bias=False),
+    "mamba": Block(mamba, Slot("mixer", "norm", ""), "mamba", returns_bias=False),
 }
 FEED_FORWARDS = {
     "mlp": Block(mlp, _MLP, "mlp"),
     "moe": Block(moe, _MLP, "moe", holds_norm=False, returns_bias=False),
 }
-_EMPTY_LAYER = {
-    "input_layernorm": IDENTITY,
-    "self_attention": IDENTITY,
-    "pre_cross_attn_layernorm": IDENTITY,
-    "cross_attention": IDENTITY,
-    "cross_attn_bda": Module("IdentityFuncOp"),
-    "pre_mlp_layernorm": IDENTITY,
-    "mlp": IDENTITY,
-}
+_NO_SUM = Module("IdentityFuncOp")
+
+
+def _empty_layer(kind: Kind) -> tuple[str, dict[str, Module]]:
+    """The class of a layer, and the children that stand in for whatever it lacks."""
+    if kind.mixer == "mamba":
+        return "MambaLayer", {"mixer": IDENTITY, "norm": IDENTITY}
+    children = {"input_layernorm": IDENTITY, "self_attention": IDENTITY}
+    if not kind.mixer:
+        children["self_attn_bda"] = _NO_SUM
+    children |= {"pre_cross_attn_layernorm": IDENTITY, "cross_attention": IDENTITY, "cross_attn_bda": _NO_SUM}
+    children |= {"pre_mlp_layernorm": IDENTITY, "mlp": IDENTITY}
+    if not kind.feed_forward:
+        children["mlp_bda"] = _NO_SUM
+    alone = {"mlp": "MLPLayer", "moe": "MoETransformerLayer"}
+    return "TransformerLayer" if kind.mixer else alone[kind.feed_forward], children
 
 
 def layer(model: Model, kind: Kind) -> Module:
     if kind.stays_bf16:
         model = model._replace(recipe=None)
-    blocks, children = (MIXERS[kind.mixer], FEED_FORWARDS[kind.feed_forward]), dict(_EMPTY_LAYER)
+    if kind.changes:
+        model = model.with_settings(**dict(kind.changes))
+    name, children = _empty_layer(kind)
+    blocks = [block for block in (MIXERS.get(kind.mixer), FEED_FORWARDS.get(kind.feed_forward)) if block]
     for block in blocks:
         children[block.slot.name] = block.build(model, kind)
         if not (block.holds_norm and model.uses_te):
             children[block.slot.norm] = norm(model, model.settings.hidden_size, model.uses_te)
+        if model.settings.post_layernorm:
+            children[f"post_{block.slot.name}_layernorm"] = norm(model, model.settings.hidden_size, model.uses_te)
 
     def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
         # Under expert-parallel overlap another micro-batch goes forward meanwhile: through attention before this
@@ -77,7 +95,8 @@ def layer(model: Model, kind: Kind) -> Module:
             span = paired.pop(0)
             tape.log += span.peak, span.net - span.peak
 
-        for block, inputs in zip(blocks, ([mask], []), strict=True):
+        for block in blocks:
+            inputs = [] if block.slot is _MLP else [mask]
             run, start = partial(_residual, tape, model, self, block, inputs), len(tape.log)
             hidden = replayed(tape, run, hidden) if is_graphed(model, block.scope) else run(hidden)
             if model.pairs_passes:
@@ -85,7 +104,7 @@ def layer(model: Model, kind: Kind) -> Module:
                 tape.before_backward(go_forward)
         return hidden
 
-    return Module("TransformerLayer", forward, (), children, is_fsdp_unit=True)
+    return Module(name, forward, (), children, is_fsdp_unit=True)
 
 
 def _residual(
@@ -97,7 +116,8 @@ def _residual(
         return (layer.call(tape, slot.norm, x),)
 
     def call(x: Tensor) -> Tensor:
-        return layer.call(tape, slot.name, x, *inputs)
+        output = layer.call(tape, slot.name, x, *inputs)
+        return layer.call(tape, f"post_{slot.name}_layernorm", output) if model.settings.post_layernorm else output
 
     run = partial(checkpoint, tape, call) if block.scope == "mlp" and "mlp" in model.recomputed else call
     if layer.children[slot.norm] is IDENTITY:

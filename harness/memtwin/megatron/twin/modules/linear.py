@@ -67,9 +67,9 @@ def column(model: Model, channels: int, width: int, saves_original: bool = False
     return _module("ColumnParallelLinear", local_column, model, own, False)
 
 
-def row(model: Model, channels: int, saves_original: bool = False) -> Module:
+def row(model: Model, channels: int, saves_original: bool = False, has_bias: bool = True) -> Module:
     """The last linear layer of a block. It leaves its bias to the residual sum."""
-    own = parameters(model, channels, model.settings.hidden_size, model.settings.add_bias_linear)
+    own = parameters(model, channels, model.settings.hidden_size, has_bias and model.settings.add_bias_linear)
     if model.uses_te:
         return _module("TERowParallelLinear", _te_row, model, own, saves_original)
     return _module("RowParallelLinear", _local_row, model, own)

@@ -34,8 +34,8 @@ def activation(tape: Tape, model: Model, x: Tensor, adds_offset: bool = True) ->
     settings = model.settings
     if model.fuses_activation:
         return tape.op(x.size // model.gating, x, saves=(x,))
-    if settings.swiglu:
-        return swiglu(tape, x, adds_offset)
+    if model.gating == 2:
+        return swiglu(tape, x, adds_offset, clamps=settings.activation_func_clamp_value is not None)
     return (squared_relu if settings.squared_relu else gelu)(tape, x)
 
 
@@ -48,10 +48,16 @@ def squared_relu(tape: Tape, x: Tensor) -> Tensor:
     return tape.op(x.size, x, saves=(x,))
 
 
-def swiglu(tape: Tape, x: Tensor, adds_offset: bool) -> Tensor:
+def halves(tape: Tape, x: Tensor, clamps: bool) -> list[Tensor]:
     half = x.size // 2
-    gate, value = Tensor(x.storage, half), Tensor(x.storage, half)
-    tape.record((gate, value), (x,), (), None)
+    parts = [Tensor(x.storage, half), Tensor(x.storage, half)]
+    tape.record(parts, (x,), (), None)
+    return [tape.op(half, part, saves=(part,)) for part in parts] if clamps else parts
+
+
+def swiglu(tape: Tape, x: Tensor, adds_offset: bool, clamps: bool) -> Tensor:
+    """Or quick GeGLU, which saves the same."""
+    half, (gate, value) = x.size // 2, halves(tape, x, clamps)
     opened = tape.op(half, gate, saves=(gate,))
     # Megatron adds an offset to the linear half even when it is 0.
     shifted = tape.copy(value) if adds_offset else value

@@ -5,6 +5,7 @@ from functools import partial
 from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module
+from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.basic import cast
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
 from memtwin.megatron.twin.modules.experts import routed_experts
@@ -21,11 +22,17 @@ def moe(model: Model, _: Kind) -> Module:
     assert experts
 
     def forward(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
-        run = partial(_forward, tape, model, experts, self)
+        run = partial(_forward, tape, routed, experts, self)
         return checkpoint(tape, run, hidden) if "moe" in model.recomputed else run(hidden)
 
-    children = {"router": router(model, experts), "experts": routed_experts(model, experts)}
-    if model.settings.moe_shared_expert_intermediate_size:
+    settings, routed, children = model.settings, model, {"router": router(model, experts)}
+    if latent := settings.moe_latent_size:
+        # Tokens travel, and experts work, at the latent width.
+        routed, wide = model.with_settings(hidden_size=latent), settings.hidden_size
+        for name, shape in (("fc1_latent_proj", (wide, latent)), ("fc2_latent_proj", (latent, wide))):
+            children[name] = linear.plain(model, "TELinear", linear.parameters(model, *shape, settings.add_bias_linear))
+    children["experts"] = routed_experts(routed, experts)
+    if settings.moe_shared_expert_intermediate_size:
         children["shared_experts"] = shared_expert(model)
     return Module("MoELayer", forward, (), children)
 
@@ -38,9 +45,12 @@ def _forward(tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Te
     kind = settings.moe_token_dispatcher_type
     dispatcher = _DISPATCHERS.get(settings.moe_flex_dispatcher_backend if kind == "flex" else kind, _deep_ep)
     choices: list[Storage] = []
-    output, _variables = dispatcher(
-        tape, model, experts, moe, hidden, moe.call(tape, "router", hidden, choices), choices.pop()
-    )
+    probs = [moe.call(tape, "router", hidden, choices)]
+    if settings.moe_latent_size:
+        hidden = moe.call(tape, "fc1_latent_proj", hidden)
+    output, _variables = dispatcher(tape, model, experts, moe, hidden, probs.pop(), choices.pop())
+    if settings.moe_latent_size:
+        output = moe.call(tape, "fc2_latent_proj", output)
     return tape.op(output.size, output, shared, backward=pass_on) if shared else output
 
 

@@ -16,24 +16,30 @@ Embed = Callable[[Tensor], Tensor]
 
 
 def multi_token_prediction(model: Model, layer: Module) -> Module:
-    count = model.settings.mtp_num_layers or 0
+    count, repeats = model.settings.mtp_num_layers or 0, model.settings.mtp_use_repeated_layer
 
     def forward(tape: Tape, self: Module, embed: Embed, hidden: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
         """The hidden states of every depth, end to end, the decoder's first."""
         depths = [hidden]
         for index in range(count):
-            depths.append(self.call_item(tape, "layers", index, embed, depths[-1], tokens, mask))
+            cached = tape.cached
+            depths.append(self.call_item(tape, "layers", 0 if repeats else index, embed, depths[-1], tokens, mask))
+            if repeats and index:
+                tape.cached = cached
         return tape.op(len(depths) * hidden.size, *depths, backward=lambda grads, _: grads * (count + 1))
 
-    return Module("MultiTokenPredictionBlock", forward, (), {"layers": module_list([_depth(model, layer)] * count)})
+    layers = module_list([_depth(model, layer)] * (1 if repeats else count))
+    return Module("MultiTokenPredictionBlock", forward, (), {"layers": layers})
 
 
 def _depth(model: Model, layer: Module) -> Module:
     settings, channels = model.settings, model.settings.hidden_size
+    is_hybrid = settings.hybrid_layer_pattern is not None
 
     def forward(tape: Tape, self: Module, embed: Embed, hidden: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
         embedded, run = embed(tape.new(tokens.size)), partial(_project_and_attend, tape, model, self)
-        if (settings.recompute_granularity, settings.recompute_method) == ("full", "uniform"):
+        # A hybrid's stack recomputes its own layers.
+        if (settings.recompute_granularity, settings.recompute_method) == ("full", "uniform") and not is_hybrid:
             return checkpoint(tape, run, hidden, embedded, mask, split_over=model.checkpoint_ranks)
         return run(hidden, embedded, mask)
 

@@ -131,7 +131,6 @@ class Pipeline:
         # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
         angles = model.parallel.virtual * rounded(4 * model.positions * model.rotary_width)
         if settings.multi_latent_attention:
-            predicting = (settings.mtp_num_layers or 0) * (stage == settings.mtp_stage)
-            angles = rope_tables(model) * (sum(self.job.layers[stage]) + predicting)
+            angles = sum(rope_tables(model, chunk) * number for chunk, number in chunks)
         gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
         return peak, sum(workspaces.values()) + cached + angles + gather_buffers, remembered + kept_by_graph
