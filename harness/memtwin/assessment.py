@@ -39,11 +39,13 @@ def assess(
     ranks: Sequence[int] | None = None,
     *,
     calibration: str | os.PathLike[str] | None = None,
+    all_factors: bool = False,
     reload: "Reload | None" = None,
 ) -> Assessment:
     """Estimate a job, say whether it fits, and find what would help if it may not.
 
-    `calibration` is a file that `memtwin calibrate` wrote. Savings are tried on top of the job's own flags, unless
+    `calibration` is a file that `memtwin calibrate` wrote, and `all_factors` applies even its doubtful ones.
+    Savings are tried on top of the job's own flags, unless
     `reload` is given: it reads the job's source again with further flags, and so assumes anew what that leaves open.
     """
     system, calibrated = system_of(job), None
@@ -51,7 +53,7 @@ def assess(
     if calibration:
         from memtwin.history.calibration import apply_calibration
 
-        calibrated = apply_calibration(Path(calibration), raw)
+        calibrated = apply_calibration(Path(calibration), raw, all_factors=all_factors)
         profile = calibrated.profile
     verdict = system.judge(job, profile)
     savings: Sequence[Saving] = ()

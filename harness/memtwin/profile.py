@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from memtwin.errors import InputError
 
-SCHEMA = 1
+SCHEMA = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +57,8 @@ class RankProfile:
     modules: Sequence[ModuleRow] | None = None
     trainable_parameters: int | None = None
     """Only where some are frozen."""
+    micro_batches_in_flight: float | None = None
+    """At the peak. Under interleaving, a micro-batch counts by the share of the stage's chunks that hold it."""
 
     def to_dict(self) -> dict[str, Any]:
         known = {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}
@@ -110,8 +112,8 @@ class Profile:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        if stored.get("schema") != SCHEMA:
-            raise InputError(f"This memtwin reads profiles of schema {SCHEMA}, not {stored.get('schema')!r}.")
+        if stored.get("schema") not in range(1, SCHEMA + 1):
+            raise InputError(f"This memtwin reads profiles of schema 1 to {SCHEMA}, not {stored.get('schema')!r}.")
         return cls(
             evidence=stored["evidence"],
             gpu=stored["gpu"],

@@ -43,6 +43,8 @@ class System[J](NamedTuple):
     judge: Callable[[J, Profile], "Verdict | None"] = lambda job, profile: None
     savings: Callable[[J, Profile, "Reload | None"], Sequence["Saving"]] = lambda job, profile, reload: ()
     routing: Callable[[J, Profile], "Routing | None"] = lambda job, profile: None
+    labels: Callable[[J], Mapping[str, str | None]] = lambda job: {"precision": job.dtype}  # type: ignore[attr-defined]
+    """Its `precision` and, where it has them, its `recompute` and the `shape` that tells its model from others."""
     probe_shows_peak: bool = False
     """Where it does not, a validation judges the resident bytes."""
     features: Callable[[J], Iterable[str]] = lambda job: ()
@@ -76,6 +78,7 @@ def _megatron() -> System["Job"]:
         savings=savings.savings,
         routing=routing.routing,
         probe_shows_peak=True,
+        labels=traits.labels,
         features=traits.features,
         run_kind=traits.run_kind,
     )
@@ -84,7 +87,14 @@ def _megatron() -> System["Job"]:
 def _deepspeed() -> System["DeepSpeedJob"]:
     from memtwin.deepspeed import estimator, job, load
 
-    return System("DeepSpeed", load.load_job, load.load_case, estimator.estimate, job.DeepSpeedJob.describe)
+    return System(
+        "DeepSpeed",
+        load.load_job,
+        load.load_case,
+        estimator.estimate,
+        job.DeepSpeedJob.describe,
+        labels=job.DeepSpeedJob.labels,
+    )
 
 
 def _fastertransformer() -> System["FasterTransformerJob"]:

@@ -24,6 +24,8 @@ QUANTITIES = {
     "activation_bytes": "activations",
     "forward_peak_bytes": "forward peak",
 }
+MODELS = ("GPTModel", "HybridModel", "MambaModel")
+"""The classes at the root of a model chunk. What one keeps outside its children is the loss."""
 
 
 class Table(NamedTuple):
@@ -51,8 +53,16 @@ def stack(gpus: Sequence[str], versions: Mapping[str, str]) -> str:
     return "; ".join([f"GPU: {', '.join(gpus)}", *(f"{name} {version}" for name, version in versions.items())]) + "."
 
 
+def module_name(module_type: str) -> str:
+    """What reports call a type. Stored files keep the class's name, so they carry on when this changes."""
+    return "loss" if module_type in MODELS else module_type
+
+
 def figure(module_type: str | None, quantity: str) -> str:
-    return f"{module_type or ''} {QUANTITIES.get(quantity, quantity)}".strip()
+    name = module_name(module_type or "")
+    if name == "loss" and quantity == "forward_peak_bytes":
+        name = "whole model"  # A forward peak includes the module's children.
+    return f"{name} {QUANTITIES.get(quantity, quantity)}".strip()
 
 
 def in_unit(size: int | None, unit: int) -> str:
@@ -67,6 +77,14 @@ def size(count: int | None) -> str:
         if abs(count) >= unit:
             return f"{in_unit(count, unit)} {name}"
     return f"{count} B"
+
+
+def change(count: int) -> str:
+    return ("+" if count > 0 else "") + size(count)
+
+
+def limit(fraction: float) -> str:
+    return f"{fraction * 100:g}%"
 
 
 def elements(count: int | None) -> str:

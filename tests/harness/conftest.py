@@ -134,6 +134,7 @@ def result():
 
     def make(name="tiny", real=(), twin=(), both=(), *, evidence="cuda", job=None, model=None, ranks=(0,), **stack):
         flags = TINY | {"--seed": sum(map(ord, job or name))}
+        flags |= {"--ffn-hidden-size": 8 * sum(map(ord, model))} if model else {}
         case = Case(name, {"MODEL_ARGS": flags, "WORLD_SIZE": len(ranks)}, family=model)
         stack["versions"] = VERSIONS | stack.get("versions", {})
         measured = replace(build_profile(evidence, ranks, **dict(both) | dict(real)), **stack)

@@ -33,7 +33,7 @@ def planted(night, result):
 @pytest.fixture
 def peak_factors(tmp_path):
     return lambda: [
-        next(factor for factor in calibration.factors if factor.name == "peak_bytes")
+        next(factor for factor in calibration.factors if factor.name == "peak")
         for calibration in fit_calibrations(reversed(History(tmp_path / "reports")))
     ]
 
@@ -105,7 +105,7 @@ def test_a_history_without_comparisons_has_nothing_to_fit(run_cli, night, result
 
 
 def test_module_factors_scale_their_rows_alone(run_cli, night, result, mlp, profile, tmp_path):
-    night(*(result(name, mlp(306)) for name in "abc"))
+    night(*(result(name, mlp(306), model=name) for name in "abc"))
     run_cli("calibrate")
     (rank,) = apply_calibration(tmp_path / "reports/calibration.json", profile("twin")).profile.ranks
     assert {(row.type, row.activation_bytes) for row in rank.modules if row.activation_bytes} == {
@@ -134,21 +134,49 @@ def test_estimate_applies_the_likest_factors_and_shows_the_raw_figure(run_cli, p
     assert sum(rank["at_peak"].values()) == rank["peak_bytes"]
     assert (printed["calibration"]["evidence"], rank["resident_bytes"]) == ("cuda", raw["resident_bytes"])
     assert "calibration is from another" not in outcome.stderr
-    assert "0 peak 10.00 GiB 1.0300 10.30 GiB" in " ".join(estimate().stdout.split())
+    assert [factor["change_bytes"] for factor in printed["calibration"]["factors"]] == [round(0.3 * GIB)]
+    shown = " ".join(estimate().stdout.split())
+    assert "0 peak 10.00 GiB 1.0300 10.30 GiB" in shown
+    assert "peak 1.0300 +307.2 MiB +322,122,547" in shown
+
+
+@pytest.mark.parametrize(
+    ("ratio", "models", "doubt"),
+    [(1.3, "abcd", "probable defect"), (1.02, "aaaa", "one model"), (1.02, [None] * 4, "one model")],
+    ids=["a defect", "one file", "one shape under four names"],
+)
+def test_a_doubtful_factor_applies_only_on_request(run_cli, planted, estimate, ratio, models, doubt):
+    planted([ratio] * 4, models)
+    assert "withheld" in run_cli("calibrate").stdout.partition(" proposed.")[0]
+    usual, asked = (json.loads(estimate("--json", *options).stdout) for options in ([], ["--all-factors"]))
+    assert [each["ranks"][0]["peak_bytes"] for each in (usual, asked)] == [10 * GIB, round(10 * GIB * ratio)]
+    assert doubt in usual["calibration"]["withheld"][0]["reason"]
+    assert (usual["calibration"]["factors"], asked["calibration"]["withheld"]) == ([], [])
+
+
+def test_a_factor_of_a_module_that_the_job_lacks_is_not_said_to_apply(run_cli, night, result, mlp, profile, tmp_path):
+    night(*(result(name, mlp(306), model=name) for name in "abc"))
+    run_cli("calibrate")
+    without = profile("twin", modules={f"decoder.layers.{number}.mlp": None for number in range(3)})
+    assert apply_calibration(tmp_path / "reports/calibration.json", without).calibration.factors == []
 
 
 def test_estimate_warns_of_another_gpu_or_stack_and_of_a_defect(run_cli, planted, estimate):
     planted([1.3] * 4, gpu="a100", versions={"megatron": "0.21.0"})
     run_cli("calibrate")
     warnings = estimate().stderr
-    for words in ("another GPU: a100, not h100", "another stack: megatron 0.21.0, not 0.19.2", "a defect is probable"):
+    for words in (
+        "another GPU: a100, not h100",
+        "another stack: megatron 0.21.0, not 0.19.2",
+        "it is a probable defect",
+    ):
         assert words in warnings
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"schema": 1', '"schema": 2', "has format 2"),
+        ('"schema": 2', '"schema": 3', "has format 3"),
         ('"calibrations"', '"runs"', "is not a calibration file"),
         ('"factor": 1.25', '"factor": -1', "must be positive"),
         ('"factor": 1.25', '"factor": NaN', "must be positive"),

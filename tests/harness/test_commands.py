@@ -167,7 +167,7 @@ def test_validate_passes_with_a_summary_and_reports(run_cli, sides, case_file, t
     result = run_cli("validate", case_file("[red]tiny.yaml"))
     assert result.exit_code == 0
     assert "1/1 pass [red]tiny" in words(result.stderr)
-    for expected in ("not a GPU measurement", "[red]tiny 0 10.00 GiB 0 0 pass", "MLP 1 300.0 MiB 0 pass", "PASSED"):
+    for expected in ("not a GPU measurement", "[red]tiny 0 10.00 GiB 0 0 pass", "MLP 1 300.0 MiB 0 0 pass", "PASSED"):
         assert expected in words(result.stdout)
     assert "PASSED" in (tmp_path / "reports/latest/report.md").read_text()
 
@@ -195,3 +195,12 @@ def test_validate_holds_the_real_twin_against_the_real_trace(run_cli, case_file)
     result = run_cli("validate", path, "--probe", "trace")
     assert result.exit_code == 0, result.output
     assert "TELayerNormColumnParallelLinear" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("capacity", "unmodelled", "status"), [(40, [], 0), (13.2, [], 1), (9, [], 1), (40, ["--spec"], 1)]
+)
+def test_check_passes_only_a_job_that_fits(run_cli, sides, profile, case_file, capacity, unmodelled, status):
+    sides.estimate = lambda job: replace(profile("twin"), unmodelled=unmodelled)
+    outcome = run_cli("estimate", case_file(), "--gpu-memory", capacity, "--check", "--json")
+    assert (outcome.exit_code, json.loads(outcome.stdout)["fit"]["verdict"] == "fits") == (status, not status)

@@ -84,7 +84,7 @@ def test_expected_failures_are_strict(run_cli, record, tmp_path, peaks, status, 
     for command in (["validate", "--probe", "recorded"], ["gate"]):
         outcome = run_cli(*command)
         assert (outcome.exit_code, words in " ".join(outcome.stdout.split())) == (1, True)
-    assert [row["status"] for row in rows(tmp_path, "cases")] == ["pass", status]
+    assert [row["status"] for row in rows(tmp_path, "cases")] == [status, "pass"]
 
 
 def test_runs_are_chosen_by_name_glob_or_model(run_cli, record):

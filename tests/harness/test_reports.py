@@ -102,3 +102,50 @@ def test_a_narrow_table_wraps_its_words_and_never_its_figures(monkeypatch, capsy
     lines = capsys.readouterr().out.splitlines()
     assert max(map(len, lines)) <= columns
     assert " ".join(lines[4:]).split() == ["1,234.56", *change.split()]
+
+
+def test_the_largest_error_leads_every_table_although_it_passes(sides, profile, case_file, tmp_path):
+    peaks = {4: 10.001, 5: 9.98, 6: 10.01}
+    sides.estimate = lambda job: profile("twin", peak_bytes=round(peaks[job.settings.num_layers] * 1024 * MIB))
+    selective = {"--recompute-granularity": "selective", "--bf16": False, "--fp16": True}
+    variants = {"a": {}, "b": {"--num-layers": 5, **selective}, "c": {"--num-layers": 6, "--bf16": False}}
+    path = case_file(WORLD_SIZE=2, VARIANTS={name: {"MODEL_ARGS": flags} for name, flags in variants.items()})
+    run = validate(read_cases(path), "trace")
+    write_reports([(run, summarize(run))], out := tmp_path / "out")
+    for table in ("cases", "ranks"):
+        assert [row["case"] for row in rows(out / f"{table}.csv")] == ["tiny-b", "tiny-c", "tiny-a"]
+    assert float(rows(out / "cases.csv")[0]["worst_error"]) == pytest.approx(-0.002)
+    settings = [(row["parallel"], row["precision"]) for row in rows(out / "parallel.csv")]
+    assert settings == [("DP2 selective recompute", "fp16"), ("DP2", "fp32 bf16")]
+    columns = ["tp", "pp", "cp", "ep", "dp", "recompute", "precision"]
+    for table in ("cases", "checks", "ranks", "parallel"):
+        assert [rows(out / f"{table}.csv")[0][name] for name in columns] == [*"11112", "selective", "fp16"]
+    first_table = (out / "report.md").read_text().split("\n## ")[1]
+    assert first_table.startswith("The largest errors")
+    assert "| -0.200% | peak | tiny-b | 0.25% |" in first_table
+
+
+def test_the_loss_is_called_the_loss(write, sides, profile):
+    own = {"": {"activation_bytes": 50 * MIB}}
+    sides.estimate = lambda job: profile("twin", modules=own)
+    folder = write()
+    assert rows(folder / "module_types.csv")[0]["module_type"] == "loss"
+    assert [path.name for path in folder.iterdir() if "GPTModel" in path.read_text()] == ["results.json"]
+    table, _ = module_report(profile("twin", modules=own))
+    assert (table.rows[-1]["Module"], table.rows[-1]["Kept MiB"]) == (" loss", "50.0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "held"),
+    [
+        ("--global-batch-size 16", [4, 3, 2, 1]),
+        ("--global-batch-size 2", [2, 2, 2, 1]),
+        # Megatron warms up with 2 * (stages after this one) + (chunks - 1) * stages passes, and then runs one more.
+        ("--global-batch-size 16 --num-layers-per-virtual-pipeline-stage 3", [5.5, 4.5, 3.5, 2.5]),
+    ],
+)
+def test_each_stage_says_how_many_micro_batches_it_holds(run_cli, flags, held):
+    flags = f"--num-layers 24 --pipeline-model-parallel-size 4 {flags}".split()
+    ranks = json.loads(run_cli("estimate", "gpt2-124m", "--json", "--", *flags).stdout)["ranks"]
+    assert [rank["micro_batches_in_flight"] for rank in ranks] == held
+    assert "In flight: the micro-batches" in run_cli("estimate", "gpt2-124m", "--", *flags).stdout

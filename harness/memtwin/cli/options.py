@@ -136,6 +136,10 @@ stack_options = _together(
     click.option("--torch-version", metavar="X.Y", help="[default: the usual one for the Megatron version]"),
     click.option("--te-version", metavar="X.Y", help="Transformer Engine's.  [default: the same]"),
 )
+calibration_options = _together(
+    click.option("--calibration", type=FILE, help="Apply the factors that `calibrate` wrote."),
+    click.option("--all-factors", is_flag=True, help="Even those that are probable defects or rest on one model."),
+)
 job_options = _together(
     source_argument,
     click.option(

@@ -22,12 +22,29 @@ With --system deepspeed or fastertransformer, JOB is the model's config and FLAG
 
 @click.command(cls=options.JobCommand, epilog=_JOB_HELP)
 @options.job_options
-@click.option("--calibration", type=options.FILE, help="Apply the factors that `calibrate` wrote.")
-def estimate(ranks: Sequence[int], modules: bool, as_json: bool, calibration: Path | None, **description: Any) -> None:
+@options.calibration_options
+@click.option("--check", is_flag=True, help="Exit with 1 unless the verdict is 'fits'.")
+def estimate(
+    ranks: Sequence[int],
+    modules: bool,
+    as_json: bool,
+    calibration: Path | None,
+    all_factors: bool,
+    check: bool,
+    **description: Any,
+) -> None:
     """Predict each GPU's memory and say whether the job fits, without torch or a GPU."""
     load = _loader(**description)
     job = load(())
-    assessment = assess(job, ranks or None, calibration=calibration, reload=partial(load, world_size=job.world_size))
+    assessment = assess(
+        job,
+        ranks or None,
+        calibration=calibration,
+        all_factors=all_factors,
+        reload=partial(load, world_size=job.world_size),
+    )
+    if check and not assessment.verdict:
+        raise click.UsageError(f"--check needs a verdict, and memtwin gives none for {job.system}.")
     options.warn(assessment.profile.warnings)
     if flags := " ".join(assessment.profile.unmodelled):
         message = f"WARNING: THE ESTIMATE MAY BE WRONG. These flags affect memory and are not modelled: {flags}"
@@ -36,6 +53,8 @@ def estimate(ranks: Sequence[int], modules: bool, as_json: bool, calibration: Pa
         click.echo(json.dumps(assessment.to_dict()))
     else:
         terminal.show(estimate_report(job, assessment, modules))
+    if check and assessment.verdict and assessment.verdict.answer != "fits":
+        raise click.exceptions.Exit(1)
 
 
 @click.command(cls=options.JobCommand, epilog=_JOB_HELP)

@@ -75,6 +75,9 @@ class DeepSpeedJob(SystemJob):
     def select(self, ranks: Sequence[int] | None) -> list[int]:
         return self.parallel.select(list(ranks or range(self.parallel.tensor)))
 
+    def labels(self) -> dict[str, str | None]:
+        return {"precision": self.dtype, "recompute": "full" if self.checkpointing else None}
+
     def describe(self, profile: Profile) -> list[str]:
         model, parallel = self.model, self.parallel
         lines = [

@@ -48,9 +48,15 @@ def _calibration(cases: Sequence[CaseRecord]) -> Calibration:
             decision = UNNEEDED if before < MIN_ERROR else PROPOSED if helps else NO_HELP
         module_type, quantity = figure
         suspect = abs(fit.factor - 1) > DEFECT
-        factors.append(Factor(module_type or None, quantity, *fit, before, after, decision, suspect))
+        models = _count_models([case for case in cases if figure in case.ratios])
+        factors.append(Factor(module_type or None, quantity, *fit, before, after, decision, suspect, models))
     assert cases[0].setup
     return Calibration(*cases[0].setup, cases[0].versions, factors)
+
+
+def _count_models(cases: Sequence[CaseRecord]) -> int:
+    """Cases are of one model if they come from one file, or have the same shape under different names."""
+    return min(len({case.model for case in cases}), len({case.shape or case.model for case in cases}))
 
 
 def _held_out_errors(samples: Sequence[tuple[str, float]]) -> Iterator[float]:

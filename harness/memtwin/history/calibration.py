@@ -12,8 +12,9 @@ from memtwin.errors import InputError
 from memtwin.history.storage import MALFORMED, MAX_JSON_BYTES, check_schema, write_text
 from memtwin.inputs.files import read_json
 from memtwin.profile import Profile, RankProfile
+from memtwin.text import figure
 
-SCHEMA = 1
+SCHEMA = 2
 DECISIONS = PROPOSED, NO_HELP, UNNEEDED, TOO_FEW = "proposed", "no help", "unneeded", "too few"
 _KEYS = {"decision": "verdict"}
 """The fields that have another name in JSON."""
@@ -36,6 +37,15 @@ class Factor:
     """The mean size of the error on cases left out of the fit, without the factor and with it."""
     decision: str
     probable_defect: bool
+    models: int | None = None
+    """How many models its cases are of. Version 1 of the file does not say."""
+
+    @property
+    def doubt(self) -> str | None:
+        """Why it is applied only on request."""
+        return (
+            "it is a probable defect" if self.probable_defect else "it rests on one model" if self.models == 1 else None
+        )
 
     @property
     def proposed(self) -> bool:
@@ -43,7 +53,7 @@ class Factor:
 
     @property
     def name(self) -> str:
-        return f"{self.module_type or ''} {self.quantity}".strip()
+        return figure(self.module_type, self.quantity)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,17 +72,38 @@ class Calibration:
 
 @dataclass(frozen=True, slots=True)
 class Calibrated:
-    """An estimate before and after the proposed factors of one calibration."""
+    """An estimate before and after the factors of one calibration."""
 
     raw: Profile
     profile: Profile
     calibration: Calibration
-    """With its proposed factors only."""
+    """With only the factors that were applied to a figure of this job."""
+    withheld: Sequence[Factor]
+    """Those that are proposed for a figure of this job, and in doubt."""
+
+    def change_bytes(self, factor: Factor) -> int:
+        """What the factor adds to its figure, on the rank where that is largest."""
+        size = max(_figure(rank, factor) for rank in self.raw.ranks)
+        return round(size * factor.factor) - size
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `estimate --calibration FILE --json` prints."""
         raw_ranks = [rank.to_dict() for rank in self.raw.ranks]
-        return self.profile.to_dict() | {"calibration": self.calibration.to_dict(), "raw_ranks": raw_ranks}
+        calibration = self.calibration.to_dict()
+        for factor, entry in zip(self.calibration.factors, calibration["factors"], strict=True):
+            entry["change_bytes"] = self.change_bytes(factor)
+        calibration["withheld"] = [
+            {"module_type": each.module_type, "quantity": each.quantity, "factor": each.factor, "reason": each.doubt}
+            for each in self.withheld
+        ]
+        return self.profile.to_dict() | {"calibration": calibration, "raw_ranks": raw_ranks}
+
+
+def _figure(rank: RankProfile, factor: Factor) -> int:
+    if not factor.module_type:
+        return getattr(rank, factor.quantity) or 0
+    sizes = [getattr(row, factor.quantity) or 0 for row in rank.modules or () if row.type == factor.module_type]
+    return sum(sizes) if factor.quantity == "activation_bytes" else max(sizes, default=0)
 
 
 def write_calibrations(path: Path, calibrations: Sequence[Calibration]) -> None:
@@ -112,18 +143,23 @@ def _factor(verdict: str, **fields: Any) -> Factor:
     return factor
 
 
-def apply_calibration(path: Path, estimate: Profile) -> Calibrated:
-    """Scale an estimate by the file's calibration whose GPU and stack are closest to its own."""
+def apply_calibration(path: Path, estimate: Profile, *, all_factors: bool = False) -> Calibrated:
+    """Scale an estimate by the file's calibration whose GPU and stack are closest to its own.
+
+    With `all_factors`, even the proposed factors that are in doubt apply.
+    """
     candidates = [calibration for calibration in read_calibrations(path) if calibration.system == estimate.system]
     if not candidates:
         raise InputError(f"{path} has no factors for {estimate.system}. Validate its cases, then calibrate again.")
     # The file lists the newest first, and max takes the first of equals.
     chosen = max(candidates, key=lambda calibration: _likeness(calibration, estimate))
-    chosen = replace(chosen, factors=[factor for factor in chosen.factors if factor.proposed])
+    relevant = [each for each in chosen.factors if each.proposed and any(_figure(r, each) for r in estimate.ranks)]
+    withheld = [factor for factor in relevant if factor.doubt and not all_factors]
+    chosen = replace(chosen, factors=[factor for factor in relevant if factor not in withheld])
     factors = {(factor.module_type, factor.quantity): factor.factor for factor in chosen.factors}
-    warnings = (*estimate.warnings, *_warnings(chosen, estimate))
+    warnings = (*estimate.warnings, *_warnings(chosen, withheld, estimate))
     ranks = tuple(_scaled(rank, factors) for rank in estimate.ranks)
-    return Calibrated(estimate, replace(estimate, ranks=ranks, warnings=warnings), chosen)
+    return Calibrated(estimate, replace(estimate, ranks=ranks, warnings=warnings), chosen, withheld)
 
 
 def _likeness(calibration: Calibration, estimate: Profile) -> tuple[int, ...]:
@@ -142,14 +178,16 @@ def _other_versions(calibration: Calibration, estimate: Profile) -> Iterator[str
                 yield f"{name} {theirs}, not {ours}"
 
 
-def _warnings(calibration: Calibration, estimate: Profile) -> Iterator[str]:
+def _warnings(calibration: Calibration, withheld: Sequence[Factor], estimate: Profile) -> Iterator[str]:
     if calibration.gpu != estimate.gpu:
         yield f"The calibration is from another GPU: {calibration.gpu}, not {estimate.gpu}."
     if others := list(_other_versions(calibration, estimate)):
         yield f"The calibration is from another stack: {'; '.join(others)}."
     for factor in calibration.factors:
-        if factor.probable_defect:
-            yield f"The factor of {factor.name} is {factor.factor:.3f}: so far from 1 that a defect is probable."
+        if factor.doubt:
+            yield f"The factor {factor.factor:.4f} of {factor.name} is applied as asked, although {factor.doubt}."
+    for factor in withheld:
+        yield f"The factor {factor.factor:.4f} of {factor.name} is withheld: {factor.doubt}. --all-factors applies it."
 
 
 def _scaled(rank: RankProfile, factors: Mapping[tuple[str | None, str], float]) -> RankProfile:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from memtwin.history.figures import Figure, Figures
+from memtwin.parallel import parallel_label
 from memtwin.validation.compare import Check
-from memtwin.validation.labels import version_labels
+from memtwin.validation.labels import setting_label, version_labels
 from memtwin.validation.run import CaseResult
 from memtwin.validation.status import Status
 
@@ -30,7 +31,8 @@ class CaseRecord:
     name: str
     hash: str
     model: str
-    parallel: str
+    sizes: str
+    """The parallel sizes, as `parallel` begins."""
     setup: Setup | None
     """None for a case that was never measured."""
     versions: Mapping[str, str]
@@ -44,8 +46,17 @@ class CaseRecord:
     """Who recorded it, for one of the runs that ship with memtwin."""
     tolerances: Mapping[str, float] = field(default_factory=dict)
     """Those that the case sets for itself."""
+    recompute: str | None = None
+    shape: str | None = None
+    """The sizes that tell one model from another, whatever they are called."""
+    lacking_bytes: int | None = None
+    """Where the job does not fit its GPU."""
     place: tuple[Path, int] | None = field(default=None, compare=False)
     """The history file that holds the job and both profiles, and the case's number in it."""
+
+    @property
+    def parallel(self) -> str:
+        return setting_label(self.sizes, self.recompute)
 
     @property
     def stack(self) -> tuple[tuple[str, str], ...]:
@@ -68,7 +79,7 @@ class CaseRecord:
             name=case.name,
             hash=case.hash,
             model=case.model,
-            parallel=result.parallel or "",
+            sizes=parallel_label(result.job.parallel) if result.job else "",
             setup=setup,
             versions=versions,
             figures=figures,
@@ -78,6 +89,9 @@ class CaseRecord:
             reason=result.reason,
             source=case.recorded.source if case.recorded else None,
             tolerances=case.tolerances,
+            recompute=result.labels.get("recompute"),
+            shape=result.labels.get("shape"),
+            lacking_bytes=result.lacking_bytes,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,7 +100,10 @@ class CaseRecord:
                 "name": self.name,
                 "hash": self.hash,
                 "model": self.model,
-                "parallel": self.parallel,
+                "parallel": self.sizes,
+                "recompute": self.recompute,
+                "shape": self.shape,
+                "lacking_bytes": self.lacking_bytes,
                 **(self.setup._asdict() if self.setup else {}),
                 "versions": dict(self.versions),
                 "status": self.status,
@@ -106,7 +123,7 @@ class CaseRecord:
             name=str(stored["name"]),
             hash=str(stored["hash"]),
             model=str(stored["model"]),
-            parallel=str(stored["parallel"]),
+            sizes=str(stored["parallel"]),
             setup=Setup(*(str(stored[name]) for name in Setup._fields)) if "evidence" in stored else None,
             versions={name: str(version) for name, version in stored["versions"].items()},
             figures=Figures(stored["figures"], stored["estimated"], stored["measured"]),
@@ -116,6 +133,9 @@ class CaseRecord:
             reason=stored.get("reason"),
             source=stored.get("source"),
             tolerances={name: float(limit) for name, limit in stored.get("tolerances", {}).items()},
+            recompute=stored.get("recompute"),
+            shape=stored.get("shape"),
+            lacking_bytes=stored.get("lacking_bytes"),
             place=place,
         )
 

@@ -24,6 +24,16 @@ def describe(job: Job, profile: Profile) -> Iterator[str]:
         yield f"The probe was capped at {ran} of the {batches}, enough to fill the pipeline."
 
 
+def labels(job: Job) -> dict[str, str | None]:
+    settings = job.settings
+    sizes = settings.num_layers, settings.hidden_size, settings.ffn_hidden_size, settings.num_experts or 0
+    return {
+        "precision": "fp4" if settings.fp4 else "fp8" if settings.fp8 else settings.params_dtype,
+        "recompute": settings.recompute_granularity,
+        "shape": "x".join(map(str, sizes)),
+    }
+
+
 def features(job: Job) -> Iterator[str]:
     for name, words in job.flags.items():
         flag = flag_table()[name]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from memtwin import text
-from memtwin.history.calibration import MODULE_QUANTITIES, RANK_QUANTITIES, Calibrated, Calibration, Factor
+from memtwin.history.calibration import MODULE_QUANTITIES, Calibrated, Calibration, Factor
 from memtwin.text import UNKNOWN, Block, Table, figure
 
 
@@ -14,16 +14,19 @@ def calibration_report(calibrations: Sequence[Calibration]) -> Iterator[Block]:
         yield _origin(calibration)
         for quantity in (None, *MODULE_QUANTITIES):
             factors = [each for each in calibration.factors if (each.module_type and each.quantity) == quantity]
+            factors.sort(key=lambda factor: -abs(factor.factor - 1))
             rows = [_row(factor) for factor in factors if not quantity or _notable(factor)]
             if rows:
                 title = f"Measured over estimated: {figure(None, quantity or 'the whole rank')}"
                 yield Table(title, rows, ["Of", "Decision"])
     factors = [factor for calibration in newest.values() for factor in calibration.factors]
-    if suspects := [f"{figure(f.module_type, f.quantity)} {f.factor:.3f}" for f in factors if f.probable_defect]:
+    if suspects := [f"{f.name} {f.factor:.3f}" for f in factors if f.probable_defect]:
         yield f"PROBABLE DEFECT, since a sound twin is not this far off: {', '.join(dict.fromkeys(suspects))}."
     older = len(calibrations) - len(newest)
     yield (
-        f"Of {text.plural(len(factors), 'factor')}, {sum(factor.proposed for factor in factors)} proposed. A factor is "
+        f"Of {text.plural(len(factors), 'factor')}, {sum(factor.proposed for factor in factors)} proposed. "
+        "One that is a probable defect or rests on one model is withheld, unless `--all-factors` asks for it. "
+        "A factor is "
         "the median over cases, and its 95% interval lies within the given distance. The errors, before and after it, "
         "are mean sizes on cases left out of the fit. Module types within 0.01% of 1 are not shown."
         + (f" The file also holds {text.plural(older, 'calibration')} for other versions." if older else "")
@@ -32,38 +35,48 @@ def calibration_report(calibrations: Sequence[Calibration]) -> Iterator[Block]:
 
 def _row(factor: Factor) -> dict[str, str]:
     return {
-        "Of": factor.module_type or figure(None, factor.quantity),
+        "Of": text.module_name(factor.module_type) if factor.module_type else factor.name,
         "Factor": f"{factor.factor:.4f}",
         "Within": f"{max(factor.high - factor.factor, factor.factor - factor.low):.4f}",
         "Cases": str(factor.cases),
+        "Models": str(factor.models),
         "Before": _error(factor.error_before),
         "After": _error(factor.error_after),
-        "Decision": factor.decision,
+        "Decision": "withheld" if factor.proposed and factor.doubt else factor.decision,
     }
 
 
 def calibrated_report(calibrated: Calibrated) -> Iterator[Block]:
     calibration = calibrated.calibration
+    withheld = "".join(
+        f"\nNot applied: {each.name} {each.factor:.4f}, since {each.doubt}." for each in calibrated.withheld
+    )
     if not calibration.factors:
-        yield f"The calibration proposes no factor, so the figures above are raw. {_origin(calibration)}"
+        yield f"No factor applies to this job, so the figures above are raw. {_origin(calibration)}{withheld}"
         return
     count = text.plural(len(calibration.factors), "factor")
-    yield f"The figures above are calibrated, by {count}. {_origin(calibration)}"
+    yield f"The figures above are calibrated, by {count}. {_origin(calibration)}{withheld}"
+    changes = {factor: calibrated.change_bytes(factor) for factor in calibration.factors}
+    applied = [
+        {"Of": factor.name, "Factor": f"{factor.factor:.4f}", "Change": text.change(change), "In bytes": f"{change:+,}"}
+        for factor, change in sorted(changes.items(), key=lambda item: -abs(item[1]))
+    ]
+    note = "Each on the rank where its figure is largest. A module type's factor changes its rows, and not the peak."
+    yield Table("The factors that applied to this job", applied, ["Of"], note)
     factors = {factor.quantity: f"{factor.factor:.4f}" for factor in calibration.factors if not factor.module_type}
     rows = [
         {
             "Rank": str(raw.rank),
             "Figure": figure(None, quantity),
             "Raw": text.size(getattr(raw, quantity)),
-            "Factor": factors.get(quantity, "none"),
+            "Factor": factor,
             "Calibrated": text.size(getattr(scaled, quantity)),
         }
         for raw, scaled in zip(calibrated.raw.ranks, calibrated.profile.ranks, strict=True)
-        for quantity in RANK_QUANTITIES
-        if getattr(raw, quantity) is not None
+        for quantity, factor in factors.items()
     ]
-    modules = [f"{figure(f.module_type, f.quantity)} {f.factor:.4f}" for f in calibration.factors if f.module_type]
-    yield Table("Raw and calibrated", rows, ["Figure"], f"In module rows: {', '.join(modules)}." if modules else "")
+    if rows:
+        yield Table("Raw and calibrated", rows, ["Figure"])
 
 
 def _origin(calibration: Calibration) -> str:

@@ -63,6 +63,8 @@ def _case_record(result: CaseResult) -> dict[str, Any]:
         "source": recorded and recorded.source,
         "kind": kind and kind.name,
         "peak_tolerance": kind and kind.tolerance.peak,
+        "tolerances": result.case.tolerances or None,
+        "lacking_bytes": result.lacking_bytes,
         "seconds": round(result.seconds, 2),
         "parallel": result.parallel,
         "job": result.case.definition,

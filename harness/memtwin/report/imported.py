@@ -42,13 +42,15 @@ def imported_report(imported: Imported) -> Iterator[Block]:
 
 def many_report(imports: Sequence[Imported]) -> Iterator[Block]:
     yield text.evidence("recorded")
-    rows = []
+    ranked = []
     for imported in imports:
         real, ours = max(_pairs(imported), key=lambda pair: pair[0].peak_bytes or pair[0].first_step_peak_bytes or 0)
         figure = "Peak" if real.peak_bytes else "Step-1 peak"
-        row = _row(figure, *(getattr(side, _FIGURES[figure]) for side in (real, ours)))
+        recorded, estimated = (getattr(side, _FIGURES[figure]) for side in (real, ours))
         name = f"{imported.name} *" if imported.measured.unmodelled else imported.name
-        rows.append({"Run": name, "GPU": imported.measured.gpu, "Rank": str(real.rank), **row})
+        row = {"Run": name, "GPU": imported.measured.gpu, "Rank": str(real.rank), **_row(figure, recorded, estimated)}
+        ranked.append((abs(estimated / recorded - 1) if recorded and estimated else 0, row))
+    rows = [row for _, row in sorted(ranked, key=lambda pair: -pair[0])]
     note = "* has flags that are not modelled." if any(imported.measured.unmodelled for imported in imports) else ""
     yield Table(f"{text.plural(len(rows), 'run')}: the fullest rank of each, in MiB", rows, ["Run", "Figure"], note)
 

@@ -42,6 +42,14 @@ def _rows(branch: Branch, label: str, depth: int) -> Iterator[dict[str, str]]:
     }
     for name, _, child in branch.children:
         yield from _rows(child, name, depth + 1)
+    own = (branch.kept[0] or 0) - sum((child.kept[0] or 0) * times for _, times, child in branch.children)
+    if own and branch.type in text.MODELS:
+        yield {
+            "Module": " " * (depth + 1) + text.module_name(branch.type),
+            "Params": "0",
+            "Kept MiB": text.in_unit(own, MIB),
+            "Forward peak MiB": text.UNKNOWN,
+        }
 
 
 def _forward_peak(branch: Branch) -> int:

@@ -46,6 +46,10 @@ def conclusion(run: Run) -> str:
     cases, passes = text.plural(len(statuses), "case"), statuses.count(Status.PASS)
     against = "the recorded runs" if run.evidence == "recorded" else f"the {run.evidence} probe"
     rest = "".join(f"; {phrase}" for phrase in aside(statuses))
+    if large := [result.case.name for result in run.results if result.lacking_bytes]:
+        rest += f"; too large for the GPU: {text.first_of(large)}"
+    if own := sum(bool(result.case.tolerances) for result in run.results):
+        rest += f"; {own} with tolerances of their own"
     if run.passed:
         return f"PASSED: the twin is within tolerance of {against} on {passes} of {cases}{rest}."
     if run.nothing_judged:
@@ -66,6 +70,20 @@ def reasons(run: Run, status: Status, title: str, *, brief: bool = False) -> Tab
     for why, names in groups.items():
         rows += [{"Case": name, "Why": why} for name in ([text.first_of(names)] if brief else names)]
     return Table(title, rows, ("Case", "Why"))
+
+
+def too_large(run: Run) -> Table:
+    rows = [
+        {
+            "Case": result.case.name,
+            "GPU": result.measured.gpu,
+            "Peak": text.size(result.measured.highest_peak_bytes),
+            "Lacks at least": text.size(result.lacking_bytes),
+        }
+        for result in sorted(run.results, key=lambda result: -(result.lacking_bytes or 0))
+        if result.measured and result.lacking_bytes
+    ]
+    return Table("DOES NOT FIT: cases that need more than their GPU has", rows, ("Case", "GPU"))
 
 
 def kinds(run: Run) -> Table:

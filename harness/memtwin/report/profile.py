@@ -53,15 +53,19 @@ def _figures(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
     ]
     yield Table(f"Memory allocated on each GPU, in {unit_name}", stages, left=["Peak falls in"])
 
+    held = {rank.rank: rank.micro_batches_in_flight for rank in profile.ranks}
+    in_flight = {rank: {} if None in held.values() else {"In flight": f"{count:g}"} for rank, count in held.items()}
     parts = dict.fromkeys(part for rank in profile.ranks for part in rank.at_peak or ())
     splits = [
         _place(rank)
         | {_PARTS.get(part, part.capitalize()): text.in_unit(rank.at_peak.get(part), unit) for part in parts}
+        | in_flight[rank.rank]
         for rank in profile.ranks
         if rank.at_peak
     ]
     if splits:
-        yield Table(f"What the peak is made of, in {unit_name}", splits)
+        note = "" if None in held.values() else "In flight: the micro-batches that the stage holds at its peak."
+        yield Table(f"What the peak is made of, in {unit_name}", splits, note=note)
 
     places = [_place(rank) | {"Module": _module(rank.peak_at)} for rank in profile.ranks if rank.peak_at]
     if any(rank.peak_at and rank.peak_at.module is not None for rank in profile.ranks):

@@ -34,4 +34,4 @@ def progress_line(result: CaseResult) -> str:
         return f"{line} {result.reason}"
     if result.comparison:
         line += f" peak {percent(peak_error(result)):>8}"
-    return f"{line} {result.seconds:4.0f} s"
+    return f"{line} {result.seconds:4.0f} s" + (", DOES NOT FIT" if result.lacking_bytes else "")

@@ -15,7 +15,20 @@ from memtwin.validation.status import FAILING, Status
 from memtwin.validation.summary import Summary
 
 Row = dict[Any, Any]
-_WORDS = ("Case", "Parallel", "Module type", "Worst case", "Worst type", "Result", "What differs", "Why", "Warning")
+_WORDS = (
+    "Case",
+    "Parallel",
+    "Module type",
+    "Worst case",
+    "Worst type",
+    "Result",
+    "What differs",
+    "Why",
+    "Warning",
+    "Figure",
+    "Its own",
+    "In",
+)
 _LEGEND = "TP tensor, SP sequence, CP context, PP pipeline, DP data parallel; VP chunks per interleaved stage."
 
 
@@ -34,7 +47,10 @@ def full_report(run: Run, summary: Summary) -> Iterator[Block]:
     yield f"{outcomes.conclusion(run)} {_headline(summary)}"
     yield from _preamble(run)
     tables = [
+        _largest(run, summary, 20),
         _failures(run, summary.checks, "Failed checks"),
+        outcomes.too_large(run),
+        _own_tolerances(run),
         outcomes.kinds(run),
         *(outcomes.reasons(run, status, title) for status, title in _NOT_PASSING.items()),
         _module_types(run, summary),
@@ -49,6 +65,7 @@ def full_report(run: Run, summary: Summary) -> Iterator[Block]:
 def short_report(run: Run, summary: Summary) -> Iterator[Block]:
     yield "\n".join(_preamble(run))
     real = run.evidence.capitalize()
+    worst = "Largest error"
     worst_ranks = _ranks(run, summary.ranks.drop_duplicates("case"), "case, on its worst rank")
     worst_checks = summary.checks.drop_duplicates(["module_type", "quantity"])
     if _is_shipped(run):
@@ -56,11 +73,23 @@ def short_report(run: Run, summary: Summary) -> Iterator[Block]:
         tables = [outcomes.kinds(run), _cut(_failures(run, summary.checks, "Failed checks"), 30)]
     else:
         tables = [
-            _cut(worst_ranks, 10, "Case", "Rank", f"{real} peak", "Peak error", "Activation error", "Result"),
-            _cut(_module_types(run, summary), 30, "Module type", "Cases", f"{real} kept", "Activation error", "Result"),
-            _cut(_parallel(run, summary), 30, "Parallel", "Cases", "Peak error", "Activation error", "Result"),
+            _largest(run, summary, 5),
+            _cut(worst_ranks, 10, "Case", "Rank", f"{real} peak", "Peak error", worst, "Result"),
+            _cut(
+                _module_types(run, summary),
+                30,
+                "Module type",
+                "Cases",
+                f"{real} kept",
+                "Activation error",
+                worst,
+                "Result",
+            ),
+            _cut(_parallel(run, summary), 30, "Parallel", "Cases", "Peak error", "Activation error", worst, "Result"),
             _cut(_crossed(run, summary), 10),
             _cut(_warnings(run), 5),
+            _cut(_own_tolerances(run), 10),
+            outcomes.too_large(run),
             _cut(_failures(run, worst_checks, "The worst failure of each kind"), 10),
         ]
     for status, title in _NOT_PASSING.items():
@@ -107,6 +136,30 @@ def _preamble(run: Run) -> Iterator[str]:
         f"within {tolerance.activations * 100:g}% and the parameters of each module exact; a difference of up to "
         f"{SLACK_BYTES // 1024} KiB always passes. Other errors are reported and not judged."
     )
+
+
+def _largest(run: Run, summary: Summary, count: int) -> Table:
+    """Each figure once, where it is furthest off, so that one fault in many cases does not hide the next."""
+    checks = summary.checks[~summary.checks["negligible"] & summary.checks["error"].notna()]
+    rows = [
+        {
+            "Error": percent(row["error"]),
+            "Figure": text.figure(row["module_type"], row["quantity"]),
+            "Case": row["case"],
+            "Tolerance": "none" if row["tolerance"] is None else text.limit(row["tolerance"]),
+        }
+        for row in _records(checks.drop_duplicates(["module_type", "quantity"]).head(count))
+    ]
+    return _table(run, "The largest errors", rows)
+
+
+def _own_tolerances(run: Run) -> Table:
+    rows = [
+        {"Case": result.case.name, "Its own": ", ".join(f"{name} {text.limit(limit)}" for name, limit in own.items())}
+        for result in run.results
+        if (own := result.case.tolerances)
+    ]
+    return Table("Cases that set their own tolerances", rows, _WORDS)
 
 
 def _ranks(run: Run, ranks: pd.DataFrame, title: str) -> Table:
@@ -156,7 +209,7 @@ def _module_types(run: Run, summary: Summary) -> Table:
             **_result(row),
         }
         for row in _records(summary.module_types)
-        if _holds_activations(row) or not row["passed"]
+        if _holds_activations(row) or row["worst_error"] or not row["passed"]
     ]
     note = "Kept is what the type's modules leave alive after one forward pass, in its worst case or else its largest."
     if idle := len(summary.module_types) - len(rows):
@@ -173,7 +226,7 @@ def _crossed(run: Run, summary: Summary) -> Table:
             "Activation error": percent(row["activation_error"]),
             "Result": _result(row)["Result"],
         }
-        for row in _records(summary.module_types_by_parallel)
+        for row in _by_activation_error(summary.module_types_by_parallel)
         if row["activation_error"] or not row["passed"]
     ]
     return _table(run, "Module types by parallel setting, where they differ", rows)
@@ -185,10 +238,10 @@ def _matrix(run: Run, summary: Summary) -> Table:
         for row in _records(summary.module_types_by_parallel)
         if row["cases"]
     }
-    settings = summary.module_types_by_parallel["parallel"].unique()
+    settings = dict.fromkeys(row["parallel"] for row in _by_activation_error(summary.module_types_by_parallel))
     rows = [
         {"Module type": row["module_type"]} | {name: cells.get((row["module_type"], name), "") for name in settings}
-        for row in _records(summary.module_types)
+        for row in _by_activation_error(summary.module_types)
         if _holds_activations(row) or not row["passed"]
     ]
     note = "Activation errors, worst at the top left. An empty cell: no case uses that type under that setting."
@@ -226,6 +279,8 @@ def _warnings(run: Run) -> Table:
 
 def _result(row: Row) -> dict[str, str]:
     return {
+        "Largest error": percent(row["worst_error"]),
+        "In": text.figure(None, row["worst_quantity"]) if row["worst_error"] else UNKNOWN,
         "Parameters": "exact" if row["parameters_exact"] else "differ",
         "Result": "pass" if row["passed"] else "expected failure" if row["as_expected"] else "FAIL",
     }
@@ -244,6 +299,10 @@ def _cut(table: Table, count: int, *headings: str) -> Table:
     rows = [{heading: row[heading] for heading in headings or row} for row in table.rows[:count]]
     rest = f"The first {count} of {len(table.rows)} rows; report.md has all. " if len(table.rows) > count else ""
     return table._replace(rows=rows, note=(rest + table.note).strip())
+
+
+def _by_activation_error(frame: pd.DataFrame) -> list[Row]:
+    return sorted(_records(frame), key=lambda row: (row["passed"], -abs(row["activation_error"] or 0)))
 
 
 def _records(frame: pd.DataFrame) -> list[Row]:

@@ -1,8 +1,25 @@
-"""How the versions of several stacks are named and ordered."""
+"""How reports name a job's parallel setting, and the versions of several stacks."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+
+from memtwin.systems import AnyJob, system_of
+
+SETTING_COLUMNS = ("tp", "pp", "cp", "ep", "dp", "recompute", "precision")
+
+
+def setting_of(job: AnyJob) -> dict[str, int | str]:
+    """The values of `SETTING_COLUMNS`."""
+    sizes, labels = job.parallel, system_of(job).labels(job)
+    values = sizes.tensor, sizes.pipeline, sizes.context, sizes.expert, sizes.data
+    words = labels.get("recompute") or "none", str(labels["precision"])
+    return dict(zip(SETTING_COLUMNS, (*values, *words), strict=True))
+
+
+def setting_label(sizes: str, recompute: str | None) -> str:
+    """Such as `TP2 SP DP4 full recompute`."""
+    return f"{sizes} {recompute} recompute" if recompute else sizes
 
 
 def version_labels(stacks: Iterable[Mapping[str, str]]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from memtwin.validation.budget import Budget, widest_first
 from memtwin.validation.cases import Case
 from memtwin.validation.compare import Check, Comparison, compare_within, tolerance_of
 from memtwin.validation.kinds import kind_of
-from memtwin.validation.labels import version_labels
+from memtwin.validation.labels import setting_label, version_labels
 from memtwin.validation.probers import Probers, choose_for_all
 from memtwin.validation.status import FAILING, Status, nothing_judged
 
@@ -80,7 +80,21 @@ class CaseResult:
 
     @property
     def parallel(self) -> str | None:
-        return parallel_label(self.job.parallel) if self.job else None
+        return setting_label(parallel_label(self.job.parallel), self.labels.get("recompute")) if self.job else None
+
+    @property
+    def labels(self) -> Mapping[str, str | None]:
+        return system_of(self.job).labels(self.job) if self.job else {}
+
+    @property
+    def lacking_bytes(self) -> int | None:
+        """The least that the GPU lacks, where a probe's figures show that the job does not fit it."""
+        job, measured = self.job, self.measured
+        if not (job and measured and self.comparison) or measured.evidence == "recorded" or job.gpu != measured.gpu:
+            return None
+        verdict = system_of(job).judge(job, measured)
+        lacking = -verdict.headroom.high if verdict else measured.highest_peak_bytes - job.gpu_memory_bytes
+        return lacking if lacking > 0 else None
 
     @property
     def warnings(self) -> list[str]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from memtwin.text import module_name
+from memtwin.validation.labels import SETTING_COLUMNS, setting_of
 from memtwin.validation.run import Run
 from memtwin.validation.status import UNJUDGED, Status
 
@@ -26,6 +28,8 @@ _CHECK_COLUMNS = {
 }
 _COLUMNS = {"case": "string", "parallel": "string", "rank": "Int64", "stage": "Int64", **_CHECK_COLUMNS}
 _COLUMNS |= {"status": "string", "reason": "string"}
+_COLUMNS |= dict.fromkeys(SETTING_COLUMNS, "Int64") | {"recompute": "string", "precision": "string"}
+_WORST = {"error": "worst_error", "quantity": "worst_quantity"}
 _PREFIXES = {
     "peak_bytes": "peak",
     "first_step_peak_bytes": "first_step_peak",
@@ -54,7 +58,7 @@ def summarize(run: Run) -> Summary:
     of_modules = ["activation_bytes", "forward_peak_bytes"]
     by_rank = _grouped(compared, ["case", "parallel", "rank", "stage"], list(_PREFIXES))
     return Summary(
-        cases=_cases(run),
+        cases=_cases(run, checks),
         checks=checks,
         ranks=by_rank.drop(columns=["cases", *by_rank.filter(regex="_case$")]),
         module_types=_grouped(modules, ["module_type"], of_modules),
@@ -63,7 +67,7 @@ def summarize(run: Run) -> Summary:
     )
 
 
-def _cases(run: Run) -> pd.DataFrame:
+def _cases(run: Run, checks: pd.DataFrame) -> pd.DataFrame:
     rows = [
         {
             "case": result.case.name,
@@ -73,18 +77,21 @@ def _cases(run: Run) -> pd.DataFrame:
             "gpu": result.measured and result.measured.gpu,
             "versions": result.measured and ", ".join(map(" ".join, result.measured.versions.items())),
             "source": result.case.recorded and result.case.recorded.source,
+            "lacking_bytes": result.lacking_bytes,
         }
         for result in run.results
     ]
-    return pd.DataFrame(rows, dtype="string")
+    cases = pd.DataFrame(rows, dtype=object).astype("string").astype({"lacking_bytes": "Int64"})
+    worst = checks.drop_duplicates("case")[["case", *SETTING_COLUMNS, *_WORST]].rename(columns=_WORST)
+    return cases.merge(worst, on="case", how="right")
 
 
 def _checks(run: Run) -> pd.DataFrame:
     """One row per check, and one for each case that was not compared."""
     rows: list[dict[str, object]] = []
     for result in run.results:
-        case = {"case": result.case.name, "parallel": result.parallel}
-        case |= {"status": result.status, "reason": result.reason}
+        case: dict[str, object] = {"case": result.case.name, "parallel": result.parallel}
+        case |= {"status": result.status, "reason": result.reason, **(setting_of(result.job) if result.job else {})}
         if not result.comparison or not result.measured:
             passed = None if result.status in UNJUDGED else False
             rows.append(case | {"negligible": False, "passed": passed, "problem": result.error})
@@ -93,23 +100,24 @@ def _checks(run: Run) -> pd.DataFrame:
         stages = {rank.rank: rank.stage for profile in sides for rank in profile.ranks if rank.stage is not None}
         for check in result.comparison.checks:
             place = {"rank": check.rank, "stage": stages.get(check.rank)}
-            rows.append(case | place | {name: getattr(check, name) for name in _CHECK_COLUMNS})
+            figures = {name: getattr(check, name) for name in _CHECK_COLUMNS}
+            rows.append(case | place | figures | {"module_type": check.module_type and module_name(check.module_type)})
     checks = pd.DataFrame(rows, columns=list(_COLUMNS), dtype=object).astype(_COLUMNS)
-    return _worst_first(checks, counts=checks["tolerance"].notna())
+    return _worst_first(checks)
 
 
-def _worst_first(checks: pd.DataFrame, counts: "pd.Series[bool] | bool" = True) -> pd.DataFrame:
+def _worst_first(checks: pd.DataFrame) -> pd.DataFrame:
     """Failures, then expected ones, then differences past the slack, each by the size of their error.
 
-    Equals go by the memory at stake. Only the rows in `counts` are ranked by their figures.
+    Equals go by the memory at stake.
     """
     keys = pd.DataFrame(
         {
             "unexpected": _unexpected(checks),
             "failed": ~checks["passed"].fillna(True),
-            "notable": ~checks["negligible"] & counts,
-            "error": checks["error"].abs().where(pd.Series(counts, checks.index), 0),
-            "bytes": checks["measured"].where(checks["quantity"].isin(list(_PREFIXES)) & counts, 0),
+            "notable": ~checks["negligible"],
+            "error": checks["error"].abs(),
+            "bytes": checks["measured"].where(checks["quantity"].isin(list(_PREFIXES)), 0),
         }
     ).fillna(0)
     return checks.loc[keys.sort_values(list(keys.columns), ascending=False, kind="stable").index]
@@ -139,4 +147,11 @@ def _grouped(checks: pd.DataFrame, keys: list[str], quantities: Sequence[str]) -
         table = table.merge(figures, on=keys, how="left")
     # Behind the figures, so that these keep their places.
     as_expected = (~_unexpected(checks)).groupby([checks[key] for key in keys], sort=False, dropna=False).all()
-    return table.assign(as_expected=as_expected.to_numpy())
+    worst = checks.drop_duplicates(keys)
+    further = {"as_expected": as_expected} | {name: worst[column] for column, name in _WORST.items()}
+    if "parallel" in keys:
+        further |= {name: worst[name] for name in SETTING_COLUMNS}
+        # A parallel setting may have cases of several precisions.
+        kinds = checks.drop_duplicates([*keys, "precision"]).groupby(keys, sort=False, dropna=False)["precision"]
+        further["precision"] = kinds.agg(" ".join).astype("string")
+    return table.assign(**{name: column.array for name, column in further.items()})

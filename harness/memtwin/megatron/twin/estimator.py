@@ -70,6 +70,7 @@ class _Twin:
         stage = self.stage(number)
         moments = [moment for phase in PHASES for moment in phase(stage)]
         peak, state = highest(moments), stage.state
+        step = stage.first if peak.step == 1 else stage.second
         return RankProfile(
             rank=rank,
             stage=number,
@@ -78,6 +79,7 @@ class _Twin:
             resident_bytes=resident_bytes(stage),
             first_step_peak_bytes=max([moment.bytes for moment in moments if moment.step == 1]),
             peak_bytes=peak.bytes,
+            micro_batches_in_flight=step.activations.in_flight if peak.phase in ("forward", "backward") else 0,
             peak_at=Place(peak.phase, dotted(peak.path) or None),
             at_peak=dict(zip(PARTS, peak.parts, strict=True)),
             modules=LazyRows(module_rows, stage.model, self.stages[number]),

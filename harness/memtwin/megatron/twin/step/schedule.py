@@ -7,7 +7,6 @@ ahead of their use, and finished ones that a variable still refers to. Each is a
 from collections.abc import Sequence
 from itertools import accumulate
 from math import inf
-from operator import itemgetter
 from typing import NamedTuple
 
 from memtwin.megatron.twin.model import Model
@@ -42,6 +41,8 @@ class Peak(NamedTuple):
     bytes: int
     phase: str
     place: Path
+    in_flight: float = 0
+    """The micro-batches whose forward pass has begun and whose backward pass has not ended."""
 
 
 _NOTHING: tuple[int, str, Path] = 0, "forward", ()
@@ -60,7 +61,10 @@ def one_forward_one_backward(model: Model, stage: int, micro_batches: int, passe
     # Under expert-parallel overlap the embedding's backward pass waits for the next micro-batch's loss.
     forward += 2 * size * model.pairs_passes
     backward = level + passes.in_flight + outputs + stale + passes.backward.peak
-    return max(Peak(forward, "forward", passes.forward.place), Peak(backward, "backward", passes.backward.place))
+    return max(
+        Peak(forward, "forward", passes.forward.place, in_flight),
+        Peak(backward, "backward", passes.backward.place, in_flight),
+    )
 
 
 class Order(dict[int, tuple[int, int, int, int]]):
@@ -247,4 +251,7 @@ class Interleaved:
         return {moment for moment in moments if low <= moment < high}
 
     def peak(self) -> Peak:
-        return Peak(*max(map(self.at, self.candidates()), key=itemgetter(0)))
+        figures = {moment: self.at(moment) for moment in self.candidates()}
+        moment = max(figures, key=lambda moment: figures[moment][0])
+        passes = min(moment + self.warm_up + 1, self.total) - max(moment, 0)
+        return Peak(*figures[moment], round(passes / self.count, 2))
