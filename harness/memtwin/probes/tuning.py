@@ -28,7 +28,11 @@ def tune(settings: Settings, chunks: list[Any]) -> list[Any]:
         )
         # What is frozen by name gets no adapter.
         left_alone, transform = {inner for module in frozen for inner in module.modules()}, lora.transform
-        lora.transform = lambda module, **place: module if module in left_alone else transform(module, **place)
+
+        def unless_frozen(module: Any, name: str | None = None, prefix: str | None = None) -> Any:
+            return module if module in left_alone else transform(module, name, prefix)
+
+        lora.transform = unless_frozen
         return list(lora(chunks, training=True))
     for module in frozen:
         module.requires_grad_(False)

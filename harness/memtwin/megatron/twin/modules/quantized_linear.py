@@ -34,9 +34,7 @@ def quantized_linear(
     (splits, gathers, scatters), (width, channels) = shape, weight.shape
     size, product = x.size, x.size // channels * width * gathers
     weights = len(splits) * (not model.settings.fp8_param_gather)
-    # Only the input's gradient needs the weight's second copy.
-    copies = recipe.both if x.edge.requires_grad else recipe.copy
-    tape.cached += weights * copies(width, channels, is_weight=True) * recipe.caches_weights
+    tape.cached += weights * recipe.both(width, channels, is_weight=True) * recipe.caches_weights
     # Without a cache, each pass quantizes the weights anew, and saves the copy that backward needs.
     saved_weights = tape.storage(weights * recipe.copy(channels, width, is_weight=True) * (not recipe.caches_weights))
     _used_now = tape.storage(saved_weights.bytes * (not recipe.one_copy))
