@@ -1,4 +1,4 @@
-"""Writes the table in features.md from the flag table, the built-in cases, the committed baseline and the recorded runs."""
+"""Writes the table in features.md from the flag table, the cases, the baseline and the recorded runs."""
 
 import re
 from collections.abc import Iterator, Mapping

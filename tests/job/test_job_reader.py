@@ -120,7 +120,7 @@ def test_exponents_and_none(read):
 
 
 def test_variables_pass_where_they_do_not_matter(read):
-    lines = "  --save: ${DIR}/x\n  --train-iters: ${N}\n  --moe-router-topk: ${K}\n"
+    lines = "  --data-path: ${DIR}/x\n  --train-iters: ${N}\n  --moe-router-topk: ${K}\n"
     assert read(CONFIG + lines).settings == read().settings
     assert read(CONFIG.replace("512", "${H}"), ["--hidden-size", "512"]).settings == read().settings
 

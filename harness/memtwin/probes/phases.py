@@ -31,7 +31,7 @@ class Phases:
     def peaks(self, settings: Settings, args: Any, forward: Callable[..., Any]) -> Iterator[tuple[str, int]]:
         """Evaluation is run only where a flag asks for it. Checkpoints are run only in Megatron's default format."""
         yield "build", self._build_peak
-        if settings.eval_iters not in (None, "0"):
+        if settings.eval_iters != "0" and (settings.eval_iters or settings.eval_interval):
             level, args = self._meter.allocated(), copy.copy(args)
             args.micro_batch_size = settings.eval_micro_batch_size or args.micro_batch_size
             yield "evaluation", level + self._rise(partial(self._evaluate, args, forward))

@@ -95,7 +95,7 @@ class Recorder:
 
     def _roles(self) -> Iterator[tuple[int, str]]:
         """Storage addresses with their roles. Later entries win: an fp32 weight is its own main copy."""
-        for part in _leaves(self._optimizer):
+        for part in leaves(self._optimizer):
             if part.optimizer is None:
                 continue
             tensors = [tensor for group in part.optimizer.param_groups for tensor in group["params"]]
@@ -128,9 +128,9 @@ def _elements(parameters: Iterable[Any]) -> int:
     return sum(getattr(parameter, "orig_param", parameter).numel() for parameter in parameters)
 
 
-def _leaves(optimizer: Any) -> list[Any]:
+def leaves(optimizer: Any) -> list[Any]:
     parts = getattr(optimizer, "chained_optimizers", None)
-    return [optimizer] if parts is None else [leaf for part in parts for leaf in _leaves(part)]
+    return [optimizer] if parts is None else [leaf for part in parts for leaf in leaves(part)]
 
 
 def _fsdp_groups(chunk: Any) -> Sequence[Any]:

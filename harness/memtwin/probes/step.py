@@ -20,6 +20,7 @@ from memtwin.errors import ProbeError
 from memtwin.megatron.job import Job
 from memtwin.probes import arguments, offload, peers, routing, stage_shapes, tuning
 from memtwin.probes.meter import Meter
+from memtwin.probes.phases import Phases
 from memtwin.probes.recorder import Recorder, is_out_of_memory, unwrapped
 from memtwin.profile import RankProfile
 
@@ -45,8 +46,11 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
 
     recorder = Recorder(meter, rank)
 
-    def prepare(chunks: Sequence[Any]) -> None:
-        alone = peers.are_absent()
+    built: list[Phases] = []
+
+    def prepare(model: Sequence[Any], optimizer: Any) -> None:
+        built.append(Phases(meter, model, optimizer))
+        chunks, alone = [unwrapped(chunk) for chunk in model], peers.are_absent()
         routing.steer(chunks, job.settings.expert_imbalance, alone)
         if alone and job.settings.mtp_stage is not None:
             stage_shapes.announce(args, chunks, job.settings.mtp_stage)
@@ -62,7 +66,7 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     try:
         training.pretrain(config, _datasets, ModelType.encoder_or_decoder, partial(_forward, args))
     except _Finished:
-        figures = recorder.finish()
+        figures = replace(recorder.finish(), phase_peak_bytes=dict(built[0].peaks(job.settings, args, _forward)))
     except Exception as problem:
         if not is_out_of_memory(problem):
             raise
@@ -76,7 +80,7 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     return replace(figures, stage=stage, micro_batches=get_num_microbatches()), [*warnings, *meter.warnings()]
 
 
-def _instrument(recorder: Recorder, prepare: Callable[[Sequence[Any]], None]) -> None:
+def _instrument(recorder: Recorder, prepare: Callable[[Sequence[Any], Any], None]) -> None:
     setup, train_step = training.setup_model_and_optimizer, training.train_step
 
     def in_phase(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,9 +93,8 @@ def _instrument(recorder: Recorder, prepare: Callable[[Sequence[Any]], None]) ->
 
     def watched_setup(*args: Any, **kwargs: Any) -> Any:
         model, optimizer, scheduler = setup(*args, **kwargs)
-        chunks = [unwrapped(chunk) for chunk in model]
-        prepare(chunks)
-        recorder.watch(chunks, optimizer)
+        prepare(model, optimizer)
+        recorder.watch([unwrapped(chunk) for chunk in model], optimizer)
         optimizer.step = in_phase("optimizer", optimizer.step)
         return model, optimizer, scheduler
 

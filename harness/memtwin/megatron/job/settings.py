@@ -19,6 +19,7 @@ def flag(default: object = None, **attributes: str | int) -> Any:
 
 _own = partial(flag, since="999.0", probe="no")
 """memtwin's own flags, which no version of Megatron has."""
+_phase = partial(flag, probe="no")
 _lora = partial(_own, gates="lora_rank")
 _moe = partial(flag, gates="num_experts")
 _PATTERNS = "hybrid_layer_pattern,hybrid_override_pattern"
@@ -262,6 +263,23 @@ class Settings:
     first_last_layers_bf16: bool = _fp8()
     num_layers_at_start_in_bf16: int = _fp8(1, least=0)
     num_layers_at_end_in_bf16: int = _fp8(1, least=0)
+
+    load: str | None = _phase(kind="any")
+    pretrained_checkpoint: str | None = _phase(kind="any")
+    finetune: bool = _phase()
+    no_load_optim: bool = _phase()
+    save: str | None = _phase(kind="any")
+    no_save_optim: bool = _phase()
+    async_save: bool = _phase()
+    ckpt_format: str | None = _phase(kind="any")
+    eval_iters: str | None = _phase(kind="any")
+    eval_interval: str | None = _phase(kind="any")
+    """These two are text, since only whether they are given matters, and whether the first is 0."""
+    eval_micro_batch_size: int | None = _phase()
+    pin_cpu_params: bool = flag(True, name="--no-pin-cpu-params", gates="optimizer_cpu_offload")
+    pin_cpu_grads: bool = flag(True, name="--no-pin-cpu-grads", gates="optimizer_cpu_offload")
+    host_memory: float | None = _own(effect="neutral")
+    """A node's, in GiB."""
 
     lora_rank: int | None = _own()
     lora_target_modules: tuple[str, ...] = _lora(("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"))

@@ -9,7 +9,8 @@ from memtwin.megatron.twin.rows import module_rows
 from memtwin.megatron.twin.state.fsdp import ShardedPlanner
 from memtwin.megatron.twin.state.planner import Planner
 from memtwin.megatron.twin.step.capture import capture, first_replayed_step, without_graphs
-from memtwin.megatron.twin.step.phases import PARTS, PHASES, Stage, highest, resident_bytes
+from memtwin.megatron.twin.step.evaluation import evaluates, evaluation_pipeline
+from memtwin.megatron.twin.step.phases import PARTS, PHASES, Stage, highest, phase_peaks, resident_bytes
 from memtwin.megatron.twin.step.pipeline import Pipeline
 from memtwin.profile import Place, Profile, RankProfile
 from memtwin.tape.rows import LazyRows, dotted
@@ -22,7 +23,7 @@ def estimate(job: Job, ranks: Sequence[int] | None = None) -> Profile:
     for rank in parallel.select(list(ranks or ())):
         place = parallel.context_rank_of(rank), parallel.data_rank_of(rank), parallel.expert_data_rank_of(rank)
         if place not in twins:
-            twins[place] = _Twin(job, *place)
+            twins[place] = Twin(job, *place)
         figures.append(twins[place].rank(rank))
     versions = {"memtwin": __version__, **job.stack.to_dict()}
     return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings)
@@ -35,41 +36,43 @@ def uncounted_pool(job: Job) -> int:
     """
     if first_replayed_step(job) == inf:
         return 0
-    twin, most = _Twin(job, 0, 0, 0), 0
+    twin, most = Twin(job, 0, 0, 0), 0
     graphed = Pipeline(job, 0) if twin.second is twin.eager else twin.second
     for number, chunks in enumerate(twin.stages):
         stage, replayed = twin.stage(number), graphed.step(number, chunks)
-        replaying = Stage(stage.model, stage.state, replayed, replayed)
+        replaying = Stage(stage.trees, chunks, stage.state, replayed, replayed)
         need = highest([moment for phase in PHASES for moment in phase(replaying) if moment.step == 2]).bytes
         need += sum(capture(graphed.trees, number, job.micro_batches, chunks))
-        most = max(most, need - highest([moment for phase in PHASES for moment in phase(stage)]).bytes)
+        most = max(most, need - highest([moment for phase in PHASES for moment in phase(stage) if moment.step]).bytes)
     return most
 
 
-class _Twin:
+class Twin:
     """The ranks of one pipeline."""
 
     def __init__(self, job: Job, context_rank: int, data_rank: int, expert_data_rank: int) -> None:
         self.job, self.stages, self.replays_from = job, stages_of(job), first_replayed_step(job)
         self.eager = Pipeline(without_graphs(job), context_rank)
         self.second = Pipeline(job, context_rank) if self.replays_from <= 2 else self.eager
+        self.evaluating = evaluation_pipeline(job, context_rank) if evaluates(job.settings) else None
         planner = ShardedPlanner if job.settings.use_megatron_fsdp else Planner
         self.planner = planner(self.second.trees, data_rank * job.parallel.context + context_rank, expert_data_rank)
 
     def stage(self, number: int) -> Stage:
-        model, chunks = self.second.model, self.stages[number]
-        state, second = self.planner.state(chunks), self.second.step(number, chunks)
-        if self.second is self.eager:
-            return Stage(model, state, second, second)
-        static, pool = capture(self.second.trees, number, self.job.micro_batches, chunks)
-        second = second._replace(workspace=second.workspace + static)
-        return Stage(model, state, second if self.replays_from == 1 else self.eager.step(number, chunks), second, pool)
+        trees, chunks = self.second.trees, self.stages[number]
+        first = second = self.second.step(number, chunks)
+        pool = None
+        if self.second is not self.eager:
+            static, pool = capture(trees, number, self.job.micro_batches, chunks)
+            second = second._replace(workspace=second.workspace + static)
+            first = second if self.replays_from == 1 else self.eager.step(number, chunks)
+        return Stage(trees, chunks, self.planner.state(chunks), first, second, pool, self.evaluating)
 
     def rank(self, rank: int) -> RankProfile:
         number = self.job.parallel.stage_of(rank)
         stage = self.stage(number)
         moments = [moment for phase in PHASES for moment in phase(stage)]
-        peak, state = highest(moments), stage.state
+        peak, state = highest([moment for moment in moments if moment.step]), stage.state
         step = stage.first if peak.step == 1 else stage.second
         return RankProfile(
             rank=rank,
@@ -82,5 +85,6 @@ class _Twin:
             micro_batches_in_flight=step.activations.in_flight if peak.phase in ("forward", "backward") else 0,
             peak_at=Place(peak.phase, dotted(peak.path) or None),
             at_peak=dict(zip(PARTS, peak.parts, strict=True)),
+            phase_peak_bytes=phase_peaks(moments),
             modules=LazyRows(module_rows, stage.model, self.stages[number]),
         )

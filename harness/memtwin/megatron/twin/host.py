@@ -22,7 +22,8 @@ def host_bytes(job: Job, node_size: int) -> dict[str, int]:
     for first in {rank - rank % node_size for rank in parallel.select([])}:
         ranks = range(first, min(first + node_size, job.world_size))
         nodes.append(sum((stages[parallel.stage_of(rank)] for rank in ranks), Counter[str]()))
-    return dict(max(nodes, key=Counter.total))
+    fullest = max(nodes, key=lambda node: node.total())
+    return dict(fullest)
 
 
 def _of_rank(twin: Twin, stage: int, offloads: bool) -> Counter[str]:

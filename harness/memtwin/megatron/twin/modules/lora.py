@@ -101,7 +101,8 @@ def _one_for_each_expert(model: Model, weight: Parameter, is_row: bool) -> Modul
         picked, (_, rows, columns) = self.call(tape, name), self.children[name].parameters[0].shape
         if not (model.recipe and quantizes):
             return picked, tape.op(x.size // columns * rows, x, picked, saves=(x, picked))
-        tape.record((), (picked,), (picked,), None)
+        # TE saves both quantized copies of these weights.
+        tape.record((), (picked,), (picked, tape.storage(picked.size // model.item)), None)
         recipe, shape = model.recipe._replace(caches_weights=False), Shape(model.padded_splits)
         return picked, quantized_linear(tape, model, recipe, matrix(rows, columns), x, shape, list)
 

@@ -13,6 +13,11 @@ LAYER_OFFLOAD_MINIMUM = 256 * 1024
 """Elements below which TE leaves a tensor on the GPU."""
 
 
+def pinned(size: int) -> int:
+    """torch's allocator of pinned memory hands out powers of two."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
 class Offloaded:
     """The large tensors that some ops have saved. The ops get empty stand-ins, which `reload` fills.
 
@@ -27,6 +32,7 @@ class Offloaded:
         # All are replaced before any is released, so that no address comes twice.
         for saved, stand_ins in [(saved, self._stand_in(saved, copies)) for *_, saved in nodes]:
             saved[:] = stand_ins
+        tape.state(Offloading).host_bytes += sum(pinned(size) for _, size in self._sizes)
 
     def _stand_in(self, value: Any, copies: dict[int, Storage]) -> Any:
         if isinstance(value, list | tuple):
@@ -81,11 +87,12 @@ def layers_with_offload(
 
 
 class Offloading:
-    """Where `--fine-grained-activation-offloading` stands on a tape."""
+    """Where offloading stands on a tape."""
 
     def __init__(self) -> None:
         self.on_host: list[Offloaded] = []
         """Oldest first."""
+        self.host_bytes = 0
         self.groups = Counter[str]()
         self.kept_groups: Mapping[str, int] = {}
         """For each name, the number of the group that stays on the GPU."""

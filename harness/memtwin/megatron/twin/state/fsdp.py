@@ -206,6 +206,7 @@ class ShardedPlanner:
             zero_count_scratch=optimizers.zero_count(model, pieces, is_first=True),
             build_peak=build,
             build_gradients=0,
+            pieces=pieces,
             prefetched=_prefetched(sharding),
         )
 

@@ -27,6 +27,13 @@ def add(total: Pieces, more: Pieces, times: int = 1) -> None:
         total[piece] = total.get(piece, 0) + count * times
 
 
+def keeps_main_weights(model: Model) -> bool:
+    """Only with delayed scaling, or narrow main weights, does precision-aware Adam keep those itself."""
+    settings = model.settings
+    is_narrow = settings.main_params_dtype != "fp32"
+    return settings.use_precision_aware_optimizer and (is_narrow or settings.fp8_recipe == "delayed")
+
+
 def needs(model: Model, pieces: Pieces, gradient_item: int) -> Needs:
     """Where Megatron's own wrappers hold the optimizer."""
     settings, floats = model.settings, size_of(pieces, 4)
@@ -36,10 +43,7 @@ def needs(model: Model, pieces: Pieces, gradient_item: int) -> Needs:
         stays = 1 - settings.optimizer_offload_fraction
         return Needs(*(rounded(int(size * stays)) for size in (main, 2 * floats, copies)))
     state, scratch = moments(model, pieces)
-    # Only with delayed scaling, or narrow main weights, does precision-aware Adam keep those itself.
-    if not settings.use_precision_aware_optimizer or (
-        settings.main_params_dtype == "fp32" and settings.fp8_recipe != "delayed"
-    ):
+    if not keeps_main_weights(model):
         return Needs(main, state, copies, scratch)
     if settings.main_params_dtype != "fp32":
         state, scratch = _narrow_adam(model, pieces, settings.main_params_dtype)

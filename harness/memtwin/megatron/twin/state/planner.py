@@ -25,6 +25,8 @@ class State(NamedTuple):
     build_peak: int
     build_gradients: int
     """The part of `build_peak` that is gradient buffers; the rest is weights."""
+    pieces: Pieces
+    """What this rank's optimizer holds state for."""
     prefetched: int = 0
     """Weights that the optimizer's step gathers for the next forward pass."""
 
@@ -114,6 +116,7 @@ class Planner:
             needs,
             optimizers.zero_count(model, pieces, is_first),
             *build,
+            pieces,
         )
 
     def _by_turns(self, parameters: Pieces) -> tuple[Pieces, int]:

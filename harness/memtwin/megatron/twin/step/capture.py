@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from memtwin.megatron.job import Job
 from memtwin.megatron.twin.layout import Chunks, Kind
+from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.modules.graphs import Captured, is_graphed
 from memtwin.tape.autograd import Tape, rounded
@@ -32,6 +33,15 @@ def without_graphs(job: Job) -> Job:
     return replace(job, settings=replace(job.settings, cuda_graph_impl="none"))
 
 
+def chunks_in_flight(model: Model, stage: int, micro_batches: int) -> int:
+    """The most forward passes of a stage's chunks that wait for their backward passes at once."""
+    parallel, count = model.parallel, model.parallel.pipeline - stage
+    if parallel.virtual > 1:
+        group = model.settings.microbatch_group_size_per_vp_stage or parallel.pipeline
+        count = 2 * count - 1 + (parallel.virtual - 1) * group
+    return min(count, micro_batches * parallel.virtual)
+
+
 def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Capture:
     model = trees.model
     settings, parallel, hidden = model.settings, model.parallel, rounded(model.hidden)
@@ -49,11 +59,7 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
         inputs += count * (hidden + rounded(mask)) * bool(graphs)
         held += count * sum(span.net for span in graphs)
         excess = max([excess, *(span.peak - span.net for span in graphs)])
-    chunks_in_flight = parallel.pipeline - stage
-    if parallel.virtual > 1:
-        group = settings.microbatch_group_size_per_vp_stage or parallel.pipeline
-        chunks_in_flight = 2 * chunks_in_flight - 1 + (parallel.virtual - 1) * group
-    chunks_in_flight = min(chunks_in_flight, micro_batches * parallel.virtual)
+    in_flight = chunks_in_flight(model, stage, micro_batches)
     # The gradients of a graph's output and input take turns in two buffers.
-    static = inputs * chunks_in_flight // parallel.virtual + 2 * hidden * bool(inputs)
-    return Capture(static, held * chunks_in_flight // parallel.virtual + excess)
+    static = inputs * in_flight // parallel.virtual + 2 * hidden * bool(inputs)
+    return Capture(static, held * in_flight // parallel.virtual + excess)

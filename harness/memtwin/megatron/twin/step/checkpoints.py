@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from memtwin.megatron.job import Settings
 from memtwin.megatron.twin.layout import Chunks
 from memtwin.megatron.twin.model import ITEM_BYTES, Model
 from memtwin.megatron.twin.module import Module, Parameter
@@ -20,11 +21,18 @@ class Load(NamedTuple):
     """Weights that a checkpoint holds in parts, joined again. Megatron joins them on the host if the GPU is full."""
 
 
+def is_modelled(settings: Settings) -> bool:
+    return settings.ckpt_format in (None, "torch_dist") and not settings.use_megatron_fsdp
+
+
 def load(trees: Trees, chunks: Chunks, state: State) -> Load:
     model, settings = trees.model, trees.model.settings
     resumes = settings.load and not (settings.finetune or settings.no_load_optim)
-    # Without the distributed optimizer, its three fp32 tensors are in the same parts as their weight.
-    in_parts = 0 if settings.use_distributed_optimizer or not resumes else 12 if model.item < 4 else 8
+    # Without the distributed optimizer, the fp32 tensors of each weight are in the same parts as the weight.
+    in_parts = 0
+    if resumes and not settings.use_distributed_optimizer:
+        in_parts = 4 * ((2 if settings.optimizer == "adam" else 1) + (model.item < 4))
+        in_parts //= model.parallel.data if settings.use_layer_wise_distributed_optimizer else 1
     merged = _total(trees, chunks, lambda each, split: split * (model.item + in_parts * each.requires_grad))
     # FP8 weights are read into copies in the model's dtype.
     weights = _total(trees, chunks, lambda each, _: each.is_fp8 * model.item) if settings.fp8_param_gather else 0
@@ -32,9 +40,10 @@ def load(trees: Trees, chunks: Chunks, state: State) -> Load:
 
 
 def save(trees: Trees, chunks: Chunks, state: State) -> tuple[int, int]:
-    """What it adds to the weights and to the optimizer. Cutting an FP8 weight into its parts dequantizes it."""
-    model, settings = trees.model, trees.model.settings
-    weights = _total(trees, chunks, lambda each, split: split * each.is_fp8 * model.item) if settings.fp8_param_gather else 0
+    """What it adds to the weights and to the optimizer. TE dequantizes a blockwise FP8 weight to cut it."""
+    model, settings, weights = trees.model, trees.model.settings, 0
+    if settings.fp8_param_gather and settings.fp8_recipe == "blockwise":
+        weights = _total(trees, chunks, lambda each, split: split * each.is_fp8 * model.item)
     return weights, 0 if settings.no_save_optim else _narrow_states(model) * size_of(state.pieces, 4)
 
 
@@ -50,7 +59,9 @@ def _loading_optimizer(model: Model, state: State) -> int:
     """The state dict to fill holds the optimizer's state, and TE's Adam allocates that anew as it takes it in."""
     moments, floats = state.optimizer.moments, size_of(state.pieces, 4)
     if not keeps_main_weights(model):
-        return 2 * moments + _narrow_states(model) * floats
+        muon = {piece: count for piece, count in state.pieces.items() if piece.uses_muon}
+        taken_as_it_is = size_of(muon, 4) if model.settings.optimizer == "muon" else 0
+        return 2 * moments - taken_as_it_is + _narrow_states(model) * floats
     # Megatron and TE each make the widened copies, and torch first casts every state to its weight's dtype.
     settings = model.settings
     dtypes = settings.exp_avg_dtype, settings.exp_avg_sq_dtype, settings.main_params_dtype

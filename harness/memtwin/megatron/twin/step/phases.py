@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+from memtwin.megatron.twin.layout import Chunks
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.state.planner import State
-from memtwin.megatron.twin.step.pipeline import Step
+from memtwin.megatron.twin.step import checkpoints
+from memtwin.megatron.twin.step.evaluation import evaluation_bytes
+from memtwin.megatron.twin.step.pipeline import Pipeline, Step
 from memtwin.tape.autograd import Path
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "workspace")
@@ -15,19 +19,25 @@ PARTS = ("weights", "gradients", "optimizer", "activations", "workspace")
 class Stage(NamedTuple):
     """What the phases know of a rank."""
 
-    model: Model
+    trees: Trees
+    chunks: Chunks
     state: State
     first: Step
     second: Step
     """The two differ where CUDA graphs are captured in between."""
     graph_pool: int | None = None
     """The highest that activations come while graphs are captured, if that happens by the second step."""
+    evaluating: Pipeline | None = None
+
+    @property
+    def model(self) -> Model:
+        return self.trees.model
 
 
 class Moment(NamedTuple):
     bytes: int
     step: int
-    """All that comes before the first step counts with it."""
+    """Building counts with the first. 0 is for what a fresh run of two steps does not go through."""
     phase: str
     path: Path
     parts: tuple[int, ...]
@@ -66,10 +76,24 @@ def _warm_up(stage: Stage) -> Iterator[Moment]:
     yield _moment(1, "build", 0, 0, 0, 0, most)
 
 
+def _early_workspace(model: Model) -> int:
+    return model.rules.te_workspace if model.rules.te_workspace_comes_first and model.uses_te else 0
+
+
 def _build(stage: Stage) -> Iterator[Moment]:
-    state, rules = stage.state, stage.model.rules
-    workspace = rules.te_workspace if rules.te_workspace_comes_first and stage.model.uses_te else 0
+    state, workspace = stage.state, _early_workspace(stage.model)
     yield _moment(1, "build", state.build_peak - state.build_gradients, state.build_gradients, 0, 0, workspace)
+    yield _moment(1, "build", state.weights, state.gradients, state.optimizer.main, 0, workspace)
+
+
+def _load(stage: Stage) -> Iterator[Moment]:
+    state, settings = stage.state, stage.model.settings
+    if (settings.load or settings.pretrained_checkpoint) and checkpoints.is_modelled(settings):
+        added = checkpoints.load(stage.trees, stage.chunks, state)
+        weights, others = state.weights + added.weights, (state.gradients, state.optimizer.main + added.optimizer, 0)
+        yield _moment(0, "load", weights + added.merged, *others, _early_workspace(stage.model))
+        if added.merged:
+            yield _moment(0, "load_on_a_full_gpu", weights, *others, _early_workspace(stage.model))
 
 
 def _capture(stage: Stage) -> Iterator[Moment]:
@@ -101,17 +125,44 @@ def _optimizer_step(stage: Stage) -> Iterator[Moment]:
             yield _moment(number, "optimizer", weights, gradients, after, step.lingering, step.workspace)
 
 
+def _between_steps(stage: Stage, phase: str, weights: int = 0, optimizer: int = 0, activations: int = 0) -> Moment:
+    state, needs, step = stage.state, stage.state.optimizer, stage.second
+    weights, optimizer = weights + state.weights + state.prefetched, optimizer + needs.main + needs.moments
+    gradients = state.gradients + needs.main_gradients
+    return _moment(0, phase, weights, gradients, optimizer, activations + step.lingering, step.workspace)
+
+
+def _evaluate(stage: Stage) -> Iterator[Moment]:
+    if stage.evaluating:
+        yield _between_steps(stage, "evaluation", activations=evaluation_bytes(stage.evaluating, stage.chunks))
+
+
+def _save(stage: Stage) -> Iterator[Moment]:
+    if stage.model.settings.save and checkpoints.is_modelled(stage.model.settings):
+        yield _between_steps(stage, "save", *checkpoints.save(stage.trees, stage.chunks, stage.state))
+
+
 PHASES: tuple[Callable[[Stage], Iterable[Moment]], ...] = (
     _warm_up,
     _build,
+    _load,
     _capture,
     _forward_and_backward,
     _optimizer_step,
+    _evaluate,
+    _save,
 )
 
 
 def resident_bytes(stage: Stage) -> int:
     """What is left after a step."""
-    state, needs = stage.state, stage.state.optimizer
-    lasting = state.weights + state.prefetched + state.gradients + needs.main_gradients + needs.main + needs.moments
-    return lasting + stage.second.workspace + stage.second.lingering
+    return _between_steps(stage, "").bytes
+
+
+def phase_peaks(moments: Iterable[Moment]) -> dict[str, int]:
+    """Those of the phases other than a training step."""
+    peaks: dict[str, int] = {}
+    for moment in moments:
+        if moment.phase not in ("forward", "backward", "optimizer"):
+            peaks[moment.phase] = max(moment.bytes, peaks.get(moment.phase, 0))
+    return peaks

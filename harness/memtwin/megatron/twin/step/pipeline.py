@@ -80,7 +80,7 @@ class Pipeline:
         buckets = buckets if sum(buckets) <= activations.bytes else (0, 0)
         return Step(activations, workspace, 2 * rounded(model.hidden) * inputs + remembered, *buckets)
 
-    def _tape(self, chunk: Chunk) -> Tape:
+    def tape_for(self, chunk: Chunk) -> Tape:
         settings = self.model.settings
         if settings.use_megatron_fsdp:
             return ShardedTape(Sharding(self.model, self.trees[chunk]))
@@ -91,12 +91,12 @@ class Pipeline:
     def _run(self, chunk: Chunk, defers: bool, keeps: bool = False) -> tuple[Passes, dict[Hashable, int]]:
         key = chunk, defers, keeps
         if key not in self._passes:
-            tape = self._tape(chunk)
+            tape = self.tape_for(chunk)
             passes = run_chunk(tape, self.trees, chunk, defers, follows=not keeps)
             if isinstance(tape, ShardedTape):
                 self._buckets |= tape.held
             if keeps and (groups := tape.state(Offloading).groups):
-                keeping = self._tape(chunk)
+                keeping = self.tape_for(chunk)
                 keeping.state(Offloading).kept_groups = groups
                 passes = _keeping_last_groups(chunk, passes, run_chunk(keeping, self.trees, chunk, defers))
             self._passes[key] = passes, tape.workspaces
