@@ -1,5 +1,6 @@
 """Predicts each GPU's memory in a Megatron-Core training job, and checks the prediction against the real model."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from memtwin.assessment import assess
@@ -11,18 +12,33 @@ from memtwin.version import __version__ as __version__
 if TYPE_CHECKING:
     from memtwin.megatron.job import Job
     from memtwin.validation.compare import compare
+    from memtwin.validation.public import load_cases, validate
 
-__all__ = ["Job", "MemtwinError", "Profile", "assess", "compare", "estimate", "load_job", "measure"]
+__all__ = [
+    "Job",
+    "MemtwinError",
+    "Profile",
+    "assess",
+    "compare",
+    "estimate",
+    "load_cases",
+    "load_job",
+    "measure",
+    "validate",
+]
+_ON_FIRST_USE = {
+    "Job": "megatron.job",
+    "compare": "validation.compare",
+    "load_cases": "validation.public",
+    "validate": "validation.public",
+}
 
 
 def __getattr__(name: str) -> object:
-    """These two are imported on first use, so that a command pays only for what it runs."""
-    if name not in __all__:
+    """Some names are imported on first use, so that a command pays only for what it runs."""
+    if name not in _ON_FIRST_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from memtwin.megatron.job import Job
-    from memtwin.validation.compare import compare
-
-    return {"Job": Job, "compare": compare}[name]
+    return getattr(import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -124,8 +124,12 @@ def case_file(tmp_path):
 @pytest.fixture
 def run_cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    runner = CliRunner(env={"COLUMNS": "80"}, catch_exceptions=False)
-    return lambda *args: runner.invoke(main, [str(arg) for arg in args], prog_name="memtwin")
+
+    def run(*args, columns=80):
+        runner = CliRunner(env={"COLUMNS": str(columns)}, catch_exceptions=False)
+        return runner.invoke(main, [str(arg) for arg in args], prog_name="memtwin")
+
+    return run
 
 
 @pytest.fixture

@@ -24,7 +24,18 @@ def refuse(*arguments):
 
 
 def test_the_public_names():
-    public = {"load_job", "assess", "estimate", "measure", "compare", "Job", "Profile", "MemtwinError"}
+    public = {
+        "load_cases",
+        "validate",
+        "load_job",
+        "assess",
+        "estimate",
+        "measure",
+        "compare",
+        "Job",
+        "Profile",
+        "MemtwinError",
+    }
     assert set(memtwin.__all__) == public
     assert {getattr(memtwin, name).__name__ for name in public} == public
     assert not hasattr(memtwin, "Case")
@@ -56,7 +67,18 @@ def test_every_system_has_a_probe():
 
 def test_the_help_lists_every_command_and_a_misspelt_one_is_refused(run_cli):
     listed = {line.split()[0] for line in run_cli("--help").stdout.partition("Commands:\n")[2].splitlines()}
-    assert listed == {"estimate", "measure", "fit", "import", "validate", "recompare", "gate", "calibrate", "dashboard"}
+    assert listed == {
+        "diff",
+        "estimate",
+        "measure",
+        "fit",
+        "import",
+        "validate",
+        "recompare",
+        "gate",
+        "calibrate",
+        "dashboard",
+    }
     assert run_cli("estimat").exit_code == 2
 
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import memtwin
+from memtwin import load_cases
 from memtwin.errors import InputError
 from memtwin.history.store import History
-from memtwin.validation.cases import load_cases
 
 GIB = 2**30
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
@@ -114,3 +114,12 @@ def test_fit_takes_a_case_and_options_override_it(run_cli, write):
 def test_an_unknown_key_draws_a_warning_and_megatrons_own_do_not(run_cli, case_file, command):
     outcome = run_cli(*command, case_file(NODES=2, TEST_TYPE="regular"))
     assert (outcome.exit_code, "unknown key NODES" in outcome.stderr, "TEST_TYPE" in outcome.stderr) == (0, True, False)
+
+
+def test_python_validates_cases_and_says_why_one_fails(sides, profile, case_file, tmp_path):
+    sides.estimate = lambda job: profile("twin", peak_bytes=(6 + job.settings.num_layers) * GIB)
+    good, bad = load_cases(path := case_file(VARIANTS={"good": {}, "bad": {"MODEL_ARGS": {"--num-layers": 5}}}))
+    assert [memtwin.validate(cases).passed for cases in (good, [good, bad], path)] == [True, False, False]
+    assert str(memtwin.validate(bad).results[0]) == "tiny-bad: fail\nrank 0, peak: error +10.0%, past 0.25%"
+    with pytest.raises(InputError, match="at least one case"):
+        memtwin.validate([])

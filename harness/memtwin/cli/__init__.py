@@ -4,12 +4,12 @@ import atexit
 import gc
 from collections import UserDict
 from importlib import import_module
+from itertools import takewhile
 from typing import Any
 
 import click
 
-from memtwin.errors import MemtwinError
-from memtwin.text import printable
+from memtwin.cli.failures import reported
 from memtwin.version import __version__
 
 _SETTINGS = {"help_option_names": ["-h", "--help"], "show_default": True}
@@ -17,6 +17,7 @@ _COMMANDS = {
     "estimate": "profile.estimate",
     "measure": "profile.measure",
     "fit": "fit.fit",
+    "diff": "diff.diff",
     "import": "recorded.import_run",
     "validate": "validate.validate_cases",
     "recompare": "validate.recompare",
@@ -43,19 +44,14 @@ class _Group(click.Group):
         atexit.register(gc.freeze)
         return super().__call__(*args, **kwargs)
 
+    def make_context(self, info_name: str | None, args: list[str], *more: Any, **extra: Any) -> click.Context:
+        as_json = "--json" in takewhile("--".__ne__, args)
+        with reported(as_json):
+            return super().make_context(info_name, args, *more, obj=as_json, **extra)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with reported(as_json=ctx.obj):
             return super().invoke(ctx)
-        except MemtwinError as error:
-            click.echo(printable(f"Error: {error}"), err=True)
-            ctx.exit(error.exit_status)
-        except click.ClickException as error:
-            vars(error)["message"] = printable(error.message)
-            raise
-        except KeyboardInterrupt:
-            # Click would exit with 1, which here says that a validation failed.
-            click.echo("Interrupted.", err=True)
-            ctx.exit(130)
 
 
 @click.group(cls=_Group, commands=_LazyCommands(_COMMANDS), context_settings=_SETTINGS)
@@ -63,6 +59,6 @@ class _Group(click.Group):
 def main() -> None:
     """Predict each GPU's memory in a Megatron-Core training job, and check the prediction against the real model.
 
-    Exit status: 0 an answer ("does not fit" included), 1 a validation or the gate failed, 2 bad input, 3 a probe could
-    not run.
+    Exit status: 0 an answer ("does not fit" included), 1 a check failed, 2 bad input or a file that cannot be
+    written, 3 a probe could not run, 4 a defect in memtwin.
     """

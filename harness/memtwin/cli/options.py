@@ -9,8 +9,8 @@ import click
 from memtwin.case_file import WrittenCase, single_case
 from memtwin.gpus import GPUS, gpu_named
 from memtwin.megatron.job.flags import flag_table
+from memtwin.report.terminal import fitted
 from memtwin.systems import DEFAULT, SYSTEMS
-from memtwin.text import printable
 
 _POSITIVE = click.IntRange(min=1)
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -103,7 +103,7 @@ def require_job(source: Path | None, flags: Sequence[str]) -> None:
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in dict.fromkeys(warnings):
-        click.secho(printable(f"Warning: {warning}"), err=True, fg="yellow")
+        click.secho(fitted(f"Warning: {warning}", err=True), err=True, fg="yellow")
 
 
 # A built-in model's name is no path, and the job's reader says best what is wrong with a file.

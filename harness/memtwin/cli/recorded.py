@@ -77,7 +77,7 @@ def import_run(
             concerned[line].append(imported.name)
     for line, names in concerned.items():
         warnings.append(line if len(names) == len(recordings) else f"{first_of(names)}: {line}")
-    stored = store(out, imports) if out else []
+    stored = store(out, imports, given, warnings) if out else []
     options.warn(warnings)
     if as_json:
         runs = [imported.to_dict() for imported in imports]

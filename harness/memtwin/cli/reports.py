@@ -1,12 +1,14 @@
 """`memtwin gate`, `calibrate` and `dashboard`: the commands that read the history."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from memtwin import text
-from memtwin.cli.options import FILE, reports_option, warn
+from memtwin.cli.options import FILE, json_option, reports_option, warn
 from memtwin.errors import InputError
 from memtwin.history.baseline import accept_runs
 from memtwin.history.calibrate import fit_calibrations
@@ -16,7 +18,7 @@ from memtwin.history.storage import write_text
 from memtwin.history.store import History
 from memtwin.report import markdown, terminal
 from memtwin.report.calibration import calibration_report
-from memtwin.report.gate import describe_run, gate_lines, gate_report, junit
+from memtwin.report.gate import describe_run, gate_json, gate_lines, gate_report, junit
 from memtwin.validation.status import FAILING
 
 _baseline_option = click.option("--baseline", type=FILE, help="The accepted baseline.  [default: DIR/baseline.json]")
@@ -32,7 +34,17 @@ _baseline_option = click.option("--baseline", type=FILE, help="The accepted base
     type=click.Choice([kind for kind in text.EVIDENCE if kind != "twin"]),
     help="Take the newest run of this kind.  [default: a probe's newest, and the newest of --probe recorded]",
 )
-def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: bool, evidence: str | None) -> None:
+@click.option("--strict", is_flag=True, help="Also fail on a job that changed and grew, or that does not fit its GPU.")
+@json_option
+def gate(
+    patterns: Sequence[str],
+    reports: Path,
+    baseline: Path | None,
+    accept: bool,
+    evidence: str | None,
+    strict: bool,
+    as_json: bool,
+) -> None:
     """Compare the newest run with the baseline; exit with 1 if it regressed.
 
     The baseline is the accepted one, or else the run before. It writes DIR/gate.md and DIR/gate.xml (JUnit).
@@ -42,27 +54,47 @@ def gate(patterns: Sequence[str], reports: Path, baseline: Path | None, accept: 
     if accept:
         if patterns:
             raise click.UsageError("--accept takes the whole run, so it takes no CASE.")
-        runs, path = history.current(evidence), baseline or reports / "baseline.json"
-        warn(history.damaged)
-        accept_runs(path, runs)
-        for run in runs:
-            click.echo(f"Accepted {text.plural(len(run.cases), 'case')} into {path}: {describe_run(run)}.")
-            failing = [case.name for case in run.cases if case.status in FAILING]
-            warn(f"{name} does not pass, and is accepted as it is." for name in failing)
+        _accept(history, evidence, baseline or reports / "baseline.json", as_json)
         return
 
     for stale in (reports / "gate.md", reports / "gate.xml"):
-        stale.unlink(missing_ok=True)
-    results = run_gate(history, baseline, patterns, evidence)
+        with suppress(OSError):  # Writing it says what is wrong.
+            stale.unlink()
+    results = run_gate(history, baseline, patterns, evidence, strict=strict)
+    passed, unwritten = all(result.passed for result in results), None
     warn(history.damaged)
-    write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(results, history.damaged)))
-    write_text(reports / "gate.xml", junit(results))
-    click.echo("\n".join(gate_lines(results)))
-    if not all(result.passed for result in results):
+    try:
+        write_text(reports / "gate.md", markdown.document("memtwin gate", gate_report(results, history.damaged)))
+        write_text(reports / "gate.xml", junit(results))
+    except InputError as error:
+        unwritten = error
+    if not as_json:
+        terminal.say("\n".join(gate_lines(results)))
+    elif not (passed and unwritten):
+        click.echo(json.dumps(gate_json(results, history.damaged)))
+    if passed and unwritten:
+        raise InputError(f"The gate passed, but its report is not written. {unwritten}")
+    if not passed:
+        warn([str(unwritten)] if unwritten else [])
         runs = [result.run for result in results]
-        if all(run.has_figures and not (run.absent_shards or history.lost_since(run)) for run in runs):
-            click.echo("Where the change is meant, `memtwin gate --accept` makes this run the baseline.")
+        if not as_json and all(run.has_figures and not (run.absent_shards or history.lost_since(run)) for run in runs):
+            terminal.say("Where the change is meant, `memtwin gate --accept` makes this run the baseline.")
         raise click.exceptions.Exit(1)
+
+
+def _accept(history: History, evidence: str | None, path: Path, as_json: bool) -> None:
+    runs = history.current(evidence)
+    warn(history.damaged)
+    for run in runs:
+        history.require_intact(run, any_probe=not evidence)
+    accept_runs(path, runs)
+    cases = [case for run in runs for case in run.cases]
+    warn(f"{case.name} does not pass, and is accepted as it is." for case in cases if case.status in FAILING)
+    if as_json:
+        click.echo(json.dumps({"schema": 1, "baseline": str(path), "accepted": [case.name for case in cases]}))
+        return
+    for run in runs:
+        terminal.say(f"Accepted {text.plural(len(run.cases), 'case')} into {path}: {describe_run(run)}.")
 
 
 @click.command()
@@ -79,7 +111,7 @@ def calibrate(reports: Path, out: Path | None) -> None:
     out = out or reports / "calibration.json"
     write_calibrations(out, calibrations)
     terminal.show(calibration_report(calibrations))
-    click.echo(f"`memtwin estimate --calibration {out}` applies the proposed factors.")
+    terminal.say(f"`memtwin estimate --calibration {out}` applies the proposed factors.")
 
 
 @click.command()

@@ -11,6 +11,7 @@ from memtwin import probes, text
 from memtwin.cli.options import FOLDER, SECONDS, probe_option, reports_option, time_limit_option, warn
 from memtwin.errors import InputError, ProbeError
 from memtwin.history import resume
+from memtwin.history.records import CaseRecord
 from memtwin.history.store import History, Shard, add_run
 from memtwin.probes import machine
 from memtwin.probes.targets import TARGETS
@@ -89,7 +90,7 @@ def validate_cases(
 
     if suite:
         counts = {chosen: len(cases), "recorded": len(_share(recorded, shard))}
-        click.echo("\n".join([outcomes.rests_on(counts), *lacks]), err=True)
+        terminal.say("\n".join([outcomes.rests_on(counts), *lacks]), err=True)
     # This comes first, since it takes seconds and a budget must count them.
     against_recorded = validate_recorded(_share(recorded, shard))
     stored: list[tuple[Run, Path]] = []
@@ -136,20 +137,28 @@ def recompare(files: Sequence[Path], reports: Path) -> None:
     """
     stored = History(reports, files or None)
     earlier = stored.newest()
+    if files and stored.damaged:
+        raise InputError(f"{stored.damaged[0]} Leave it out to compare the others.")
+    stored.require_intact(earlier, any_probe=True)
     if files and len(list(stored)) > 1:
         raise InputError("These files are of several runs. Give one run's at a time.")
     # A recorded run that ships with memtwin is judged by its kind, and by today's list of expected failures.
     shipped = {case.name: case for case in recorded_cases()} if any(case.source for case in earlier.cases) else {}
+    details = [stored.details(case) or _lost(case) for case in earlier.cases]
     results = [
         compare_stored(shipped.get(result.case.name, result.case), result.measured) if result.measured else result
-        for result in filter(None, map(stored.details, earlier.cases))
+        for result in details
     ]
     warn(stored.damaged)
     if not any(result.measured for result in results):
         raise InputError(f"The run in {', '.join(earlier.files)} has no measurement to compare.")
     run = Run(earlier.evidence, results)
-    path = add_run(reports, run, measured_at=earlier.measured_at or earlier.started)
+    path = add_run(reports, run, source=earlier)
     _conclude([(run, path)], reports / "latest")
+
+
+def _lost(record: CaseRecord) -> CaseResult:
+    return CaseResult(Case(record.name, family=record.model), error="Its stored measurement is damaged.")
 
 
 def _share(suite: list[Case], shard: tuple[int, int] | None) -> list[Case]:
@@ -190,7 +199,7 @@ def _conclude(stored: Sequence[tuple[Run, Path]], folder: Path) -> None:
     tables = [block for run, summary in reversed(summarized) for block in short_report(run, summary)]
     terminal.show([outcomes.rested_on(runs), *tables, "\n".join(map(outcomes.conclusion, reversed(runs)))])
     kept = " and ".join(str(path) for _, path in stored)
-    click.echo(f"The full report is {folder / 'report.md'}, with CSV and JSON beside it. The run is kept in {kept}.")
+    terminal.say(f"The full report is {folder / 'report.md'}, with CSV and JSON beside it. The run is kept in {kept}.")
     for run in runs:
         if run.probe_never_ran:
             reason = next(result.error for result in run.results if result.probe_failed)

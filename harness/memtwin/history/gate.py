@@ -13,23 +13,15 @@ from memtwin.history.figures import WHOLE_RANK, Figure
 from memtwin.history.records import CaseRecord, RunRecord, Setup
 from memtwin.history.redefinition import redefinition
 from memtwin.history.store import History
+from memtwin.text import GIB, size
 from memtwin.validation.cases import selects
 from memtwin.validation.compare import SLACK_BYTES, TOLERANCES, Check
 from memtwin.validation.status import UNJUDGED, Status, nothing_judged
 
 REAL, TWIN, BOTH = "real model", "twin", "both"
 _FAILING_KINDS = ("tolerance", "error", "unexpected pass", "nothing judged", "missing", "growth", "drift")
-KINDS = (
-    *_FAILING_KINDS,
-    "redefined",
-    "moved",
-    "skipped",
-    "not run",
-    "expected failure",
-    "new",
-    "not comparable",
-    "refused",
-)
+_REMARKS = ("moved", "skipped", "not run", "expected failure", "new", "not comparable", "refused")
+KINDS = (*_FAILING_KINDS, "does not fit", "redefined", *_REMARKS)
 """The kinds of finding, gravest first."""
 
 
@@ -60,6 +52,7 @@ class Finding:
     remark: str = ""
     peak_change: float | None = None
     """Of a case whose job changed: what that did to its measured peak, in GiB."""
+    fails_if_strict: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +90,12 @@ def accepted_runs(history: History, path: Path | None) -> list[RunRecord]:
 
 
 def run_gate(
-    history: History, baseline_path: Path | None = None, patterns: Sequence[str] = (), evidence: str | None = None
+    history: History,
+    baseline_path: Path | None = None,
+    patterns: Sequence[str] = (),
+    evidence: str | None = None,
+    *,
+    strict: bool = False,
 ) -> list[GateResult]:
     """Judge the current runs. A baseline that is named must be comparable; `patterns` limit all to some cases."""
     runs = history.current(evidence)
@@ -119,17 +117,25 @@ def run_gate(
             f"{baseline_path} has no case to compare with the newest run ({', '.join(results[0].run.series)}), so "
             "nothing was gated. `memtwin gate --accept` makes this run the baseline."
         )
-    return [with_lost_runs(result, history) for result in results]
+    results = [_strictly(result) if strict else result for result in results]
+    return [with_lost_runs(result, history, any_probe=not evidence) for result in results]
+
+
+def _strictly(result: GateResult) -> GateResult:
+    findings = (replace(each, fails=each.fails or each.fails_if_strict) for each in result.findings)
+    return replace(result, findings=sorted(findings, key=_gravity))
 
 
 def _concerns(result: GateResult, patterns: Sequence[str]) -> bool:
     return any(_only(run, patterns).cases for run in (result.run, result.baseline) if run)
 
 
-def with_lost_runs(result: GateResult, history: History) -> GateResult:
+def with_lost_runs(result: GateResult, history: History, *, any_probe: bool = True) -> GateResult:
     """An older run must not pass in the place of one that cannot be read."""
     remark = "this later run is damaged. Validate again, or move the file away"
-    lost = [Finding("missing", True, name, remark=remark) for name in history.lost_since(result.run)]
+    lost = [
+        Finding("missing", True, name, remark=remark) for name in history.lost_since(result.run, any_probe=any_probe)
+    ]
     return replace(result, findings=[*lost, *result.findings])
 
 
@@ -178,7 +184,10 @@ def check_run(run: RunRecord, baseline: RunRecord | None, history: History, *, a
             pairs[case.setup].append(_Pair(old, case, moves))
         elif old and old.hash != case.hash and not case.error:
             remark, change = redefinition(old, case, history)
-            findings.append(Finding("redefined", False, case.name, remark=remark, peak_change=change))
+            grew = (change or 0) * GIB > max(threshold(run.evidence) * (old.peak_bytes or 0), SLACK_BYTES)
+            findings.append(
+                Finding("redefined", False, case.name, remark=remark, peak_change=change, fails_if_strict=grew)
+            )
         elif baseline and not case.error:
             findings.append(_not_compared(old, case))
         findings += _case_findings(case, moves, old if accepted and old and old.hash == case.hash else None)
@@ -219,6 +228,11 @@ def _moves(old: CaseRecord, new: CaseRecord) -> Moves:
 def _case_findings(case: CaseRecord, moves: Moves, accepted: CaseRecord | None) -> Iterator[Finding]:
     if case.error:
         yield Finding("error", not (accepted and accepted.error), case.name, remark=case.error)
+    if case.lacking_bytes and case.setup:
+        remark = (
+            f"its peak is {size(case.peak_bytes)}, and the {case.setup.gpu} lacks at least {size(case.lacking_bytes)}"
+        )
+        yield Finding("does not fit", False, case.name, remark=remark, fails_if_strict=True)
     if case.status == Status.UNEXPECTED_PASS:
         yield Finding(
             case.status, not (accepted and accepted.status == case.status), case.name, remark=case.reason or ""

@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from memtwin.errors import InputError
-from memtwin.history.store import add_run
+from memtwin.history.records import CaseRecord, RunRecord
+from memtwin.history.store import History, add_run
 from memtwin.megatron import twin
 from memtwin.megatron.job import Job
 from memtwin.megatron.job.argv import collect, split_argv
@@ -18,9 +19,10 @@ from memtwin.megatron.load import load_job
 from memtwin.profile import Profile, RankProfile
 from memtwin.recorded.recording import Recording, Setting
 from memtwin.validation.cases import Case
-from memtwin.validation.run import Run, compare_stored
+from memtwin.validation.run import CaseResult, Run, compare_stored
 
 _PRIVATE_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSWORD|DIR|PATH|HOME|FILE")
+_CLOCKS_DIFFER_BY = timedelta(minutes=5)
 _PUBLIC_TEXTS = ("--tokenizer-type", "--step-batch-size-schedule")
 
 
@@ -61,6 +63,12 @@ class Imported:
 
 
 def import_recording(recording: Recording, given: Given) -> Imported:
+    date, now = given.date or recording.date, datetime.now(UTC)
+    if date and date > now + _CLOCKS_DIFFER_BY:
+        raise InputError(
+            f"The run is dated {date:%Y-%m-%d %H:%M} UTC, which is in the future: it is now {now:%Y-%m-%d %H:%M}. "
+            "It would hide every run until then. Give its true date with --date."
+        )
     description = recording.description
     gpu = given.gpu or recording.gpu
     version = given.megatron_version or description.megatron_version
@@ -109,9 +117,7 @@ def import_recording(recording: Recording, given: Given) -> Imported:
         estimate = twin.estimate(job, [rank.rank for rank in ranks])
     versions = {"megatron": version} if version else {}
     measured = Profile("recorded", gpu or "h100", ranks, versions, job.unmodelled if job else (), warnings)
-    return Imported(
-        given.name or recording.name, given.date or recording.date, recording, measured, job, estimate, problem
-    )
+    return Imported(given.name or recording.name, date, recording, measured, job, estimate, problem)
 
 
 def _placed(rank: RankProfile, job: Job, recording: Recording) -> RankProfile:
@@ -121,19 +127,55 @@ def _placed(rank: RankProfile, job: Job, recording: Recording) -> RankProfile:
     )
 
 
-def store(reports: Path, imports: Sequence[Imported]) -> list[Path]:
-    """One run of the history for each date, GPU and version."""
-
-    now = datetime.now(UTC)
-    results = defaultdict(list)
+def store(reports: Path, imports: Sequence[Imported], given: Given, warnings: list[str]) -> list[Path]:
+    """One run of the history for each date, GPU and version, unless the history has it already."""
+    now, stored = datetime.now(UTC), list(History(reports).imports())
+    jobs = {(case.name, *run.gpus): case.hash for run in reversed(stored) for case in run.cases}
+    groups: defaultdict[tuple[datetime | None, str, str | None], dict[str, CaseResult]] = defaultdict(dict)
     for imported in imports:
-        if imported.job:
-            # The names of a fork's settings are its owner's business.
-            named = (name if name in flag_table() else "unknown settings" for name in imported.measured.unmodelled)
-            measured = replace(imported.measured, unmodelled=tuple(dict.fromkeys(named)))
-            result = compare_stored(Case.of(imported.name, shareable(imported.job)), measured)
-            results[imported.date or now, measured.gpu, measured.versions.get("megatron")].append(result)
-    return [add_run(reports, Run("recorded", group, started=date)) for (date, *_), group in results.items()]
+        if not imported.job:
+            continue
+        # The names of a fork's settings are its owner's business.
+        named = (name if name in flag_table() else "unknown settings" for name in imported.measured.unmodelled)
+        measured = replace(imported.measured, unmodelled=tuple(dict.fromkeys(named)))
+        case = Case.of(imported.name, shareable(imported.job))
+        group = groups[imported.date, measured.gpu, measured.versions.get("megatron")]
+        if jobs.setdefault((case.name, measured.gpu), case.hash) != case.hash:
+            if given.name:
+                warnings.append(f"The last run called {case.name} was of another job. This one continues its series.")
+            else:
+                case = replace(case, name=f"{case.name}-{case.hash[:6]}")
+                warnings.append(
+                    f"Another job is called {imported.name}, so this is {case.name}. --name names a series."
+                )
+        if case.name in group:
+            case = replace(case, name=f"{case.name}-{len(group) + 1}")
+        group[case.name] = compare_stored(case, measured)
+
+    paths = []
+    for (date, *_), group in groups.items():
+        earlier = {name: _stored_before(result, date, given, stored) for name, result in group.items()}
+        # A tree in which some runs changed stays whole, so that it can be compared with its last import.
+        if all(earlier.values()) or not any(group.keys() == {case.name for case in run.cases} for run in stored):
+            warnings += [f"{name} is not stored again: {where}." for name, where in earlier.items() if where]
+            group = {name: result for name, result in group.items() if not earlier[name]}
+        if group:
+            paths.append(add_run(reports, Run("recorded", list(group.values()), date or now), imported=now))
+    return paths
+
+
+def _stored_before(result: CaseResult, date: datetime | None, given: Given, stored: Sequence[RunRecord]) -> str | None:
+    """Says where the history has the same job with the same figures. Another date or --name makes it another run."""
+
+    def identity(case: CaseRecord) -> object:
+        return case.hash, case.stack, case.figures.layout.names, case.figures.measured
+
+    new = identity(CaseRecord.of(result))
+    for run in stored:
+        for case in run.cases:
+            if identity(case) == new and date in (None, run.started) and given.name in (None, case.name):
+                return f"{run.files[0]} has the same job and figures as {case.name}"
+    return None
 
 
 def shareable(job: Job) -> Job:

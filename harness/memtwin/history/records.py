@@ -59,6 +59,11 @@ class CaseRecord:
         return setting_label(self.sizes, self.recompute)
 
     @property
+    def peak_bytes(self) -> int | None:
+        """The highest measured one."""
+        return max((sides[1] for key, sides in self.figures.items() if key[1:] == ("", "peak_bytes")), default=None)
+
+    @property
     def stack(self) -> tuple[tuple[str, str], ...]:
         """The versions of what was measured."""
         return tuple(sorted(item for item in self.versions.items() if item[0] != "memtwin"))

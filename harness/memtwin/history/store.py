@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
@@ -27,6 +28,7 @@ from memtwin.version import __version__
 SCHEMA = 2
 SHARD_WINDOW = timedelta(hours=12)
 """Unnamed shards that start further apart than this are of different runs."""
+_STAMP = "%Y%m%dT%H%M%SZ"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,10 +52,21 @@ def current_commit() -> str | None:
 
 
 def add_run(
-    reports: Path, run: Run, *, shard: Shard | None = None, name: str | None = None, measured_at: datetime | None = None
+    reports: Path,
+    run: Run,
+    *,
+    shard: Shard | None = None,
+    name: str | None = None,
+    source: RunRecord | None = None,
+    imported: datetime | None = None,
 ) -> Path:
-    """Store a run under `reports`, in a new file. Files that have one `name` are read as one run."""
+    """Store a run under `reports`, in a new file. Files that have one `name` are read as one run.
+
+    `source` is the run whose measurements it compares again. The runs that were `imported` at one time are judged
+    together, and one that started at another time has a date of its own, which gives it its place.
+    """
     started = run.started.astimezone(UTC)
+    order = started if imported not in (None, started) else _after_all(reports, started)
     header = {
         "schema": SCHEMA,
         "started": started.isoformat(),
@@ -62,9 +75,12 @@ def add_run(
         "commit": current_commit(),
         "name": name,
         "shard": shard and asdict(shard),
-        "measured_at": measured_at and measured_at.isoformat(),
+        "measured_at": source and (source.measured_at or source.started).isoformat(),
+        "absent_shards": source.absent_shards if source and source.absent_shards else None,
+        "imported": imported and imported.isoformat(),
+        "order": order.isoformat(),
     }
-    path = reports / "history" / f"{started:%Y%m%dT%H%M%SZ}-{run.evidence}-{uuid.uuid4().hex[:12]}.zip"
+    path = reports / "history" / f"{order:{_STAMP}}-{run.evidence}-{uuid.uuid4().hex[:12]}.zip"
     members = {"run.json": known(header), "cases.json": [CaseRecord.of(result).to_dict() for result in run.results]}
     with replacing(path) as file, ZipFile(file, "w", ZIP_DEFLATED) as archive:
         for member, content in members.items():
@@ -72,6 +88,14 @@ def add_run(
         for number, result in enumerate(run.results):
             archive.writestr(f"profiles/{number}.json", json.dumps(_details(result), separators=(",", ":")))
     return path
+
+
+def _after_all(reports: Path, started: datetime) -> datetime:
+    """A time later than those in the names of all stored files, so that the order holds when a clock steps back."""
+    for path in sorted((reports / "history").glob("[0-9]*Z-*.zip"), reverse=True):
+        with suppress(ValueError, OverflowError):
+            return max(started, datetime.strptime(path.name[:16], _STAMP).replace(tzinfo=UTC) + timedelta(seconds=1))
+    return started
 
 
 def _details(result: CaseResult) -> dict[str, Any]:
@@ -90,6 +114,9 @@ class _Part:
     name: str | None
     shard: Shard | None
     measured_at: datetime | None
+    absent_shards: Sequence[str]
+    imported: str
+    order: datetime
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -105,6 +132,9 @@ class _Part:
                 header.get("name"),
                 Shard(int(shard["index"]), int(shard["count"]), str(shard["suite"])) if shard else None,
                 datetime.fromisoformat(header["measured_at"]) if "measured_at" in header else None,
+                [str(each) for each in header.get("absent_shards", ())],
+                str(header.get("imported", "")),
+                datetime.fromisoformat(header.get("order", header["started"])).astimezone(UTC),
             )
 
     def joins(self, parts: Sequence[Self]) -> bool:
@@ -114,7 +144,7 @@ class _Part:
         return (
             (self.shard.suite, self.shard.count) == (first.shard.suite, first.shard.count)
             and (self.evidence, self.commit) == (first.evidence, first.commit)
-            and self.started - first.started < SHARD_WINDOW
+            and abs(self.started - first.started) < SHARD_WINDOW
             and all(part.shard != self.shard for part in parts)
         )
 
@@ -130,7 +160,7 @@ class History:
             with self._skipping(path):
                 parts.append(_Part.read(path))
         self._runs: list[list[_Part]] = []
-        for part in sorted(parts, key=lambda part: part.started):
+        for part in sorted(parts, key=lambda part: (part.order, part.started, part.imported)):
             if run := next((run for run in reversed(self._runs) if part.joins(run)), None):
                 run.append(part)
             else:
@@ -151,7 +181,7 @@ class History:
         return self.current(evidence)[0]
 
     def current(self, evidence: str | None = None) -> list[RunRecord]:
-        """The newest run of a probe, or else the newest imported one; and the newest against the recorded runs that
+        """The newest run of a probe, or else those of the newest import; and the newest against the recorded runs that
         ship with memtwin. `evidence` leaves out those of any other kind.
         """
 
@@ -163,17 +193,37 @@ class History:
 
         imported = (run for run in newest_first(recorded=True) if run.imported)
         shipped = (run for run in newest_first(recorded=True) if not run.imported)
-        found = [next(newest_first(recorded=False), None) or next(imported, None), next(shipped, None)]
-        if any(found):
-            return list(filter(None, found))
+        own = next(newest_first(recorded=False), None) or next(imported, None)
+        if found := [*(self._with_its_import(own) if own else ()), *islice(shipped, 1)]:
+            return found
         kind = f"{evidence} run" if evidence else "run"
         missing = f"{self.reports / 'history'} holds no readable {kind}. `memtwin validate --out DIR` makes one in DIR."
         raise InputError(" ".join([*self.damaged, missing]))
 
-    def lost_since(self, run: RunRecord) -> list[str]:
-        """The damaged files whose names say that they hold a later run of the same evidence."""
-        names = (path.name for path in self._damaged if path.match(f"[0-9]*T*Z-{run.evidence}-*.zip"))
-        return [name for name in names if name[:16] > f"{run.started:%Y%m%dT%H%M%SZ}"]
+    def imports(self) -> Iterator[RunRecord]:
+        """A user's own records, newest first."""
+        runs = (parts for parts in reversed(self._runs) if parts[0].evidence == "recorded")
+        return (run for run in map(self._merged, runs) if run and run.imported)
+
+    def lost_since(self, run: RunRecord, *, any_probe: bool = False) -> list[str]:
+        """The damaged files whose names say that they hold later measurements of the same evidence, or of any probe."""
+        kinds = ("cuda", "trace", "cpu") if any_probe and run.evidence != "recorded" else (run.evidence,)
+        names = (path.name for path in self._damaged for kind in kinds if path.match(f"[0-9]*T*Z-{kind}-*.zip"))
+        return [name for name in names if name[:16] > f"{run.measured_at or self._first_part(run).order:{_STAMP}}"]
+
+    def require_intact(self, run: RunRecord, *, any_probe: bool) -> None:
+        """An older run must not stand in for one that cannot be read."""
+        if lost := self.lost_since(run, any_probe=any_probe):
+            raise InputError(f"{lost[0]} holds a later run, and is damaged. Validate again, or move the file away.")
+
+    def _first_part(self, run: RunRecord) -> _Part:
+        return next(part for parts in self._runs for part in parts if part.path.name in run.files)
+
+    def _with_its_import(self, run: RunRecord) -> list[RunRecord]:
+        """One import makes a run for each date, GPU and version that it finds."""
+        first = self._first_part(run)
+        others = (parts for parts in self._runs if first.imported == parts[0].imported != "" and first not in parts)
+        return [run, *filter(None, map(self._merged, others))]
 
     def located(self, run: RunRecord) -> RunRecord:
         """An accepted baseline, its cases pointing to their profiles where the history still has those."""
@@ -216,6 +266,7 @@ class History:
         shards = {(part.shard.index, part.shard.count) for part in read if part.shard}
         expected = {(index, count) for _, count in shards for index in range(1, count + 1)}
         absent = [f"{index}/{count}" for index, count in sorted(expected - shards)]
+        absent += read[0].absent_shards
         first, files = read[0], [part.path.name for part in read]
         return RunRecord(
             first.started, first.evidence, first.commit, list(cases.values()), files, absent, first.measured_at

@@ -1,6 +1,8 @@
 """Tells what a path holds, and hands it to that importer."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -34,12 +36,12 @@ def _in_folder(folder: Path, warnings: list[str]) -> list[Recording]:
     for path in folder.rglob(tensorboard.PATTERN):
         events[path.parent].append(path)
     files = sorted(folder.rglob(golden.PATTERN, case_sensitive=False))
-    readers = [partial(golden.from_golden_values, path) for path in files]
-    readers += [partial(tensorboard.from_events, paths) for paths in sorted(events.values())]
-    recordings, problems = [], []
-    for read in readers:
+    readers = {path: partial(golden.from_golden_values, path) for path in files}
+    readers |= {paths[0]: partial(tensorboard.from_events, paths) for paths in sorted(events.values())}
+    recordings, problems = {}, []
+    for path, read in readers.items():
         try:
-            recordings.append(read())
+            recordings[path] = read()
         except InputError as problem:
             problems.append(str(problem))
     if not recordings:
@@ -48,4 +50,33 @@ def _in_folder(folder: Path, warnings: list[str]) -> list[Recording]:
             or f"{folder} holds no TensorBoard events and no golden values. Name a log or a snapshot by its file."
         )
     warnings += problems
-    return recordings
+    if others := _passed_over(folder, {path.parent for path in readers}):
+        warnings.append(
+            f"These folders are passed over, since no events or golden values were found in them: {', '.join(others)}."
+        )
+    return _told_apart(recordings, folder)
+
+
+def _passed_over(folder: Path, used: set[Path]) -> list[str]:
+    """Those that hold files and are no part of a run's folder, links to folders, and those that cannot be listed."""
+    found: list[Path] = []
+    above = {parent for path in used for parent in path.parents}
+    for place, folders, files in folder.walk(on_error=lambda error: found.append(Path(error.filename))):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found.extend(place / name for name in files if (place / name).is_dir())
+        is_part = place in above or not used.isdisjoint(place.parents)
+        if place not in used and ("model_config.yaml" in files or (files and not is_part)):
+            found.append(place)
+    return sorted(str(path.relative_to(folder)) for path in found)
+
+
+def _told_apart(recordings: Mapping[Path, Recording], folder: Path) -> list[Recording]:
+    """Runs of one name in different folders go by their paths."""
+    places = defaultdict(set)
+    for path, recording in recordings.items():
+        places[recording.name].add(path.parent)
+    named = []
+    for path, recording in recordings.items():
+        within = path.parent.relative_to(folder).parent / recording.name
+        named.append(replace(recording, name=within.as_posix()) if len(places[recording.name]) > 1 else recording)
+    return named

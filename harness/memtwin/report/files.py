@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from memtwin.history.records import known
-from memtwin.history.storage import write_text
+from memtwin.history.storage import replacing_folder, write_text
 from memtwin.report import markdown, outcomes
 from memtwin.report.validation import full_report
 from memtwin.validation.compare import BY_RESIDENT_BYTES, SLACK_BYTES, TOLERANCES
@@ -24,6 +24,11 @@ _STATUSES_OF_SCHEMA_1 = (Status.PASS, Status.FAIL, Status.ERROR)
 
 def write_reports(runs: Sequence[tuple[Run, Summary]], folder: Path) -> None:
     """Takes one run, or a probe's and then that against the recorded runs. They share each table."""
+    with replacing_folder(folder) as new:
+        _write_into(new, runs)
+
+
+def _write_into(folder: Path, runs: Sequence[tuple[Run, Summary]]) -> None:
     first, *others = (_run_record(run) for run, _ in runs)
     if others:
         first |= {"schema": SCHEMA, "passed": all(run.passed for run, _ in runs), "recorded": others[0]}

@@ -3,11 +3,12 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 from xml.etree import ElementTree
 
 from memtwin import text
 from memtwin.history.gate import BOTH, TWIN, Finding, GateResult, Move
-from memtwin.history.records import RunRecord
+from memtwin.history.records import RunRecord, known
 from memtwin.report import outcomes
 from memtwin.text import UNKNOWN, Block, Table, figure
 from memtwin.validation.status import UNJUDGED, Status
@@ -105,6 +106,8 @@ def headline(result: GateResult) -> str:
             "missing": "{} missing",
             "growth": "measured memory grew in {}",
             "drift": "{} drifted",
+            "does not fit": "{} too large for the GPU",
+            "redefined": "the job changed and its peak grew in {}",
         }
         earlier = {case.name for case in result.baseline.cases} if result.baseline else set()
         only_cases = all(finding.case in earlier for finding in failures if finding.kind == "missing")
@@ -116,11 +119,13 @@ def headline(result: GateResult) -> str:
         )
         return "; ".join([*parts, *outcomes.aside(status for status in statuses if status in _NO_PASS)]) + "."
     cases = text.plural(len(result.run.cases), "case")
-    known = len({finding.case for finding in result.findings if finding.kind in ("tolerance", "error")})
+    accepted = len({finding.case for finding in result.findings if finding.kind in ("tolerance", "error")})
     passes = statuses.count(Status.PASS)
     within = cases if passes == len(statuses) else f"{passes} of {cases}"
-    state = f"{known} of {cases} failing as accepted" if known else f"{within} within tolerance"
+    state = f"{accepted} of {cases} failing as accepted" if accepted else f"{within} within tolerance"
     state = "; ".join([state, *outcomes.aside(statuses)])
+    if large := [finding.case for finding in result.findings if finding.kind == "does not fit"]:
+        state += f"; too large for the GPU: {text.first_of(large)}"
     if redefined := sum(finding.kind == "redefined" for finding in result.findings):
         state += f"; the job of {text.plural(redefined, 'case')} changed"
         largest = max(result.findings, key=lambda finding: abs(finding.peak_change or 0))
@@ -186,6 +191,7 @@ def detail(finding: Finding) -> str:
             check.problem
             or f"error {text.percent(check.error)}, {amount(check.estimated)} against {amount(check.measured)}"
         )
+        parts += [f"tolerance {text.limit(check.tolerance)}"] if check.tolerance and not check.problem else []
         parts += [f"most in {check.module}"] if check.module else []
     if finding.move:
         parts.append(_sides(finding.move))
@@ -203,6 +209,47 @@ def _sides(move: Move) -> str:
     if move.side == BOTH:
         return f"measured {real}; " + ("the estimate changed by as much" if twin == real else f"twin {twin}")
     return f"twin {twin}" if move.side == TWIN else f"measured {real}"
+
+
+def gate_json(results: Sequence[GateResult], warnings: Sequence[str]) -> dict[str, Any]:
+    """The object that `gate --json` prints."""
+    runs = [
+        {
+            "passed": result.passed,
+            "summary": headline(result),
+            **_run_json(result.run),
+            **({"baseline": _run_json(result.baseline) | {"accepted": result.accepted}} if result.baseline else {}),
+            "compared": result.compared,
+            "version_changes": result.version_changes,
+            "findings": [_finding_json(finding) for finding in result.findings],
+        }
+        for result in results
+    ]
+    return {"schema": 1, "passed": all(result.passed for result in results), "runs": runs, "warnings": warnings}
+
+
+def _run_json(run: RunRecord) -> dict[str, Any]:
+    when = {"started": run.started.isoformat(), "commit": run.commit}
+    return known({"evidence": run.evidence, **when, "gpus": run.gpus, "versions": run.versions, "files": run.files})
+
+
+def _finding_json(finding: Finding) -> dict[str, Any]:
+    content: dict[str, Any] = {
+        "kind": _LABELS.get(finding.kind, finding.kind),
+        "fails": finding.fails,
+        "case": finding.case,
+        "module_type": text.module_name(finding.module_type) or None,
+        "quantity": finding.quantity or None,
+        "detail": detail(finding),
+        "factors": finding.factors,
+        "peak_change_bytes": finding.peak_change and round(finding.peak_change * text.GIB),
+    }
+    if check := finding.check:
+        content |= {name: getattr(check, name) for name in ("rank", "estimated", "measured", "tolerance")}
+    if move := finding.move:
+        before, after = ({"estimated": each[0], "measured": each[1]} for each in (move.before, move.after))
+        content |= {"rank": move.rank, "side": move.side, "before": before, "after": after}
+    return known(content)
 
 
 def junit(results: Sequence[GateResult]) -> str:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from glob import glob
-from os import PathLike, fspath
 from pathlib import Path
 from typing import Self
 
@@ -19,8 +18,6 @@ from memtwin.errors import InputError
 from memtwin.megatron.job import Job
 from memtwin.recorded.builtin import RecordedRun, recorded_runs
 from memtwin.validation.compare import Tolerance
-
-type Pattern = str | PathLike[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +70,6 @@ def _fraction(name: str, text: object) -> float:
 def digest(content: object) -> str:
     """A short hash of JSON data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
-
-
-def load_cases(*patterns: Pattern | Iterable[Pattern]) -> list[Case]:
-    """The cases that `memtwin validate` would run for these names, globs, files and folders."""
-    groups = ([each] if isinstance(each, str | PathLike) else each for each in patterns)
-    return find_cases([fspath(pattern) for group in groups for pattern in group])
 
 
 def find_cases(patterns: Sequence[str] = ()) -> list[Case]:

@@ -16,6 +16,7 @@ from memtwin.parallel import parallel_label
 from memtwin.probes.targets import TARGETS
 from memtwin.profile import Profile
 from memtwin.systems import SYSTEMS, AnyJob, System, system_of
+from memtwin.text import figure, limit, percent
 from memtwin.validation.budget import Budget, widest_first
 from memtwin.validation.cases import Case
 from memtwin.validation.compare import Check, Comparison, compare_within, tolerance_of
@@ -77,6 +78,15 @@ class CaseResult:
         if self.status == Status.UNEXPECTED_PASS:
             return "It is within tolerance now. Take it out of memtwin/recorded/expected_failures.toml."
         return "It is expected to fail only by {:+g}% to {:+g}% of its peak.".format(*expected.percent)
+
+    def __str__(self) -> str:
+        """Its status, and why."""
+        failures = [
+            f"rank {check.rank}, {figure(check.module_type, check.quantity)}: "
+            + (check.problem or f"error {percent(check.error)}, past {limit(check.tolerance or 0)}")
+            for check in (self.comparison.failures if self.comparison else ())
+        ]
+        return "\n".join(filter(None, [f"{self.case.name}: {self.status}", self.error, self.reason, *failures]))
 
     @property
     def parallel(self) -> str | None:
