@@ -1,6 +1,7 @@
 """A team's own cases: bases, grids and tolerances, and the same job from every command."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -123,3 +124,20 @@ def test_python_validates_cases_and_says_why_one_fails(sides, profile, case_file
     assert str(memtwin.validate(bad).results[0]) == "tiny-bad: fail\nrank 0, peak: error +10.0%, past 0.25%"
     with pytest.raises(InputError, match="at least one case"):
         memtwin.validate([])
+
+
+def test_the_manuals_example_makes_a_test_of_each_case(sides, profile, write, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/validation.md").read_text("utf-8")
+    (tmp_path / "test_example.py").write_text(page.split("```python\n")[1].split("```")[0])
+    write("g.yaml", f"BASE: gpt2-124m\nGRID: {{{TP}: [1, 2, 8]}}").parent.rename(tmp_path / "my-cases")
+    sides.estimate = lambda job: profile("twin", peak_bytes=10 * job.parallel.tensor * GIB)
+    monkeypatch.chdir(tmp_path)
+    pytest.main(["-q", "--import-mode=importlib", "--disable-plugin-autoload", "test_example.py"])
+    assert "1 failed, 1 passed, 1 skipped" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("key", ["peak", "first_step_peak", "resident", "activations", "forward_peak"])
+def test_each_own_tolerance_holds_for_its_figure_alone(sides, case_file, key):
+    (result,) = memtwin.validate(case_file(TOLERANCES={key: "37%"})).results
+    quantities = {check.quantity for check in result.comparison.checks if check.tolerance == 0.37}
+    assert quantities == {f"{key.removesuffix('s')}_bytes"}

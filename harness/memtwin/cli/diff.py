@@ -42,8 +42,8 @@ def diff(a: str, b: str | None, flags: Sequence[str], vocab_size: int | None, as
     differences = sorted(_paired(first, second), key=lambda each: -abs(each.change_bytes))
     if not differences:
         raise InputError(f"{a} and {b} have no case in common. Pick one of a run's cases, as in RUN:CASE.")
+    options.warn(warning for side in differences[0] for warning in side.profile.warnings)
     for side in differences[0]:
-        options.warn(f"{side.name}: {warning}" for warning in side.profile.warnings)
         if side.profile.evidence == "twin" and side.profile.unmodelled:
             options.warn(
                 [f"{side.name}: NOT MODELLED, so its figures may be wrong: {' '.join(side.profile.unmodelled)}"]

@@ -17,7 +17,8 @@ from memtwin.case_file import WrittenCase, builtin_folder, written_cases, yaml_f
 from memtwin.errors import InputError
 from memtwin.megatron.job import Job
 from memtwin.recorded.builtin import RecordedRun, recorded_runs
-from memtwin.validation.compare import Tolerance
+
+_TOLERANCE_KEYS = ("peak", "first_step_peak", "resident", "activations", "forward_peak")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,15 +53,18 @@ class Case(WrittenCase):
         given = {} if self.problem else self.config.get("TOLERANCES") or {}
         return {name: text if isinstance(text, float) else _fraction(name, text) for name, text in given.items()}
 
+    def tolerance_for(self, quantity: str) -> float | None:
+        """Its own for a figure of the profile, if it sets one."""
+        return self.tolerances.get(quantity.replace("activation_", "activations_").removesuffix("_bytes"))
+
     def job(self, *, gpu: str | None = None, versions: Mapping[str, str] | None = None) -> systems.AnyJob:
         """`versions` are those of the stack that measured it."""
         return systems.load_case(self, gpu=gpu, versions=versions)
 
 
 def _fraction(name: str, text: object) -> float:
-    names = [each.name for each in fields(Tolerance)]
-    if name not in names:
-        raise InputError(f"TOLERANCES has the unknown key {name}. The keys are {', '.join(names)}.")
+    if name not in _TOLERANCE_KEYS:
+        raise InputError(f"TOLERANCES has the unknown key {name}. The keys are {', '.join(_TOLERANCE_KEYS)}.")
     number = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?)\s*(%?)", str(text).strip())
     if not number or (not number[2] and float(number[1]) >= 1):
         raise InputError(f"The tolerance of {name} is {text!r:.40}. Write it as in `2%`, or as the fraction `0.02`.")

@@ -233,7 +233,7 @@ def _run_case(result: CaseResult, prober: Probers | None) -> None:
             result.comparison = _compare_recorded(job, estimate, measured)
         else:
             _require_room(job, estimate, measured)
-            result.comparison = compare_within(estimate, measured, replace(tolerance_of(measured), **case.tolerances))
+            result.comparison = compare_case(case, estimate, measured)
         result.estimate = estimate
     except CannotRunHere as error:
         result.skipped = str(error)
@@ -242,6 +242,14 @@ def _run_case(result: CaseResult, prober: Probers | None) -> None:
     except Exception as error:  # A defect, but one that must not cost the other cases their results.
         result.error = f"The {step} crashed with {type(error).__name__}: {error}"
     result.seconds = time.monotonic() - start
+
+
+def compare_case(case: Case, estimate: Profile, measured: Profile) -> Comparison:
+    """Under the tolerances of the evidence, but for those that the case sets itself."""
+    comparison = compare_within(estimate, measured, tolerance_of(measured))
+    own = ((check, case.tolerance_for(check.quantity)) for check in comparison.checks)
+    checks = (check if tolerance is None else replace(check, tolerance=tolerance) for check, tolerance in own)
+    return replace(comparison, checks=tuple(checks))
 
 
 def _job_as_measured(case: Case, measured: Profile) -> AnyJob:
