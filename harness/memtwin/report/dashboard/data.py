@@ -1,205 +1,200 @@
-"""What the page shows, as plain data: the results for its template, and the rest for its scripts."""
+"""Walks the history once, and gives what the page shows as plain data."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 from memtwin import text
-from memtwin.history.calibration import RANK_QUANTITIES
-from memtwin.history.figures import WHOLE_RANK
-from memtwin.history.gate import BOTH, REAL, TWIN, Finding, GateResult, comparable, counterparts, with_lost_runs
-from memtwin.history.records import CaseRecord, RunRecord, Setup
+from memtwin.gpus import GPUS
+from memtwin.history.calibrate import MIN_CASES
+from memtwin.history.calibration import MODULE_QUANTITIES
+from memtwin.history.gate import TWIN, Finding, GateResult, check_run, comparable, counterparts, with_lost_runs
+from memtwin.history.records import RunRecord
 from memtwin.history.store import History
-from memtwin.history.trends import MODEL_RUNS, Scope, Step, steps
-from memtwin.profile import RankProfile
 from memtwin.report import gate
-from memtwin.report.tree import Branch, chunk_trees, folded
-from memtwin.validation.compare import SLACK_BYTES, TOLERANCES
-from memtwin.validation.run import CaseResult
+from memtwin.report.dashboard.cases import ESTIMATE_ONLY, Data, case_data, identity
+from memtwin.report.dashboard.factors import MODEL_RUNS, Factors
+from memtwin.report.dashboard.standing import Standing, with_predecessors
+from memtwin.report.dashboard.verdict import accuracy, verdict
+from memtwin.validation.compare import SLACK_BYTES
 
-Data = dict[str, Any]
+NIGHT = timedelta(hours=12)
+"""Runs that start this close to the newest are of the same night."""
+FULL_CHANGES = 10_000
+"""Once the newest runs have this many findings, older ones list only the gravest of each case."""
+_SOURCES = {
+    "cuda": "Your GPUs",
+    "imported": "Your imported runs",
+    "recorded": "Recorded GPU runs",
+    "trace": "The trace",
+    "cpu": "The model on a CPU",
+}
+"""Where measurements come from, real GPUs first."""
+_ON_GPUS = ("cuda", "recorded")
 _CHANGES = ("moved", "redefined")
-_FINDINGS_PER_RUN = 5
-_FINDINGS_PER_RESULT = 100
-_FINDINGS_PER_CASE = 30
 
 
-def page_data(history: History, accepted: Sequence[RunRecord]) -> tuple[list[Data], Data]:
-    """The result on the newest run of each series, in the gate's order of choice, and the scripts' data."""
+def page_data(history: History, accepted: Sequence[RunRecord]) -> Data:
     gated = [run.files for run in history.current()]
-    runs: list[Data] = []
-    standings = []
-    trends: defaultdict[Scope, defaultdict[tuple[str, str], list[int]]] = defaultdict(lambda: defaultdict(list))
-    for step in steps(history, accepted):
-        for scope, fits in step.fits.items():
-            for figure, (factor, low, high, cases) in fits.items():
-                # Five whole numbers a point, the factors in millionths off 1, keep a long history's page small.
-                if not (scope.model and figure[1] == "forward_peak_bytes"):
-                    millionths = round(factor * 1e6 - 1e6), round((factor - low) * 1e6), round((high - factor) * 1e6)
-                    trends[scope][figure] += len(runs), *millionths, cases
-        runs.append(_run(step))
-        standings += [step.standing] if step.standing else []
-    standings = [with_lost_runs(each, history) if each.run.files in gated else each for each in standings]
+    baselines = {run.series: run for run in accepted}
+    standings: dict[tuple[str, ...], Standing] = {}
+    factors, runs, listed = Factors(), {}, 0
+    for age, run, earlier in with_predecessors(reversed(history)):
+        if run.series in standings:
+            standings[run.series].look_back(run, earlier)
+        else:
+            standings[run.series] = Standing(run, earlier, baselines.get(run.series), history)
+        factors.add(age, run)
+        runs[age] = _run(check_run(run, earlier, history, accepted=True), in_full=listed < FULL_CHANGES)
+        listed += len(runs[age]["findings"])
 
-    def prominence(result: GateResult) -> tuple[object, ...]:
-        """The banner shows the first, which must fail if the gate does."""
-        is_gated = result.run.files in gated
-        return is_gated, is_gated and not result.passed, result.run.evidence != "recorded", result.run.started
-
-    standings.sort(key=prominence, reverse=True)
-    data = {
-        "runs": runs,
-        "trends": [
-            {
-                "setup": scope.setup._asdict(),
-                "model": scope.model,
-                "figures": [[*figure, points] for figure, points in figures.items()],
-            }
-            for scope, figures in trends.items()
-        ],
-        "cases": [case for result in standings for case in _cases(result, history)],
-        "evidence": text.EVIDENCE,
+    newest = max(standing.result.run.started for standing in standings.values())
+    sources: dict[str, Data] = {}
+    cases: dict[object, Data] = {}
+    findings: list[Data] = []
+    for standing in sorted(standings.values(), key=_prominence):
+        run = standing.result.run
+        recent = run.files in gated or newest - run.started < NIGHT
+        # A run that measured nothing names no GPU, and so may be a series that no later run continues.
+        if recent or run.has_figures:
+            result = with_lost_runs(standing.result, history) if run.files in gated else standing.result
+            source = sources.setdefault(_source(run), _source_data(result))
+            ids = _add_cases(cases, result, history)
+            marks = {"recent": recent, "gated": run.files in gated}
+            findings += [each | marks for each in _standing_findings(standing, result, ids)]
+    for source in sources.values():
+        source["accuracy"] = accuracy([case for case in cases.values() if case["source"] == source["id"]])
+    return {
+        "verdict": verdict(list(cases.values()), findings),
+        "sources": list(sources.values()),
+        "cases": list(cases.values()),
+        "findings": findings,
+        "runs": [runs[age] for age in sorted(runs)],
+        **factors.to_dict(),
+        "damaged": history.damaged,
+        "gpus": list(GPUS),
         "quantities": text.QUANTITIES,
-        "tolerances": {name: asdict(tolerance) for name, tolerance in TOLERANCES.items()},
-        "slack": SLACK_BYTES,
-        "modelRuns": MODEL_RUNS,
+        "typeNames": {
+            f"{model} {quantity}": text.figure(model, quantity).removesuffix(f" {text.QUANTITIES[quantity]}")
+            for model in text.MODELS
+            for quantity in MODULE_QUANTITIES
+        },
+        "limits": {"slack": SLACK_BYTES, "minCases": MIN_CASES, "modelRuns": MODEL_RUNS, "error": ESTIMATE_ONLY},
     }
-    return [_result(result) for result in standings], data
 
 
-def _run(step: Step) -> Data:
-    change, run = step.change, step.change.run
-    cases = {case.name: case for case in run.cases}
-    groups = gate.grouped([finding for finding in change.findings if finding.fails or finding.kind in _CHANGES])
-    marks: defaultdict[tuple[Setup | None, str, str], set[str]] = defaultdict(set)
-    for finding in change.failures:
-        if finding.quantity:
-            case = cases[finding.case]
-            marks[case.setup, finding.module_type, finding.quantity].add(case.model)
+def _source(run: RunRecord) -> str:
+    """A user's imports are many series, which the page shows together."""
+    return "imported" if run.imported else " ".join(run.series)
+
+
+def _prominence(standing: Standing) -> tuple[int, float]:
+    run = standing.result.run
+    return [*_SOURCES, run.evidence].index("imported" if run.imported else run.evidence), -run.started.timestamp()
+
+
+def _source_data(result: GateResult) -> Data:
+    run = result.run
+    kind, *gpus = _source(run).split()
     return {
-        "time": run.started.timestamp(),
-        "commit": run.commit,
-        "setups": [setup._asdict() for setup in sorted({case.setup for case in run.cases if case.setup})],
+        "id": _source(run),
+        "title": _SOURCES.get(kind, kind) + (f" ({', '.join(gpus)})" if gpus else ""),
         "evidence": run.evidence,
-        "models": sorted({case.model for case in run.cases}) if groups or change.version_changes else [],
-        "versions": [f"{name} {old} → {new}" for name, (old, new) in change.version_changes.items()],
-        "regressed": None if change.passed else gate.headline(change),
-        "findings": [_finding(group) for group in groups[:_FINDINGS_PER_RUN]],
-        "more": len(groups[_FINDINGS_PER_RUN:]),
-        "marks": [[str(setup), *figure, sorted(models)] for (setup, *figure), models in marks.items()],
-    }
-
-
-def _finding(group: Sequence[Finding]) -> Data:
-    first = group[0]
-    return {
-        "fails": first.fails,
-        "label": gate.label(first),
-        "name": text.figure(first.module_type, first.quantity),
-        "quantity": first.quantity if first.module_type else None,
-        "side": gate.side(first),
-        "case": first.case,
-        "others": len(group) - 1,
-        "detail": gate.detail(first),
-    }
-
-
-def _result(result: GateResult) -> Data:
-    run, groups = result.run, gate.grouped(result.findings)
-    errors = [
-        estimated / measured - 1
-        for case in run.cases
-        for (_, module_type, quantity), (estimated, measured) in case.figures.items()
-        if (module_type, quantity) == (WHOLE_RANK, "peak_bytes") and measured
-    ]
-
-    def moved(side: str) -> int | None:
-        cases = {finding.case for finding in result.findings if gate.side(finding) in (side, BOTH)}
-        return len(cases) if result.compared else None
-
-    return {
-        "passed": result.passed,
+        "about": "; ".join(text.EVIDENCE.get(each, each) for each in gate.evidence_kinds(run)),
+        "real": run.evidence in _ON_GPUS,
         "time": run.started.timestamp(),
-        "headline": gate.headline(result),
-        "evidence": gate.evidence_kinds(run),
         "run": gate.describe_run(run),
         "baseline": gate.describe_baseline(result),
         "versions": run.versions,
-        "changes": result.version_changes,
-        "cases": [case.name for case in run.cases],
-        "passing": sum(case.status == "pass" for case in run.cases),
-        "worst": text.percent(max(errors, key=abs, default=None)),
-        "real_moved": moved(REAL),
-        "twin_moved": moved(TWIN),
-        "findings": [_finding(group) for group in groups[:_FINDINGS_PER_RESULT]],
-        "more": len(groups[_FINDINGS_PER_RESULT:]),
     }
 
 
-def _cases(result: GateResult, history: History) -> Iterator[Data]:
-    earlier = counterparts(result.run, result.baseline)
-    findings = defaultdict(list)
-    for finding in result.findings:
-        findings[finding.case].append(finding)
-    for case in result.run.cases:
-        old = earlier.get(case.name)
-        old = old if old and comparable(old, case) else None
-        now, before = history.details(case), history.details(old) if old else None
-        own = findings[case.name]
-        yield {
-            "name": case.name,
-            "model": case.model,
-            "parallel": case.parallel,
-            "setup": case.setup._asdict() if case.setup else {"evidence": result.run.evidence},
-            "time": result.run.started.timestamp(),
-            "versions": case.versions,
-            "status": case.status,
-            "source": case.source,
-            "regressed": any(finding.fails for finding in own),
-            "side": _side({gate.side(finding) for finding in own} - {""}),
-            "findings": [_finding([finding]) for finding in own[:_FINDINGS_PER_CASE]],
-            "more": len(own[_FINDINGS_PER_CASE:]),
-            "failed": sorted({(check.module_type or WHOLE_RANK, check.quantity) for check in case.failures}),
-            "figures": [[*key, *pair] for key, pair in case.figures.items()],
-            "ranks": [_rank(rank, case, old, now, before) for rank in sorted({key[0] for key in case.figures})],
-            "job": now and now.case.definition,
-        }
+def _add_cases(cases: dict[object, Data], result: GateResult, history: History) -> dict[str, str]:
+    """Adds a run's cases, and those that it lacks, and gives their ids by name. A job imported twice counts once."""
+    run, source = result.run, _source(result.run)
+    earlier = counterparts(run, result.baseline)
+    missing = {finding.case for finding in result.findings if finding.kind == "missing"}
+    lacking = [case for case in result.baseline.cases if case.name in missing] if result.baseline else []
+    taken = Counter(case["link"] for case in cases.values())
+    ids = {}
+    for case in (*run.cases, *lacking):
+        key = source, case.name, case.hash, case.setup, case.stack
+        if key in cases:
+            continue
+        if case.name in missing:
+            data = identity(case) | {"status": "missing", "parallel": case.parallel, "checks": []}
+        else:
+            old = earlier.get(case.name)
+            data = case_data(case, old if old and comparable(old, case) else None, history)
+        link = "/".join([source, *(run.gpus if run.imported else ()), case.name])
+        ids[case.name] = f"{link}/{taken[link] + 1}" if taken[link] else link
+        real = bool(case.setup and case.setup.evidence in _ON_GPUS)
+        place = {"id": ids[case.name], "link": link, "source": source, "real": real, "time": run.started.timestamp()}
+        cases[key] = data | place
+    return ids
 
 
-def _side(sides: set[str]) -> str:
-    return BOTH if len(sides) > 1 else "".join(sides)
+def _standing_findings(standing: Standing, result: GateResult, ids: dict[str, str]) -> Iterator[Data]:
+    superseded = {case.name for case in result.run.cases} - ids.keys()
+    current = [finding for finding in result.findings if finding.case not in superseded]
+    for finding, data in zip(current, _findings(result, current), strict=True):
+        yield data | {"case": ids.get(finding.case), "source": _source(result.run), "since": _since(standing, finding)}
 
 
-def _rank(rank: int, case: CaseRecord, old: CaseRecord | None, *results: CaseResult | None) -> Data:
-    """`results` are the case's profiles now and in the baseline, where they are at hand."""
-    profiles = [profile for each in results for profile in ((each.estimate, each.measured) if each else (None, None))]
-    ranks = [
-        next((each for each in profile.ranks if each.rank == rank), None) if profile else None for profile in profiles
-    ]
-    twin, real = (each or RankProfile(rank) for each in ranks[:2])
+def _since(standing: Standing, finding: Finding) -> Data | None:
+    """When a failure began, and which side and which versions changed then."""
+    onset = standing.onset(finding)
+    if not onset:
+        return None
+    change = standing.change_at(onset)
+    own = [each for each in change.findings if each.case == finding.case]
+    same = [each for each in own if (each.module_type, each.quantity) == (finding.module_type, finding.quantity)]
+    # Slow growth moves nothing in any one run, and then only the baseline tells the side.
+    side = next(filter(None, map(gate.side, [*same, finding])), "")
     return {
-        "rank": rank,
-        "stage": twin.stage if real.stage is None else real.stage,
-        "totals": {
-            quantity: [*case.figures[key], *(old.figures.get(key, ()) if old else ())]
-            for quantity in RANK_QUANTITIES
-            if (key := (rank, WHOLE_RANK, quantity)) in case.figures
-        },
-        "parts": [twin.at_peak, real.at_peak],
-        "places": [each.peak_at and asdict(each.peak_at) for each in (twin, real)],
-        "tree": list(_tree(chunk_trees([each.modules if each else None for each in ranks]))),
+        "time": onset.run.started.timestamp(),
+        "commit": onset.run.commit,
+        "runs": onset.runs,
+        "before": onset.before and onset.before.started.timestamp(),
+        "side": "job" if any(each.kind == "redefined" for each in own) else side,
+        "changes": change.version_changes,
+        "versions": onset.run.versions,
     }
 
 
-def _tree(chunks: Mapping[int, Branch]) -> Iterator[list[Any]]:
-    """Rows of [depth, name, type, kept bytes, forward peak, parameters], top down."""
+def _run(change: GateResult, *, in_full: bool) -> Data:
+    """What differs from the run before. A series' first run has nothing to differ from."""
+    run = change.run
+    findings = [each for each in change.findings if change.baseline and (each.fails or each.kind in _CHANGES)]
+    gravest = {finding.case: finding for finding in reversed(findings)}
+    kept = [each for each in findings if in_full or each.kind == "drift" or each is gravest[each.case]]
+    return {
+        "time": run.started.timestamp(),
+        "commit": run.commit,
+        "source": _source(run),
+        "changes": change.version_changes,
+        "findings": list(_findings(change, kept)),
+        "abridged": len(kept) < len(findings),
+    }
 
-    def rows(depth: int, name: str, times: int, branch: Branch) -> Iterator[list[Any]]:
-        label = f"{name} (each of {times})" if times > 1 else name
-        yield [depth, label, branch.type, branch.kept, branch.forward_peak, branch.parameters]
-        for fold in branch.children:
-            yield from rows(depth + 1, *fold)
 
-    for name, times, root in folded((str(chunk), root) for chunk, root in chunks.items()):
-        yield from rows(0, f"chunk {name}" if len(chunks) > 1 else "model", times, root)
+def _label(finding: Finding) -> str:
+    if finding.kind == "moved":
+        return "estimate changed" if gate.side(finding) == TWIN else "memory fell"
+    return gate.label(finding)
+
+
+def _findings(result: GateResult, findings: Sequence[Finding]) -> Iterator[Data]:
+    cases = {case.name: case for run in (result.baseline, result.run) if run and findings for case in run.cases}
+    for finding in findings:
+        case = cases.get(finding.case)
+        yield (identity(case) if case else {"name": finding.case, "model": "", "gpu": ""}) | {
+            "kind": finding.kind,
+            "fails": finding.fails,
+            "label": _label(finding),
+            "type": finding.module_type,
+            "quantity": finding.quantity,
+            "rank": place.rank if (place := finding.check or finding.move) else None,
+            "side": gate.side(finding),
+            "detail": gate.detail(finding),
+        }
