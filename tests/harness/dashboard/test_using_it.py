@@ -123,7 +123,7 @@ def test_on_a_phone_nothing_lies_off_screen_and_a_swipe_scrolls(show):
         assert outside == [], view
 
     screen.visit("view=map")
-    for selector in ("summary:has-text('DP2')", "details:has-text('DP2') a.fails", ".name"):
+    for selector in ("summary:has-text('DP2')", "details[open] a.fails", ".name"):
         page.locator(selector).first.tap()
         screen.settled()
     assert screen.in_view(".tree .chosen")

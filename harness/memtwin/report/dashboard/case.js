@@ -19,7 +19,6 @@ function caseView() {
     card([each.name, " ", statusTag(each), misfitTag(each)], "", tiles,
       h("dl.facts", {}, facts.filter(([, words]) => words).map(([term, words]) => [h("dt", {}, term), h("dd", {}, words)])),
       failure && h("p.since", {}, findingTag(failure), " ", sinceText(failure.since, failure.kind)),
-      each.lacking > 0 && h("p.note.warn", {}, `The job needs at least ${size(each.lacking)} more than one ${each.gpu} has.`),
       each.unmodelled?.length > 0 && h("p.note.warn", {}, "The estimator does not model these, and they may explain an error: ",
         each.unmodelled.map((flag) => [h("code", {}, flag), " "])),
       each.warnings?.map((warning) => h("p.note.warn", {}, warning))),
@@ -37,15 +36,14 @@ function caseView() {
 
 const apart = (a, b, quantity) => a != null && b != null && Math.abs(a - b) > (quantity.endsWith("_bytes") ? data.limits.slack : 0);
 
-function changeText(before, after, quantity) {
-  if (before == null || after == null) return "–";
-  const words = before === after ? "0" : `${after > before ? "+" : "−"}${amount(Math.abs(after - before), quantity)}`;
-  return h(`span.${apart(before, after, quantity) ? "strong" : "dim"}`, {}, words);
+function changeCell(before, after, quantity) {
+  if (before == null || after == null || before === after) return h("td.dim.unchanged", {}, before === after && before != null ? "0" : "–");
+  return h(`td.${apart(before, after, quantity) ? "strong" : "dim"}`, {}, `${after > before ? "+" : "−"}${amount(Math.abs(after - before), quantity)}`);
 }
 
 const CHANGE_HEADINGS = ["Estimated, since baseline>", "Measured, since baseline>"];
 const changeCells = ([estimated, measured], before, quantity) =>
-  [td(changeText(before?.[0], estimated, quantity)), td(changeText(before?.[1], measured, quantity))];
+  [changeCell(before?.[0], estimated, quantity), changeCell(before?.[1], measured, quantity)];
 
 function stagesTable(each) {
   const totals = each.checks.filter((check) => !check.type), order = [...RANK_QUANTITIES, "parameters"];

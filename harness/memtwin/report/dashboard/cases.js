@@ -11,7 +11,7 @@ function remarkOn(each, check) {
   const [finding] = each.findings;
   if (!check) return finding?.detail;
   if (route.quantity) return check.module && `most in ${check.module}`;
-  if (finding?.fails && finding.quantity) return `${finding.label}: ${figureName(finding.type, finding.quantity)}`;
+  if (finding?.fails && finding.quantity && checkOf(finding) !== check) return `${finding.label}: ${figureName(finding.type, finding.quantity)}`;
   return check.quantity !== "peak_bytes" && `the figures are of ${quantityName(check.quantity)}`;
 }
 

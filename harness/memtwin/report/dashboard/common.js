@@ -181,8 +181,11 @@ function findingsTable(findings, linkOf) {
   return table("findings", ["Case", "Finding", "Figure", "Detail"], rows);
 }
 
-function toFinding({ kind, source, gpu, type, quantity, rank, case: id }) {
+const checkOf = ({ case: id, rank, type, quantity }) =>
+  casesById.get(id)?.checks.find((each) => each.rank === rank && each.type === type && each.quantity === quantity);
+
+function toFinding(finding) {
+  const { kind, source, gpu, type, quantity, rank, case: id } = finding, check = checkOf(finding);
   if (kind === "drift") return address({ view: "factors", evidence: source, gpu, type, quantity });
-  const check = casesById.get(id)?.checks.find((each) => each.rank === rank && each.type === type && each.quantity === quantity);
   return check ? toCheck(check) : id && to("case", { id, rank });
 }

@@ -118,7 +118,7 @@ function trend(calibration, factor) {
     yaxis: { range: [low - (high - low) * 0.12, high + (high - low) * 0.12], tickformat: ".4f" } };
   const stroke = (style, tint) => ({ style: `height: 0; width: 18px; border-top: 2px ${style} var(--${tint}); border-radius: 0; vertical-align: 3px` });
   return [
-    legend([[stroke("solid", "accent"), "each run alone; a line joins only runs of the same jobs"], [stroke("dashed", "good"), "the factor above"],
+    legend([[stroke("solid", "accent"), "single runs, joined if of the same jobs"], [stroke("dashed", "good"), "the factor above"],
       upgrades.length > 0 && [stroke("dotted", "amber"), "versions changed"],
       drifts.length > 0 && [{ style: "background: var(--bad); border-radius: 0; scale: .75; rotate: 45deg" }, "drifted"]].filter(Boolean)),
     chart("The factor in each run", [...lines, marks], layout, points, points.length - 1),

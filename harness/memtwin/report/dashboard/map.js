@@ -80,11 +80,11 @@ function moveInMap(event) {
 
 /** A phone has no room for the columns, so each row opens to its cells. */
 function mapList(rows) {
-  return h("div.map-list", {}, rows.map(([setting, cells], index) => {
+  return h("div.map-list", {}, rows.map(([setting, cells]) => {
     const worst = worstOf([...cells.values()].map(({ check }) => check));
     const chips = [...cells].map(([name, { check, href }]) =>
       h(`a.cell.${check.outcome}`, { href }, name, " ", h("b", {}, check.outcome === "equal" ? "=" : percent(check.error))));
-    return h("details", { open: index ? null : "" },
+    return h("details", {},
       h("summary", {}, setting, h(`span.cell.${worst.outcome}`, {}, worst.outcome === "equal" ? "=" : percent(worst.error))), h("div", {}, chips));
   }));
 }

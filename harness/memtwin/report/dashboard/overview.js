@@ -59,6 +59,8 @@ function sinceText({ time, commit, runs, before, side, changes, versions }, kind
 function failureGroups(failures) {
   const together = ({ source, kind, since }) => [source, kind, since?.before && since.time, since?.side].join("\n");
   return [...Map.groupBy(failures, together).values()].map((group) => {
+    // Each import is gated by itself, so their findings come unsorted.
+    if (group[0].source === "imported") group.sort((a, b) => Math.abs(checkOf(b)?.error ?? 0) - Math.abs(checkOf(a)?.error ?? 0));
     const [first] = group, names = unique(group.map((finding) => finding.name)), gpus = unique(group.map((each) => each.gpu).filter(Boolean));
     const what = first.kind === "drift" ? plural(group.length, "factor") : first.case ? plural(names.length, "case") : listed(names);
     const oldest = group.reduce((a, b) => (b.since?.time < a.since?.time ? b : a)).since;
