@@ -217,8 +217,8 @@ def _moves(old: CaseRecord, new: CaseRecord) -> Moves:
     assert new.setup
     limit, moves = threshold(new.setup.evidence), defaultdict(list)
     for key, old_twin, old_real, new_twin, new_real in old.figures.beside(new.figures):
-        twin = old_twin != new_twin and abs(new_twin - old_twin) > max(limit * old_twin, SLACK_BYTES)
-        real = old_real != new_real and abs(new_real - old_real) > max(limit * old_real, SLACK_BYTES)
+        twin = SLACK_BYTES < abs(new_twin - old_twin) > limit * old_twin
+        real = SLACK_BYTES < abs(new_real - old_real) > limit * old_real
         if twin or real:
             side = BOTH if twin and real else TWIN if twin else REAL
             moves[key[1:]].append(Move(key[0], (old_twin, old_real), (new_twin, new_real), side))

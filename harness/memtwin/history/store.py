@@ -8,9 +8,10 @@ import subprocess
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -155,6 +156,8 @@ class History:
     def __init__(self, reports: Path, files: Sequence[Path] | None = None) -> None:
         self.reports = reports
         self._damaged: dict[Path, str] = {}
+        # Opening a file reads the names of all its cases, so those of a run and its baseline stay open for `details`.
+        self._kept_open = lru_cache(maxsize=4)(lambda path: nullcontext(ZipFile(path)))
         parts = []
         for path in sorted((reports / "history").glob("[!.]*.zip")) if files is None else files:
             with self._skipping(path):
@@ -235,7 +238,7 @@ class History:
         """A case's job and both its profiles in full, or None where they are damaged."""
         if record.place:
             path, number = record.place
-            with self._skipping(path), _opened(path) as member:
+            with self._skipping(path), _opened(path, self._kept_open) as member:
                 stored = member(f"profiles/{number}.json")
                 measured, estimate = (
                     Profile.from_dict(stored[side]) if side in stored else None for side in ("measured", "estimate")
@@ -281,7 +284,9 @@ class History:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Callable[[str], Any]]:
+def _opened(
+    path: Path, opener: Callable[[Path], AbstractContextManager[ZipFile]] = ZipFile
+) -> Iterator[Callable[[str], Any]]:
     """Gives a function that reads one member's JSON."""
 
     def member(name: str) -> Any:
@@ -290,7 +295,7 @@ def _opened(path: Path) -> Iterator[Callable[[str], Any]]:
         return json.loads(archive.read(name))
 
     try:
-        with ZipFile(path) as archive:
+        with opener(path) as archive:
             yield member
     except (BadZipFile, EOFError, OSError, RuntimeError, zlib.error, *MALFORMED) as error:
         raise DamagedFileError(f"{path} is damaged and was skipped ({type(error).__name__}: {error}).") from error
