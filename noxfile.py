@@ -114,6 +114,19 @@ def gate(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHON, default=False, reuse_venv=False)
+def loop(session: nox.Session) -> None:
+    """Trace two nights with an upgrade of Megatron between them, and follow the change through the gate to the page."""
+    reports = tempfile.mkdtemp(dir=Path(session.create_tmp()).resolve())
+    cases = ["llama3.2-1b-4layers-muon-distributed", "llama3-8b-4layers-cp2-all-gather", "gpt2-124m-pp2"]
+    install(session, "-e", ".[trace]", *OLDEST_STACK, "playwright", "pytest")
+    session.run("memtwin", "validate", *cases, "--probe", "trace", "--out", reports)
+    session.run("memtwin", "gate", "--accept", "--reports", reports)
+    session.install("--no-deps", "megatron-core==0.21.0")
+    session.run("memtwin", "validate", *cases, "--probe", "trace", "--out", reports)
+    session.run("pytest", "tests/harness/dashboard/whole_loop.py", env={"MEMTWIN_LOOP_REPORTS": reports})
+
+
+@nox.session(python=PYTHON, default=False, reuse_venv=False)
 def baseline(session: nox.Session) -> None:
     """Trace every built-in case on the newest stack and, if all pass, make that the committed baseline."""
     install(session, "-e", ".[trace]")
