@@ -57,7 +57,7 @@ def every_night(scratch, run, changed):
         started = datetime(2001, 1, 1, tzinfo=UTC) + timedelta(days=night)
         path = shutil.copy(scratch / "profiles.zip", scratch / "history" / f"{night}-{run.evidence}.zip")
         with ZipFile(path, "a", ZIP_DEFLATED) as archive:
-            archive.writestr("run.json", json.dumps(header | {"started": started.isoformat()}))
+            archive.writestr("run.json", json.dumps(header | dict.fromkeys(("started", "order"), started.isoformat())))
             archive.writestr("cases.json", json.dumps([changed(case, night) for case in cases]))
 
 

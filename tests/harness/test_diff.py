@@ -58,5 +58,6 @@ def test_stored_runs_pair_their_cases_and_lead_with_the_largest_change(run_cli, 
     assert printed["modules"][0]["type"] == "MLP"
     assert "changed in 1 of the 2 cases" in run_cli("diff", first, "reports").stdout
     assert diff(f"{first}:gone", "reports:grows")["change_bytes"] == GIB
+    assert diff("gpt2-124m", "reports:grows", "--megatron-version", "0.21")["versions"][0]["name"] == "torch"
     assert "no case in common" in run_cli("diff", "gpt2-124m", "reports").stderr
     assert "cannot change what is stored" in run_cli("diff", first, "reports", "--gpu", "a100").stderr

@@ -84,10 +84,11 @@ def test_a_grid_with_no_sound_combination_is_an_error(run_cli, sides, write, cas
 
 def test_a_case_is_judged_by_its_own_tolerance_now_and_later(run_cli, sides, profile, case_file):
     sides.estimate = lambda job: profile("twin", peak_bytes=round(10.2 * GIB))
-    path = case_file(VARIANTS={"usual": {}, "loose": {"TOLERANCES": {"peak": "3%"}}})
+    path = case_file(VARIANTS={"usual": {}, "loose": {"TOLERANCES": {"peak": "3%", "first_step_peak": 0.1}}})
     assert len({case.hash for case in load_cases(path)}) == 1
     assert run_cli("validate", f"{path}:usual").exit_code == 1
     assert [run_cli("validate", f"{path}:loose").exit_code, run_cli("recompare").exit_code] == [0, 0]
+    assert run_cli("dashboard").exit_code == 0
 
 
 @pytest.mark.parametrize("name", ["llama3-8b-pp4-dp2", "deepspeed-llama-zero1", "mine/a.yaml", "mine/b.yaml:b-big"])

@@ -89,7 +89,7 @@ def validate_cases(
         return
 
     if suite:
-        counts = {chosen: len(cases), "recorded": len(_share(recorded, shard))}
+        counts = {chosen: sum(not case.refusal for case in cases), "recorded": len(_share(recorded, shard))}
         terminal.say("\n".join([outcomes.rests_on(counts), *lacks]), err=True)
     # This comes first, since it takes seconds and a budget must count them.
     against_recorded = validate_recorded(_share(recorded, shard))

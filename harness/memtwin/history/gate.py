@@ -104,7 +104,7 @@ def run_gate(
     for run in runs:
         baseline = accepted.get(run.series)
         if not baseline and not baseline_path:
-            baseline = next((each for each in reversed(history) if precedes(each, run)), None)
+            baseline = next((each for each in history.before(run) if precedes(each, run)), None)
         baseline = baseline and _only(baseline, patterns)
         results.append(check_run(_only(run, patterns), baseline, history, accepted=run.series in accepted))
     for pattern in patterns:

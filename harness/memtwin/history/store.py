@@ -203,6 +203,12 @@ class History:
         missing = f"{self.reports / 'history'} holds no readable {kind}. `memtwin validate --out DIR` makes one in DIR."
         raise InputError(" ".join([*self.damaged, missing]))
 
+    def before(self, run: RunRecord) -> Iterator[RunRecord]:
+        """The earlier runs, newest first."""
+        first = self._first_part(run)
+        place = next(number for number, parts in enumerate(self._runs) if first in parts)
+        return filter(None, map(self._merged, reversed(self._runs[:place])))
+
     def imports(self) -> Iterator[RunRecord]:
         """A user's own records, newest first."""
         runs = (parts for parts in reversed(self._runs) if parts[0].evidence == "recorded")

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import permutations
 from typing import Any, NamedTuple
 
 from memtwin.profile import Profile, RankProfile
@@ -90,7 +91,9 @@ class Difference(NamedTuple):
 
     @property
     def versions(self) -> list[Change]:
-        return list(changes(self.a.profile.versions, self.b.profile.versions))
+        """An estimate is for a release series, and 0.21 does not differ from 0.21.0."""
+        found = changes(self.a.profile.versions, self.b.profile.versions)
+        return [each for each in found if not any(f"{x}".startswith(f"{y}.") for x, y in permutations(each[1:]))]
 
     @property
     def kinds(self) -> dict[str, tuple[int, int]]:

@@ -11,9 +11,9 @@ from memtwin.history.records import CaseRecord
 from memtwin.history.store import History
 from memtwin.profile import RankProfile
 from memtwin.report.tree import Branch, chunk_trees, folded
-from memtwin.validation.compare import Check, compare_within, tolerance_of
+from memtwin.validation.compare import Check, compare_within
 from memtwin.validation.kinds import kind_of
-from memtwin.validation.run import CaseResult
+from memtwin.validation.run import CaseResult, compare_case
 from memtwin.validation.status import Status
 
 Data = dict[str, Any]
@@ -55,14 +55,16 @@ def _checks(case: CaseRecord, result: CaseResult) -> list[Check]:
     """Of its checks, a run stores the failed ones. Those stand, whatever the tolerances are today."""
     if not (case.figures and result.estimate and result.measured):
         return list(case.failures)
-    tolerance = replace(tolerance_of(result.measured), **case.tolerances)
+    comparison = None
     if case.source:
         with suppress(InputError):
             tolerance = kind_of(result.case.job(versions=result.measured.versions)).tolerance
+            comparison = compare_within(result.estimate, result.measured, tolerance)
+    comparison = comparison or compare_case(result.case, result.estimate, result.measured)
     failed = {(check.rank, check.module_type, check.quantity) for check in case.failures}
     others = [
         check if check.passed else replace(check, tolerance=None, problem=None)
-        for check in compare_within(result.estimate, result.measured, tolerance).checks
+        for check in comparison.checks
         if (check.rank, check.module_type, check.quantity) not in failed and _says_something(check)
     ]
     return [*case.failures, *others]
