@@ -18,7 +18,8 @@ class ModuleRow:
     type: str
     parameters: int
     activation_bytes: int
-    forward_peak_bytes: int
+    forward_peak_bytes: int | None
+    """None inside a replayed CUDA graph, where no module's code runs and nothing is allocated."""
 
 
 @dataclass(frozen=True, slots=True)

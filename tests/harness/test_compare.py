@@ -85,13 +85,29 @@ def test_rows_that_do_not_join_fail_by_name(profile, ours, theirs, problem):
     assert f"{layer} {problem}" in comparison.failures[0].problem
 
 
-def test_other_figures_are_reported_and_not_judged(profile):
+def test_every_figure_is_judged(profile):
     modules = {MLP: {"forward_peak_bytes": 300 * MIB}}
     estimate = profile("twin", modules=modules, resident_bytes=3 * GIB, first_step_peak_bytes=10 * GIB)
     comparison = compare(estimate, profile("trace"))
-    assert comparison.passed
-    errors = {check.quantity: check.error for check in comparison.checks if check.error}
+    assert None not in {check.tolerance for check in comparison.checks}
+    errors = {check.quantity: check.error for check in comparison.failures}
     assert errors == {"resident_bytes": -0.5, "first_step_peak_bytes": 0.25, "forward_peak_bytes": 1.0}
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0.019, True), (0.021, False)])
+def test_the_other_figures_get_two_percent_against_the_trace(profile, error, passes):
+    (real,) = profile("trace").ranks
+    (mlp,) = (row for row in real.modules if row.path == MLP)
+    for changes in (
+        {"resident_bytes": round(real.resident_bytes * (1 + error))},
+        {"first_step_peak_bytes": round(real.first_step_peak_bytes * (1 + error))},
+        {"modules": {MLP: {"forward_peak_bytes": round(mlp.forward_peak_bytes * (1 + error))}}},
+    ):
+        assert compare(profile("twin", **changes), profile("trace")).passed == passes
+
+
+def test_a_module_inside_a_replayed_graph_has_no_forward_peak_to_judge(profile):
+    assert compare(profile("twin", modules={MLP: {"forward_peak_bytes": None}}), profile("trace")).passed
 
 
 def test_a_rank_without_figures_fails_and_says_why(profile):

@@ -17,8 +17,6 @@ from memtwin.megatron.load import load_job
 
 FOLDER = Path(megatron.__file__).parent
 NOT_READ = {
-    "--delay-wgrad-compute": "the twin frees a linear layer's input at once, and does not hold it for the delayed step",
-    "--fp8-amax-history-len": "the twin leaves out the amax histories of delayed scaling",
     "--reuse-grad-buf-for-mxfp8-param-ag": "the twin gives MXFP8 weights the same buffers with and without it",
     "--muon-no-split-qkv": "the twin gives Muon the same temporaries for a whole QKV weight as for a split one",
     "--fine-grained-offloading-max-inflight-offloads": "the twin does not count the offloads that are under way",

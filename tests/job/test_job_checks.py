@@ -157,7 +157,10 @@ def test_warnings(flags, version, message):
         ("--moe-grouped-gemm --moe-router-topk 4 --expert-tensor-parallel-size 1 --fp8-recipe mxfp8", ""),
         ("--num-experts 0 --mtp-num-layers 0 --cuda-graph-impl none --hybrid-attention-ratio 0.0", ""),
         ("--cp-comm-type a2a+p2p --cross-entropy-fusion-impl liger", ""),
-        ("--moe-router-topk 4 --num-experts 8 --moe-input-jitter-eps 0.1", "--moe-input-jitter-eps"),
+        (
+            "--moe-router-topk 4 --num-experts 8 --disable-bias-linear --moe-input-jitter-eps 0.1",
+            "--moe-input-jitter-eps",
+        ),
         ("--fp8-format hybrid --fp8-recipe custom", "--fp8-recipe"),
         ("--sft --attention-backend unfused", "--sft"),
         ("--optimizer lion --position-embedding-type mrope", "--optimizer --position-embedding-type"),
@@ -190,10 +193,25 @@ def test_a_probe_gets_the_users_flags_that_bear_on_memory_and_no_others():
 @pytest.mark.parametrize(
     ("flags", "version", "installed", "tail"),
     [
-        ("--num-experts 4", "0.19", "0.21", "--no-moe-grouped-gemm --moe-token-dispatcher-type allgather"),
-        ("--num-experts 4", "0.21", "0.19", "--moe-grouped-gemm --moe-token-dispatcher-type alltoall"),
-        ("--num-experts 4", None, "0.19", ""),
-        ("--num-experts 4 --moe-token-dispatcher-type alltoall --no-moe-grouped-gemm", "0.21", "0.19", ""),
+        (
+            "--num-experts 4 --disable-bias-linear",
+            "0.19",
+            "0.21",
+            "--no-moe-grouped-gemm --moe-token-dispatcher-type allgather",
+        ),
+        (
+            "--num-experts 4 --disable-bias-linear",
+            "0.21",
+            "0.19",
+            "--moe-grouped-gemm --moe-token-dispatcher-type alltoall",
+        ),
+        ("--num-experts 4 --disable-bias-linear", None, "0.19", ""),
+        (
+            "--num-experts 4 --disable-bias-linear --moe-token-dispatcher-type alltoall --no-moe-grouped-gemm",
+            "0.21",
+            "0.19",
+            "",
+        ),
         ("", "0.14", "0.21", ""),
         (
             "--use-custom-fsdp",

@@ -30,7 +30,7 @@ def test_a_recipe_needs_its_gpu(small_job, flags, unable, able):
         ("--use-distributed-optimizer", "--optimizer-cpu-offload"),
         ("", "--tp-comm-overlap"),
         ("", "--delay-wgrad-compute"),
-        ("--num-experts 4", "--overlap-moe-expert-parallel-comm"),
+        ("--num-experts 4 --disable-bias-linear", "--overlap-moe-expert-parallel-comm"),
         ("--pipeline-model-parallel-size 2", "--cpu-offloading-num-layers 1"),
         ("", "--fine-grained-activation-offloading"),
         ("--recompute-granularity full --recompute-method block --recompute-num-layers 1", "--cuda-graph-impl local"),

@@ -19,7 +19,8 @@ from memtwin.validation.compare import Tolerance, compare_within
 
 SIZES = (
     "--num-layers 2 --hidden-size 1024 --num-attention-heads 8 --vocab-size 8000 --seq-length 2048 "
-    "--micro-batch-size 2 --micro-batches 2 --replicas 2 --bf16 --swiglu --disable-bias-linear --position-embedding-type rope"
+    "--micro-batch-size 2 --micro-batches 2 --replicas 2 --bf16 --swiglu --disable-bias-linear "
+    "--position-embedding-type rope"
 )
 JOBS = {
     "dense": "--use-distributed-optimizer --use-precision-aware-optimizer --overlap-grad-reduce --window-size 128,0",

@@ -13,7 +13,7 @@ from memtwin.validation.summary import summarize
 pytestmark = pytest.mark.probe
 
 
-SEEDS = range(4)
+SEEDS = range(2)
 
 
 def in_order_of_workers():

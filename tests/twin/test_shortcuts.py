@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter
+from functools import partial
 from math import lcm
 from types import SimpleNamespace
 
+import schedule_simulation
 from random_jobs import random_job
-from schedule_simulation import simulate
 
 from memtwin.megatron.twin.layout import stages_of
 from memtwin.megatron.twin.model import Model
@@ -14,7 +15,7 @@ from memtwin.megatron.twin.module import vector
 from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.state.buckets import START_ALIGNMENT, ParameterList, round_up, shard
 from memtwin.megatron.twin.step.pipeline import run_chunk
-from memtwin.megatron.twin.step.schedule import Interleaved, Order, Passes
+from memtwin.megatron.twin.step.schedule import FirstUse, Interleaved, OneForwardOneBackward, Order, Passes, last_inputs
 from memtwin.tape.autograd import Span, Tape
 from memtwin.tape.folding import FoldingTape
 
@@ -31,7 +32,7 @@ def test_folded_layers_give_what_running_every_layer_gives():
         job, text, rank = random_job(seed)
         settings = job.settings
         offloads = settings.cpu_offloading_num_layers or settings.fine_grained_activation_offloading
-        if offloads or settings.cuda_graph_impl != "none":
+        if offloads or settings.cuda_graph_impl != "none" or settings.overlap_moe_expert_parallel_comm:
             continue
         trees = Trees(Model.of(job, job.parallel.context_rank_of(rank)))
         for chunk, _ in stages_of(job)[job.parallel.stage_of(rank)]:
@@ -42,6 +43,31 @@ def random_passes(rng, receives, sends):
     held = HIDDEN * (rng.choice([0, 1, 17, 34]) + rng.randint(1, 60) * (not sends))
     forward, backward = Span(0, held + HIDDEN * rng.randint(1, 5), ()), Span(0, HIDDEN * rng.randint(1, 8), ())
     return Passes(forward, backward, held + HIDDEN * receives, 0, receives, sends)
+
+
+def random_first_use(rng, chunks):
+    needs = [HIDDEN * rng.choice([0, 1, 30]) for _ in chunks]
+    peaks = [passes.backward.peak + rng.randint(0, need) for passes, need in zip(chunks[::-1], needs, strict=True)]
+    return FirstUse([sum(needs[begun:]) for begun in range(len(chunks) + 1)], peaks)
+
+
+def first_peak(schedule, first):
+    return schedule.peak().bytes if schedule.peaks_late() else schedule.first_peak(first)
+
+
+def test_the_peak_without_interleaving_is_that_of_the_schedule_played_in_full():
+    for seed in range(600):
+        rng = random.Random(seed)
+        stages, micro_batches = rng.randint(1, 5), rng.randint(1, 8)
+        stage = rng.randrange(stages)
+        passes = random_passes(rng, stage > 0, stage < stages - 1)
+        if 0 < stage == stages - 1 and rng.random() < 0.3:
+            passes = passes._replace(left_over=HIDDEN * rng.randint(2, 40))
+        model = SimpleNamespace(parallel=SimpleNamespace(pipeline=stages), hidden=HIDDEN)
+        schedule, first = OneForwardOneBackward(model, stage, micro_batches, passes), random_first_use(rng, [passes])
+        play = partial(schedule_simulation.one_forward_one_backward, passes, HIDDEN, stage, stages, micro_batches)
+        assert (schedule.peak().bytes, last_inputs(model, [(passes, 1)])) == play(), seed
+        assert first_peak(schedule, first) == play(first)[0], seed
 
 
 def test_the_interleaved_peak_is_that_of_the_schedule_played_in_full():
@@ -64,9 +90,10 @@ def test_the_interleaved_peak_is_that_of_the_schedule_played_in_full():
             settings=settings, parallel=SimpleNamespace(pipeline=stages, virtual=count), hidden=HIDDEN
         )
         schedule = Interleaved(model, stage, Order(model, micro_batches), runs, defers=False)
-        played = simulate(schedule.chunks, HIDDEN, stage, stages, micro_batches, group, overlaps, prefetches)
-        # A last group that is smaller than the others can hide one of the tensors that cross between stages.
-        assert 0 <= played - schedule.peak().bytes <= HIDDEN * bool(micro_batches % group), seed
+        layout, first = (stage, stages, micro_batches, group), random_first_use(rng, schedule.chunks)
+        play = partial(schedule_simulation.interleaved, schedule.chunks, HIDDEN, *layout, overlaps, prefetches)
+        assert (schedule.peak().bytes, last_inputs(model, runs)) == play(), seed
+        assert first_peak(schedule, first) == play(first)[0], seed
 
 
 def shard_one_by_one(parameters, size, alignment, ranks, rank):

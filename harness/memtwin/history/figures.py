@@ -106,5 +106,5 @@ def _totals(rank: RankProfile) -> dict[Figure, int]:
     for row in rank.modules or ():
         kept, peak = ((row.type, quantity) for quantity in MODULE_QUANTITIES)
         totals[kept] = totals.get(kept, 0) + row.activation_bytes
-        totals[peak] = max(totals.get(peak, 0), row.forward_peak_bytes)
+        totals[peak] = max(totals.get(peak, 0), row.forward_peak_bytes or 0)
     return totals

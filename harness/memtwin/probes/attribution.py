@@ -64,6 +64,15 @@ class History:
                 self._replay_forward(marks, figures)
         return figures
 
+    def replayed_modules(self, first_mark: int) -> set[Module]:
+        """Those that ran before `marks[first_mark]` and not since, and their like parents: a graph has their work."""
+        before, since = (
+            {(mark.chunk, mark.name) for mark in marks if mark.kind == "enter"}
+            for marks in (self.marks[:first_mark], self.marks[first_mark:])
+        )
+        captured = before - since
+        return captured | {(chunk, path.rpartition(".")[0]) for chunk, path in captured} - since
+
     def _forward_passes(self, first_mark: int) -> Iterator[Sequence[Mark]]:
         """The marks of each call of a whole chunk. Recompute replays call its inner modules only."""
         start = first_mark

@@ -82,6 +82,7 @@ class Recorder:
 
     def _rows(self, history: History) -> Iterator[ModuleRow]:
         forward = history.forward_figures(self._last_step_begins)
+        replayed = history.replayed_modules(self._last_step_begins)
         for index, chunk in enumerate(self._chunks):
             for path, module in chunk.named_modules():
                 yield ModuleRow(
@@ -90,7 +91,7 @@ class Recorder:
                     type=type(module).__name__,
                     parameters=_elements(module.parameters(recurse=False)),
                     activation_bytes=forward.activation_bytes[index, path],
-                    forward_peak_bytes=forward.forward_peak_bytes[index, path],
+                    forward_peak_bytes=None if (index, path) in replayed else forward.forward_peak_bytes[index, path],
                 )
 
     def _roles(self) -> Iterator[tuple[int, str]]:

@@ -99,6 +99,9 @@ class Tape:
         self.recording = True
         self.nodes: list[Node] = []
         self.workspaces: dict[Hashable, int] = {}
+        self.logs_workspaces = False
+        """They enter the log as they are first used, as happens in step 1."""
+        self.is_in_backward = False
         self.cached = 0
         """Bytes that the modules run so far each cache for good."""
         self.left_over: list[Any] = []
@@ -136,8 +139,10 @@ class Tape:
 
     def keep(self, name: Hashable, size: int) -> None:
         """A buffer that the rank allocates once and reuses for good."""
-        if size > self.workspaces.get(name, 0):
+        if size > (before := self.workspaces.get(name, 0)):
             self.workspaces[name] = rounded(size)
+            if self.logs_workspaces:
+                self.log.append(rounded(size) - before)
 
     def before_weight_gradient(self) -> None:
         """An op is about to add to its weight's gradient buffer. A tape that allocates those on demand does so here."""
@@ -190,6 +195,17 @@ class Tape:
 
         self.record((), (), (), backward)
 
+    def holding_gradient(self, tensor: Tensor, held: list[Any]) -> Tensor:
+        """The same tensor. Its gradient goes into `held`, and so lives until that is cleared."""
+
+        def backward(grads: list[Any], _: list[Any]) -> Sequence[Any]:
+            held.extend(grads)
+            return grads
+
+        watched = Tensor(tensor.storage, tensor.size)
+        self.record((watched,), (tensor,), (), backward)
+        return watched
+
     def op(
         self,
         size: int,
@@ -229,7 +245,7 @@ class Tape:
 
     def backward(self) -> None:
         """Run and drop the recorded ops, last first, releasing in the order of PyTorch's engine."""
-        nodes, path = self.nodes, self.path
+        nodes, path, was_in_backward, self.is_in_backward = self.nodes, self.path, self.is_in_backward, True
         while nodes:
             place, outputs, inputs, rule, saved = nodes.pop()
             if place is not self.path:
@@ -249,6 +265,7 @@ class Tape:
                 results[index] = None
             del results
         self.move_to(path)
+        self.is_in_backward = was_in_backward
 
     def run_aside(self, function: Callable[[Tensor], Tensor], size: int) -> tuple[Span, dict[Hashable, int]]:
         """Run `function` forward and backward, and take that out of the log again.
@@ -267,9 +284,9 @@ class Tape:
         del self.log[start:], self._positions[moves:], self._places[moves:]
         return found
 
-    def span(self, start: int, without: int | None = None) -> Span:
+    def span(self, start: int, without: int | None = None, stop: int | None = None) -> Span:
         """The log from `start` on, as if its entry number `without` had not happened."""
-        changes = self.log[start:]
+        changes = self.log[start:stop]
         if without is not None:
             changes[without - start] = 0
         levels = list(accumulate(changes, initial=0))

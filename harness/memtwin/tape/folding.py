@@ -41,12 +41,24 @@ def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tens
     if not layers:
         return hidden
     assert isinstance(tape, FoldingTape)
+    if not tape.logs_workspaces:
+        return _folded(tape, kind, block, layers, hidden, mask)
+    # The last block runs backward first, and has to allocate the workspaces as it goes.
+    if len(layers) > 1:
+        hidden = _folded(tape, kind, block, layers[:-1], hidden, mask)
+    return block(tape, layers[-1], hidden, mask)
+
+
+def _folded(
+    tape: FoldingTape, kind: Hashable, block: Block, layers: range, hidden: Tensor, mask: Tensor | None
+) -> Tensor:
     key = (kind, tape.recording, mask is None)
     if key not in tape.summaries:
         tape.summaries[key] = _summarize(tape, block, hidden.size, mask.size if mask else None)
     summary, size, count, path = tape.summaries[key], rounded(hidden.size), len(layers), tape.path
-    for name, workspace in summary.workspaces.items():
-        tape.keep(name, workspace)
+    if not tape.logs_workspaces:
+        for name, workspace in summary.workspaces.items():
+            tape.keep(name, workspace)
     tape.remembers_graph |= summary.remembers_graph
     tape.cached += count * summary.cached
     if remembered := summary.remembered[0]:

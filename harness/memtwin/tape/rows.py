@@ -1,13 +1,13 @@
 """Figures for each module, from a tape that notes which module made each storage."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from memtwin.tape.autograd import Path, Storage, Tape
+from memtwin.tape.autograd import Path, Span, Storage, Tape, Tensor
 
 
 def dotted(path: Path) -> str:
@@ -19,8 +19,12 @@ class OwnerTape(Tape):
     def __init__(self) -> None:
         super().__init__()
         self.owners: WeakKeyDictionary[Storage, Path] = WeakKeyDictionary()
-        self.peaks: dict[str, int] = {}
-        """How far each module's forward pass rises above where it starts."""
+        self.peaks: dict[str, int | None] = {}
+        """How far each module's forward pass rises above where it starts; None if it is only run aside."""
+        self.graph_holders: dict[int | None, Path] = {}
+        """The last module that remembers a tensor with its graph: in each checkpoint, and outside any."""
+        self.released_with_graph: dict[Path, int] = {}
+        """Bytes that such a graph still holds from the step before, until its holder remembers the next."""
         self.held: Counter[str] = Counter()
         """What each module made that is still alive when the model's forward pass ends."""
 
@@ -31,11 +35,23 @@ class OwnerTape(Tape):
 
     def remember(self, *storages: Storage, with_graph: bool = False) -> None:
         self.left_over += storages
+        # They take the place of those of the pass before.
+        self.log.append(-sum(storage.bytes for storage in storages))
+        if with_graph:
+            # No op is noted during a checkpoint, so their number tells one from the next.
+            self.graph_holders[None if self.recording else len(self.nodes)] = self.path
+            self.log.append(-self.released_with_graph.pop(self.path, 0))
+
+    def run_aside(self, function: Callable[[Tensor], Tensor], size: int) -> tuple[Span, dict[Hashable, int]]:
+        peaks, self.peaks = self.peaks, {}
+        found = super().run_aside(function, size)
+        self.peaks = peaks | dict.fromkeys(self.peaks)
+        return found
 
     def call_at[T](self, path: Path, module: Callable[..., T], *args: Any) -> T:
         start, name = len(self.log), dotted(path)
         output = super().call_at(path, module, *args)
-        self.peaks[name] = max(self.peaks.get(name, 0), *accumulate(self.log[start:], initial=0))
+        self.peaks[name] = max(self.peaks.get(name) or 0, *accumulate(self.log[start:], initial=0))
         if not self.path:
             for storage, owner in self.owners.items():
                 if owner:

@@ -22,13 +22,17 @@ class Tolerance:
 
     peak: float
     activations: float
+    others: float = 0.02
+    """For the step-1 peak and the resident bytes."""
+    forward_peak: float = 0.02
     resident: float | None = None
     """Where this is set, resident bytes are judged in place of the peak."""
 
 
 TOLERANCES = {
     "trace": Tolerance(peak=0.0025, activations=0.001),
-    "cuda": Tolerance(peak=0.01, activations=0.02),
+    # A module's forward peak on a GPU includes scratch that native code takes and that no shape rule knows of.
+    "cuda": Tolerance(peak=0.01, activations=0.02, others=0.03, forward_peak=0.1),
     "cpu": Tolerance(peak=0.01, activations=0.02),
     # A whole training job also holds what no probe runs, such as its data loader's batches. This is for a user's
     # imports; the recorded runs that ship with memtwin have a tolerance for each kind.
@@ -50,7 +54,7 @@ class Check:
     estimated: int | None
     measured: int | None
     tolerance: float | None = None
-    """None for a figure that is reported and not judged."""
+    """None only in runs that the first release stored, which did not judge every figure."""
     module_type: str | None = None
     """None for a figure of the whole rank."""
     module: str | None = None
@@ -163,13 +167,18 @@ def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> 
         problem = f"the probe ran out of memory in step {real.out_of_memory_in_step}"
     elif getattr(twin, judged) is None or getattr(real, judged) is None:
         problem = f"the {'twin' if getattr(twin, judged) is None else 'probe'} has no figures for this rank"
-    limit = None if tolerance.resident else tolerance.peak
-    yield Check(real.rank, "peak_bytes", twin.peak_bytes, real.peak_bytes, limit, problem=problem)
+    limits = {
+        "peak_bytes": tolerance.others if tolerance.resident else tolerance.peak,
+        "first_step_peak_bytes": tolerance.others,
+        "resident_bytes": tolerance.resident or tolerance.others,
+        "parameters": 0.0,
+    }
     if problem:
+        yield Check(real.rank, "peak_bytes", twin.peak_bytes, real.peak_bytes, limits["peak_bytes"], problem=problem)
         return
-    limits = {"first_step_peak_bytes": None, "resident_bytes": tolerance.resident, "parameters": 0.0}
     for quantity, limit in limits.items():
-        yield Check(real.rank, quantity, getattr(twin, quantity), getattr(real, quantity), limit)
+        if getattr(twin, quantity) is not None and getattr(real, quantity) is not None:
+            yield Check(real.rank, quantity, getattr(twin, quantity), getattr(real, quantity), limit)
     # The twin of another system has no module rows for a family whose activations it reports as unmodelled.
     # And a probe has none where the schedule runs the layers' parts itself.
     if real.modules is not None and (twin.modules is not None or not tolerance.resident):
@@ -225,15 +234,17 @@ def _module_checks(
             "activation_bytes", *totals, tolerance.activations, module=_name(culprit) if culprit and most else None
         )
 
-        if pairs:
-            # High-water marks do not add up, so the module that differs most stands for its type.
-            a, b = max(pairs, key=_forward_peak_gap)
-            yield check("forward_peak_bytes", a.forward_peak_bytes, b.forward_peak_bytes, module=_name(a))
-
-
-def _forward_peak_gap(pair: tuple[ModuleRow, ModuleRow]) -> tuple[int, int]:
-    twin, real = pair
-    return abs(twin.forward_peak_bytes - real.forward_peak_bytes), real.forward_peak_bytes
+        # High-water marks do not add up, so the worst module stands for its type.
+        peaks = {
+            (a.forward_peak_bytes, b.forward_peak_bytes): a
+            for a, b in reversed(pairs)
+            if a.forward_peak_bytes is not None and b.forward_peak_bytes is not None
+        }
+        each = [
+            check("forward_peak_bytes", *both, tolerance.forward_peak, module=_name(a)) for both, a in peaks.items()
+        ]
+        if each:
+            yield max(each, key=lambda one: (one.severity, one.measured))
 
 
 def _total(rows: Rows, quantity: str) -> int:

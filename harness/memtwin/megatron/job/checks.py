@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from memtwin.megatron.job import versions
 from memtwin.megatron.job.arguments import Args, flags_on, refusal
-from memtwin.megatron.job.experts import expert_cautions, expert_problems, has_dense_layers
+from memtwin.megatron.job.experts import bias_problems, expert_problems, has_dense_layers
 from memtwin.megatron.job.job import Parallel
 from memtwin.megatron.job.mixers import mixer_cautions, mixer_problems
 from memtwin.megatron.job.optimizer import optimizer_problems
@@ -48,7 +48,8 @@ def check(args: Args, parallel: Parallel, stack: Stack) -> None:
 
 def cautions(args: Args, stack: Stack) -> Iterator[str]:
     """What stops a real run for reasons other than memory, or does not do what it seems to."""
-    yield from expert_cautions(args)
+    if not versions.EXPERTS_FAIL_ON_BIASES.holds(stack):
+        yield from bias_problems(args)
     yield from overlap_cautions(args)
     yield from mixer_cautions(args, stack)
     te_loss = args.cross_entropy_loss_fusion and args.cross_entropy_fusion_impl == "te"
@@ -61,8 +62,6 @@ def cautions(args: Args, stack: Stack) -> Iterator[str]:
         )
     if uses_torch_norm(args) and not args.no_persist_layer_norm:
         yield "Megatron runs --transformer-impl local with --normalization RMSNorm only with --no-persist-layer-norm."
-    if uses_torch_norm(args) and args.num_experts and versions.LOCAL_EXPERTS_NEED_LAYER_NORM.holds(stack):
-        yield "Megatron fails on --num-experts with --transformer-impl local and --normalization RMSNorm."
     is_decreased = args.global_batch_size % (args.micro_batch_size * args.data_parallel_size)
     if is_decreased and versions.EVALUATION_CHECKS_ITS_BATCH.holds(stack):
         yield "Megatron decreases only the training batch. It needs an --eval-global-batch-size that splits evenly."
@@ -275,6 +274,10 @@ def _fine_tuning(args: Args, parallel: Parallel) -> Iterator[str]:
 
 def _crashes(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     """What passes Megatron's checks, and then stops it as it builds the model or takes a step."""
+    if versions.EXPERTS_FAIL_ON_BIASES.holds(stack):
+        yield from bias_problems(args)
+    if uses_torch_norm(args) and args.num_experts and versions.LOCAL_EXPERTS_NEED_LAYER_NORM.holds(stack):
+        yield "Megatron fails on --num-experts with --transformer-impl local and --normalization RMSNorm."
     uneven_ends = args.decoder_first_pipeline_num_layers and args.decoder_last_pipeline_num_layers
     if uneven_ends and parallel.pipeline == 2 and parallel.virtual > 1:
         yield (

@@ -138,7 +138,7 @@ def _dispatcher(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "--moe-layer-recompute cannot be used with --recompute-granularity full. Keep one."
 
 
-def expert_cautions(args: Args) -> Iterator[str]:
+def bias_problems(args: Args) -> Iterator[str]:
     """Megatron has biases on by default, and accepts them here only to stop in the first step."""
     if not (args.num_experts and args.add_bias_linear):
         return

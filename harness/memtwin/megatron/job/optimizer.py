@@ -75,5 +75,7 @@ def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         yield "--init-model-with-meta-device needs another --data-parallel-sharding-strategy than no_shard."
     if args.fp8_param_gather and strategy == "no_shard" and versions.FSDP_FP8_NEEDS_SHARDING.holds(stack):
         yield "Megatron fails on --fp8-param-gather with --data-parallel-sharding-strategy no_shard. Keep one."
+    if args.optimizer_cpu_offload and versions.FSDP_CANNOT_OFFLOAD.holds(stack):
+        yield "Megatron fails on --use-megatron-fsdp with --optimizer-cpu-offload. Keep one."
     if parallel.pipeline > 1:
         yield "Megatron fails on --use-megatron-fsdp with --pipeline-model-parallel-size 2 or more. Keep one."

@@ -45,6 +45,21 @@ def _expert_overlap(args: Args, parallel: Parallel) -> Iterator[str]:
     ):
         if not is_met:
             yield f"{name} needs {need}."
+    if (
+        args.delay_wgrad_compute
+        and args.tp_comm_overlap
+        and args.tp_comm_bulk_wgrad
+        and not args.multi_latent_attention
+    ):
+        yield "Transformer Engine cannot use --delay-wgrad-compute with --tp-comm-overlap. Keep one."
+    if args.delay_wgrad_compute and args.transformer_impl == "local":
+        yield "--delay-wgrad-compute needs --transformer-impl transformer_engine."
+    frequency = args.moe_layer_freq
+    ends_dense = not frequency[-1] if isinstance(frequency, tuple) else frequency and (args.num_layers - 1) % frequency
+    if ends_dense and (args.overlap_grad_reduce or args.mtp_num_layers):
+        yield f"Megatron fails on {name} where the last layer is dense. Change --moe-layer-freq."
+    if args.packs_sequences and args.mtp_num_layers:
+        yield f"Megatron fails on {name} with --mtp-num-layers and packed sequences. Keep one."
     if args.moe_shared_expert_overlap:
         yield f"{name} cannot be used with --moe-shared-expert-overlap. Keep one."
     if "moe" in (args.recompute_modules or ()):
@@ -111,12 +126,11 @@ def _graphs(args: Args) -> Iterator[str]:
 
 def overlap_cautions(args: Args) -> Iterator[str]:
     """Labels for figures that are incomplete, or that no GPU has confirmed."""
-    if args.delay_wgrad_compute:
-        yield "The estimate leaves out what waits under --delay-wgrad-compute. `memtwin measure` counts it."
     if args.tp_comm_overlap:
         yield "The buffers of --tp-comm-overlap lie outside the allocator. Their size is modelled from the source only."
     if args.cuda_graph_impl != "none":
         yield (
             "CUDA graphs keep their activations in a private pool, which counts as reserved and not as allocated. "
-            "Its size is modelled from the source only."
+            "Its size is modelled from the source only. A replayed graph runs no module's code, so the modules inside "
+            "it have no forward peak."
         )

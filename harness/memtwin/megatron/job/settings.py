@@ -149,6 +149,7 @@ class Settings:
     moe_shared_expert_gate: bool = _moe()
     moe_shared_expert_overlap: bool = _moe()
     moe_router_topk: int = _moe(2)
+    moe_router_num_groups: int | None = _moe()
     moe_router_group_topk: int | None = _moe()
     moe_router_pre_softmax: bool = _moe()
     moe_router_score_function: str = _moe("softmax", choices="softmax,sigmoid,sqrtsoftplus", modelled="softmax,sigmoid")

@@ -42,12 +42,16 @@ TE_HAS_STABLE_CROSS_ENTROPY = Span(since=(2, 19), package="transformer_engine")
 FLASH_NEEDS_EVEN_HEADS = Span(until=(2, 16), package="transformer_engine")
 # With experts, local layers end in Apex's norm, which has no RMSNorm.
 LOCAL_EXPERTS_NEED_LAYER_NORM = Span(until=(0, 19))
+# The trace shows this for the versions that it can run. For earlier ones it is only a warning.
+EXPERTS_FAIL_ON_BIASES = Span(since=(0, 19))
 # Megatron's logging of router losses divides by the number of MoE layers.
 EXPERTS_NEED_A_LAYER = Span(since=(0, 21))
 # Offload would make views of one QKV tensor contiguous, which fused attention's backward does not expect.
 OFFLOAD_REFUSES_VIEWS = Span(since=(0, 21))
 # Earlier versions let FSDP's own dtypes win, and say nothing.
 FSDP_REFUSES_NARROW_GRADIENTS = Span(since=(0, 21))
+# The offloading optimizer copies FSDP's distributed gradients into plain tensors, which torch refuses.
+FSDP_CANNOT_OFFLOAD = Span(since=(0, 19))
 # Without sharding FSDP has no buffer of weights, where it now looks for the FP8 ones.
 FSDP_FP8_NEEDS_SHARDING = Span(since=(0, 21))
 # Evaluation takes the --global-batch-size as given, before --decrease-batch-size-if-needed applies.

@@ -20,6 +20,8 @@ class Kind(NamedTuple):
     """The settings that it has in place of the model's."""
 
 
+NO_OVERLAP = "tp_comm_overlap", False
+"""TE has no overlap buffer for MTP's first linear layer, and on meeting that Megatron turns overlap off."""
 _SYMBOLS = {
     "M": ("mamba", ""),
     "G": ("gated_delta_net", ""),
@@ -126,6 +128,8 @@ def stages_of(job: Job) -> list[Chunks]:
             depths_in = depths
             if is_last_lap and stage == settings.mtp_stage:
                 mtp_layers, depths = _mtp_layers(settings, layers, kinds), 1 + (settings.mtp_num_layers or 0)
+                if settings.tp_comm_overlap:
+                    mtp_layers = tuple([each._replace(changes=(*each.changes, NO_OVERLAP)) for each in mtp_layers])
             chunk = Chunk(index == stage == 0, is_last, layers, has_final_norm, mtp_layers, depths_in, depths)
             stages[stage].append(chunk)
     return [tuple([(chunk, len(list(like))) for chunk, like in groupby(chunks)]) for chunks in stages]

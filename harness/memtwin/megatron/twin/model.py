@@ -51,8 +51,8 @@ class Model(NamedTuple):
     experts: Experts | None
     recipe: Recipe | None
     """How TE's linear layers quantize, if they do."""
-    pairs_passes: bool
-    """A forward pass runs layer by layer beside each backward pass."""
+    runs_in_nodes: bool
+    """Expert-parallel overlap calls the parts of each layer itself."""
     recomputed: Sequence[str]
     """The modules of selective recompute."""
 
@@ -98,7 +98,7 @@ class Model(NamedTuple):
             value_channels=settings.v_head_dim if latent else settings.kv_channels,
             experts=Experts.of(settings, parallel, item) if settings.num_experts else None,
             recipe=Recipe.of(settings, rules.fp8_in_any_layout),
-            pairs_passes=settings.overlap_moe_expert_parallel_comm and job.micro_batches > 1,
+            runs_in_nodes=settings.overlap_moe_expert_parallel_comm,
             recomputed=settings.recompute_modules or ("core_attn",) if selective else (),
         )
 

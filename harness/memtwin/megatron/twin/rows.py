@@ -1,21 +1,28 @@
 """A stage's module rows, from a run of every layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from memtwin.megatron.twin.layout import Chunk, Chunks, with_keeper
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.modules.gpt import Trees, micro_batch
 from memtwin.megatron.twin.modules.offload import Offloading
+from memtwin.megatron.twin.state.fsdp import Sharding
+from memtwin.megatron.twin.step.sharded_tape import ShardedTape
 from memtwin.profile import ModuleRow
+from memtwin.tape.autograd import rounded
 from memtwin.tape.rows import OwnerTape
+
+
+class _ShardedOwnerTape(ShardedTape, OwnerTape):
+    pass
 
 
 def module_rows(model: Model, chunks: Chunks) -> Iterator[ModuleRow]:
     trees, first = Trees(model), 0
     for chunk, number, keeps in with_keeper(model.settings, chunks):
-        tape = _run(trees, chunk, {})
-        if keeps and (groups := tape.state(Offloading).groups):
-            tape = _run(trees, chunk, groups)
+        tape = _run(trees, chunk)
+        if tape.graph_holders or (keeps and tape.state(Offloading).groups):
+            tape = _run(trees, chunk, tape, keeps)
         rows = [
             (path, module.type, sum(each.elements for each in module.parameters), tape.held[path])
             for path, module in trees[chunk].named_modules()
@@ -25,13 +32,23 @@ def module_rows(model: Model, chunks: Chunks) -> Iterator[ModuleRow]:
         first += number
 
 
-def _run(trees: Trees, chunk: Chunk, kept_groups: Mapping[str, int]) -> OwnerTape:
-    tape, model = OwnerTape(), trees.model
-    tape.state(Offloading).kept_groups = kept_groups
+def _run(trees: Trees, chunk: Chunk, earlier: OwnerTape | None = None, keeps: bool = False) -> OwnerTape:
+    """The first forward pass of a step. What it finds from the step before is taken from an `earlier` run."""
+    model = trees.model
+    tape = _ShardedOwnerTape(Sharding(model, trees[chunk])) if model.settings.use_megatron_fsdp else OwnerTape()
+    if isinstance(tape, ShardedTape):
+        tape.prefetch()
+    if earlier:
+        tape.state(Offloading).kept_groups = earlier.state(Offloading).groups if keeps else {}
+        for checkpoint, holder in earlier.graph_holders.items():
+            inputs = 1 if checkpoint is not None else 0 if chunk.is_first else chunk.depths_in
+            tape.released_with_graph[holder] = 2 * inputs * rounded(model.hidden)
     micro_batch(tape, trees, chunk, None if chunk.is_first else tape.new(model.hidden * chunk.depths_in))
     if model.settings.cuda_graph_impl != "none":
-        # A graphed layer's own `forward` is not called, so what it allocates falls to the block.
-        for path in (f"decoder.layers.{number}" for number in range(len(chunk.layers))):
-            tape.held["decoder"] += tape.held.pop(path, 0)
-            del tape.peaks[path]
+        # A graphed layer's own `forward` is not called, so what it allocates falls to its parent.
+        for path, module in trees[chunk].named_modules():
+            if module.is_fsdp_unit:
+                parent = path.rpartition(".")[0].removesuffix(".layers")
+                tape.held[parent] += tape.held.pop(path, 0)
+                tape.peaks[path] = None
     return tape

@@ -2,6 +2,7 @@
 
 from memtwin.gpus import GPUS
 from memtwin.megatron.job import Job, Settings
+from memtwin.stack import Version
 
 KIB, MIB = 2**10, 2**20
 
@@ -31,7 +32,7 @@ class Rules:
 
         # Transformer Engine
 
-        self.attention_backend = _attention_backend(job, major, self.deterministic_kernels, pads_heads=te >= (2, 17))
+        self.attention_backend = _attention_backend(job, major, self.deterministic_kernels, te)
         """What TE picks among those that Megatron allows: `fused`, `flash` or `unfused`."""
         self.gathered_attention_has_spare_output = te >= (2, 18)
         """All-gather attention allocates its output twice."""
@@ -93,8 +94,8 @@ def _cublas_workspace(job: Job, large: bool) -> int:
     return KIB * sum(size * count for size, count in zip(numbers[::2], numbers[1::2], strict=True))
 
 
-def _attention_backend(job: Job, major: int, deterministic: bool, pads_heads: bool) -> str:
-    settings = job.settings
+def _attention_backend(job: Job, major: int, deterministic: bool, te: Version) -> str:
+    settings, pads_heads, avoids_slow_kernel = job.settings, te >= (2, 17), te >= (2, 19)
     if settings.attention_backend in ("fused", "flash", "unfused"):
         return settings.attention_backend
     if settings.params_dtype == "fp32":
@@ -108,7 +109,9 @@ def _attention_backend(job: Job, major: int, deterministic: bool, pads_heads: bo
         return "unfused" if repeatable_dropout or (major < 9 and key_channels(settings) > 128) else "fused"
     # TE prefers cuDNN from Hopper on. With dropout that has no window, and on Blackwell no repeatable backward.
     windowed_dropout = settings.window_size and settings.attention_dropout
-    return "flash" if major < 9 or repeatable_dropout or windowed_dropout else "fused"
+    # On Blackwell it is slow for packed sequences with dropout, which later versions know.
+    is_slow = avoids_slow_kernel and major == 10 and settings.packs_sequences and settings.attention_dropout
+    return "flash" if major < 9 or repeatable_dropout or windowed_dropout or is_slow else "fused"
 
 
 def key_channels(settings: Settings) -> int:

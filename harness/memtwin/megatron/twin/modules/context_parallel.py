@@ -23,18 +23,27 @@ def _ring_calls(model: Model) -> list[kernel.Call]:
     return [kernel.Call(*pair, model.heads, model.groups) for pair in lengths]
 
 
+def _halves(tape: Tape, model: Model, call: kernel.Call, query_size: int, pair_size: int) -> list[Storage | None]:
+    """Half of the keys and values, or of the queries, is a copy where several sequences or documents lie in a row."""
+    copies = model.settings.packs_sequences or (model.rules.attention_backend == "flash" and model.batch > 1)
+    halved = (call.keys, pair_size), (call.queries, query_size)
+    return [tape.storage(size // 2) if copies and length < model.length else None for length, size in halved]
+
+
 def _ring(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     calls, query_size, pair_size = _ring_calls(model), query.size, key.size + value.size
+    sizes = query_size, pair_size
     row_floats = 4 * model.tokens * model.heads
     merges = model.rules.ring_merges_as_it_goes
     slots = 2 if merges else len(calls)
     pairs = {0: tape.storage(pair_size)}
+    inputs: dict[tuple[str, int], Storage | None] = {}
     partial, random_states, output = {}, [], None
     for step, call in enumerate(calls):
-        _being_sent = pairs[step % slots], pairs.get((step - 1) % slots)
         if step + 1 < len(calls):
             pairs[(step + 1) % slots] = tape.storage(pair_size)
-        _being_sent = pairs[step % slots], None
+        inputs["pair", step % 2], inputs["half of the pair", 0] = pairs[step % slots], None
+        inputs["half of the pair", 0], inputs["half of the query", step % 2] = _halves(tape, model, call, *sizes)
         result, (log_sums, random_state) = kernel.forward(tape, model, call)
         partial[step % slots] = result, log_sums
         random_states.append(random_state)
@@ -94,6 +103,9 @@ def _all_gather(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Ten
     window = int((model.settings.window_size or "-1").partition(",")[0])
     keys = [half * seen if window < 0 else min(half * seen, half + window) for seen in pieces_seen]
     calls = [kernel.Call(half, count, model.heads, model.groups) for count in keys]
+    if model.settings.packs_sequences:
+        # Both calls get the whole tensors, with offsets that say which part is theirs.
+        calls = [kernel.Call(model.length, model.length * ranks, model.heads, model.groups)] * 2
     # flash-attn holds the batch first, so every cut along the sequence is a copy.
     copies = model.rules.attention_backend == "flash" and model.batch > 1
 

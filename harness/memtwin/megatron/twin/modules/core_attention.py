@@ -6,6 +6,7 @@ from typing import Any
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules import attention_kernel, context_parallel, unfused_attention
+from memtwin.megatron.twin.modules.quantized_linear import amax_histories
 from memtwin.tape.autograd import Tape, Tensor
 
 
@@ -18,6 +19,7 @@ def core_attention(model: Model, cp_comm_type: str) -> Module:
     padded = model._replace(key_channels=widest, value_channels=widest) if pads else model
 
     def forward(tape: Tape, self: Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        amax_histories(tape, model, 3, model.settings.recompute_granularity == "full" and not tape.recording)
         # TE reads Q, K and V in place only while they are still interleaved head by head.
         interleaved = query.storage is value.storage and model.heads == model.groups and not model.shares_groups
         if not interleaved:
@@ -77,5 +79,7 @@ def _attend(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor,
 
     storage, statistics = attention_kernel.forward(tape, model, call)
     context = Tensor(storage, model.context)
-    tape.record((context,), (query, key, value), (query, key, value, storage, statistics), backward)
+    # TE marks these views so that they can be offloaded like contiguous tensors.
+    views = [Tensor(x.storage, x.size) for x in (query, key, value)]
+    tape.record((context,), (query, key, value), (views, storage, statistics), backward)
     return context

@@ -29,7 +29,9 @@ def decoder(model: Model, layers: list[Module], has_final_norm: bool = False, is
                 hidden = repeat(tape, block, partial(_recomputed, model, block), starts, hidden, mask)
                 start = starts.stop
             hidden = _in_turn(layers[recomputed:], tape, recomputed, hidden, mask)
-        if has_final_norm:
+        # Expert-parallel overlap runs the final norm with the last layer's experts, and forgets it if there are none.
+        is_forgotten = model.runs_in_nodes and layers and "router" not in layers[-1].children.get("mlp", self).children
+        if has_final_norm and not is_forgotten:
             hidden = self.call(tape, final_norm, hidden)
         elif not layers and not is_first:
             # A decoder with nothing to do must not hand its input on as its output.

@@ -8,7 +8,7 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, module_list
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.basic import cast
-from memtwin.megatron.twin.modules.mlp import activation, halves
+from memtwin.megatron.twin.modules.mlp import activation, fused_layers, halves
 from memtwin.megatron.twin.modules.offload import Group
 from memtwin.megatron.twin.routing import Experts
 from memtwin.tape.autograd import Tape, Tensor, pass_on, rounded
@@ -38,7 +38,7 @@ def routed_experts(model: Model, experts: Experts) -> Module:
         "linear_fc1": linear.plain(model, "TEColumnParallelGroupedLinear", fc1, False, model.padded_splits),
         "linear_fc2": linear.plain(model, "TERowParallelGroupedLinear", fc2, saves_original, model.padded_splits),
     }
-    if settings.fp8 or settings.fp4:
+    if settings.fp8 or settings.fp4 or settings.use_transformer_engine_op_fuser:
         children |= _PADDING
     return Module("TEGroupedMLP", partial(_grouped, model, experts), (), children)
 
@@ -55,16 +55,18 @@ def _weighted_input(tape: Tape, model: Model, rows: Tensor, probs: Tensor) -> tu
 def _one_by_one(model: Model, experts: Experts, tape: Tape, self: Module, rows: Tensor, probs: Tensor) -> Tensor:
     rows, probs = _weighted_input(tape, model, rows, probs)
     if experts.local == 1:
-        return _padded_expert(tape, model, self, 0, rows, probs)
+        return _padded_expert(tape, model, self, 0, rows, probs)[0]
     is_padded = rows.size != experts.rows * model.settings.hidden_size * model.item
     splits = model.padded_splits if is_padded else experts.splits
     total = sum(splits)
     shares = [[Tensor(x.storage, x.size // total * split) for split in splits] for x in (rows, probs)]
     for parts, whole in zip(shares, (rows, probs), strict=True):
         tape.record(parts, (whole,), (), None)
-    outputs = [
-        _padded_expert(tape, model, self, index, *share) for index, share in enumerate(zip(*shares, strict=True))
-    ]
+    outputs = []
+    for index, share in enumerate(zip(*shares, strict=True)):
+        output, _until_the_next = _padded_expert(tape, model, self, index, *share)
+        outputs.append(output)
+    del output
     return tape.op(rows.size, *outputs, backward=lambda grads, _: grads * experts.local)
 
 
@@ -91,9 +93,7 @@ def _grouped(model: Model, experts: Experts, tape: Tape, self: Module, rows: Ten
 def _grouped_layers(tape: Tape, model: Model, experts: Experts, mlp: Module, rows: Tensor, probs: Tensor) -> Tensor:
     channels, activate = model.settings.hidden_size, partial(_weighted_activation, tape, model, experts)
     if model.settings.use_transformer_engine_op_fuser:
-        x = mlp.run_inline(tape, "linear_fc1", rows)
-        x = tape.op(x.size // model.gating, x, probs, saves=(x, probs))
-        return mlp.run_inline(tape, "linear_fc2", x)
+        return fused_layers(tape, model, mlp, rows, probs)
     rows, probs = _weighted_input(tape, model, rows, probs)
     group = Group(tape, model, "expert_fc1")
     x = mlp.call(tape, "linear_fc1", rows)
@@ -111,31 +111,47 @@ def _grouped_layers(tape: Tape, model: Model, experts: Experts, mlp: Module, row
         return output
     # Each expert's bias is weighted by the probabilities, in their dtype.
     item = _product_item(model, probs, output, channels)
-    sums = tape.op(output.size // model.item * item, output)
-    return cast(tape, tape.copy(sums), item, model.item)
+    size, wide = output.size, output.size // model.item * item
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        tape.scratch(*[wide // experts.local] * 2)
+        return (tape.storage(size),)
+
+    joined = tape.copy(tape.op(wide, output, backward=backward))
+    return cast(tape, joined, item, model.item)
 
 
-def _padded_expert(tape: Tape, model: Model, mlp: Module, index: int, rows: Tensor, probs: Tensor) -> Tensor:
+def _padded_expert(
+    tape: Tape, model: Model, mlp: Module, index: int, rows: Tensor, probs: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """Its output, and its padded inputs."""
     given, wanted = rows.size // model.item // model.settings.hidden_size, model.padded_splits[index]
     if not given:
         wanted = 0
     padded = [_padded(tape, None, x, given, wanted) for x in (rows, probs)]
     output = mlp.call_item(tape, "local_experts", index, *padded)
     if given == wanted:
-        return output
+        return output, padded
     trimmed = Tensor(output.storage, rows.size)
     tape.record((trimmed,), (output,), (), None)
-    return trimmed
+    return trimmed, padded
 
 
 def _expert(model: Model, experts: Experts, tape: Tape, self: Module, rows: Tensor, probs: Tensor) -> Tensor:
     channels, has_bias = model.settings.hidden_size, model.settings.add_bias_linear
     x = self.call(tape, "linear_fc1", rows)
     x = tape.copy(x) if has_bias else x
-    (x,) = _weighted_activation(tape, model, experts, x, probs)
+    if model.fuses_activation:
+        (x,) = _weighted_activation(tape, model, experts, x, probs)
+    else:
+        x = activation(tape, model, x)
+        x, item = _weighted(tape, model, experts, x, probs)
+        x = cast(tape, x, item, model.item)
     output = self.call(tape, "linear_fc2", x)
     if has_bias:
-        tape.scratch(output.size // model.item * _product_item(model, probs, output, channels))
+        wide = output.size // model.item * _product_item(model, probs, output, channels)
+        tape.scratch(wide)
+        tape.before_backward(partial(tape.scratch, wide, wide, 0 if wide == output.size else wide))
     return output
 
 
@@ -153,6 +169,12 @@ def _weighted_activation(tape: Tape, model: Model, experts: Experts, x: Tensor, 
     if model.fuses_activation or is_fused_relu:
         return (tape.op(x.size // model.gating, x, probs, saves=(x, probs)),)
     x = activation(tape, model, x)
+    x, item = _weighted(tape, model, experts, x, probs)
+    return (cast(tape, x, item, model.item),)
+
+
+def _weighted(tape: Tape, model: Model, experts: Experts, x: Tensor, probs: Tensor) -> tuple[Tensor, int]:
+    """The product with the probabilities, and the bytes of its elements."""
     size, probs_size, item = x.size, probs.size, _product_item(model, probs, x, experts.width)
     product = size // model.item * item
 
@@ -161,4 +183,4 @@ def _weighted_activation(tape: Tape, model: Model, experts: Experts, x: Tensor, 
         _for_probs, grad = tape.storage(product), tape.storage(product)
         return grad if product == size else tape.storage(size), tape.storage(probs_size)
 
-    return (cast(tape, tape.op(product, x, probs, saves=(x, probs), backward=backward), item, model.item),)
+    return tape.op(product, x, probs, saves=(x, probs), backward=backward), item

@@ -5,7 +5,7 @@ from itertools import groupby
 from memtwin.megatron.twin.layout import Chunk, Kind
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, Parameter
-from memtwin.megatron.twin.modules import linear
+from memtwin.megatron.twin.modules import linear, schedule_nodes
 from memtwin.megatron.twin.modules.decoder import decoder
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES, embedding, fuses_gradient, vocabulary_table
 from memtwin.megatron.twin.modules.layer import layer
@@ -87,12 +87,16 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Modu
             return _keep_for_weight_gradient(tape, hidden, logits) if defers else logits
 
         hidden = received or embed(tokens)
+        if model.runs_in_nodes:
+            # The plan of the pass keeps the batch and the decoder's input until both of its directions are done.
+            tape.state(schedule_nodes.Nodes).plan = [hidden, tokens, positions, labels, mask]
         # The decoder cannot split a view in place, so the embedding's output then stays whole beside its share.
         is_view = chunk.is_first and model.batch == 1 and not settings.hidden_dropout
         splittable = tape.copy(hidden) if settings.distribute_saved_activations and is_view else hidden
         output = decoded = self.call(tape, "decoder", splittable, mask)
         if mtp_layers:
             output = self.call(tape, "mtp", embed, decoded, tokens, mask)
+        output = schedule_nodes.begin(tape, model, "loss", output, keeps=chunk.is_last)
         if not chunk.is_last:
             return output
         if settings.mtp_num_layers:

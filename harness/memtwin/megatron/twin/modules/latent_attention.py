@@ -9,6 +9,7 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import IDENTITY, Module
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.attention import attend, core_and_projection, project
+from memtwin.megatron.twin.modules.core_attention import core_attention
 from memtwin.megatron.twin.modules.offload import Group
 from memtwin.tape.autograd import Tape, Tensor, pass_on, rounded
 from memtwin.tape.recompute import checkpoint_without_output
@@ -26,6 +27,9 @@ def rope_tables(model: Model, chunk: Chunk) -> int:
     count = sum([_ROTARY_EMBEDDINGS.get(kind.mixer, 0) for kind in chunk.layers + chunk.mtp_layers * depths])
     unused = YARN_FIRST_POSITIONS // model.parallel.context * (settings.rope_type != "rope")
     positions = model.positions if settings.apply_rope_fusion else unused
+    if model.item == 4:
+        # The first table is in fp32, and stays if it is long enough.
+        positions = max(positions, unused)
     turned = settings.qk_pos_emb_head_dim
     return count * (rounded(4 * model.positions * turned) + 2 * rounded(positions * turned * model.item))
 
@@ -45,11 +49,22 @@ def latent_attention(model: Model, kind: Kind) -> Module:
             projected = expand(query_latent, latent, position)
         del position
         group.commit(hidden)
-        context = attend(tape, model, self, *projected, mask)
+        query, key, value = projected
+        context = attend(tape, model, self, query, key, tape.op(key.size, value) if pads else value, mask)
+        del query, key, value
+        context = tape.op(model.context, context) if pads else context
         context = discard(context) if discard else context
+        if model.settings.tp_comm_overlap:
+            # The first layer's output projection was built before Megatron turned overlap off.
+            linear.use_overlapping_streams(tape, model)
         return project(tape, model, self, context)
 
     children = core_and_projection(model, kind) | projections(model, holds_norms=model.settings.qk_layernorm)
+    # For packed sequences Megatron pads the values to the keys' width, and trims the output.
+    if pads := model.settings.packs_sequences and model.key_channels != model.value_channels:
+        children["core_attention"] = core_attention(
+            model._replace(value_channels=model.key_channels), kind.cp_comm_type
+        )
     if model.settings.q_lora_rank:
         children["q_layernorm"] = IDENTITY
     children["kv_layernorm"] = IDENTITY
@@ -109,7 +124,7 @@ def _expand(
 
 def _rotate_and_join(tape: Tape, model: Model, query: Tensor, pair: Tensor, position: Tensor) -> Sequence[Tensor]:
     size, turned = query.size, position.size * model.heads
-    table = model.positions * model.settings.qk_pos_emb_head_dim * model.item
+    table = model.length * model.settings.qk_pos_emb_head_dim * model.item
     cosines_and_sines = [tape.storage(table) for _ in range(4)]
 
     def backward(*_: list[Any]) -> Sequence[Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import IDENTITY, Module
+from memtwin.megatron.twin.modules import schedule_nodes
 from memtwin.megatron.twin.modules.attention import self_attention
 from memtwin.megatron.twin.modules.basic import bias_dropout_add, norm
 from memtwin.megatron.twin.modules.gated_delta_net import gated_delta_net
@@ -17,7 +18,7 @@ from memtwin.megatron.twin.modules.mlp import mlp
 from memtwin.megatron.twin.modules.moe import moe
 from memtwin.megatron.twin.modules.offload import Group
 from memtwin.megatron.twin.modules.sparse_attention import sparse_attention
-from memtwin.tape.autograd import Span, Tape, Tensor
+from memtwin.tape.autograd import Tape, Tensor
 from memtwin.tape.recompute import checkpoint, checkpoint_without_output
 
 
@@ -87,21 +88,11 @@ def layer(model: Model, kind: Kind) -> Module:
             children[f"post_{block.slot.name}_layernorm"] = norm(model, model.settings.hidden_size, model.uses_te)
 
     def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
-        # Under expert-parallel overlap another micro-batch goes forward meanwhile: through attention before this
-        # one's feed-forward block runs backward, and through its own feed-forward block before this one's attention.
-        paired: list[Span] = []
-
-        def go_forward() -> None:
-            span = paired.pop(0)
-            tape.log += span.peak, span.net - span.peak
-
         for block in blocks:
-            inputs = [] if block.slot is _MLP else [mask]
-            run, start = partial(_residual, tape, model, self, block, inputs), len(tape.log)
+            if block is blocks[0] or block.scope == "mlp":
+                hidden = schedule_nodes.begin(tape, model, "attention" if block is blocks[0] else "mlp", hidden)
+            run = partial(_residual, tape, model, self, block, [] if block.slot is _MLP else [mask])
             hidden = replayed(tape, run, hidden) if is_graphed(model, block.scope) else run(hidden)
-            if model.pairs_passes:
-                paired.append(tape.span(start))
-                tape.before_backward(go_forward)
         return hidden
 
     return Module(name, forward, (), children, is_fsdp_unit=True)
@@ -127,6 +118,8 @@ def _residual(
         checkpoint_without_output(tape, normalize, x) if "layernorm" in model.recomputed else (normalize(x), None)
     )
     group.end()
-    output = bias_dropout_add(tape, model, discard(run(normed)) if discard else run(normed), x, has_bias)
+    output = discard(run(normed)) if discard else run(normed)
+    residual = schedule_nodes.carried(tape, model, x) if block.scope == "moe" else x
+    output = bias_dropout_add(tape, model, output, residual, has_bias)
     group.commit(x)
     return output

@@ -9,6 +9,7 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, Parameter, matrix, vector
 from memtwin.megatron.twin.modules.basic import norm_parameters, norm_statistics
 from memtwin.megatron.twin.modules.quantized_linear import Shape, quantized_linear
+from memtwin.megatron.twin.modules.schedule_nodes import delay
 from memtwin.tape.autograd import Storage, Tape, Tensor
 
 OVERLAPPING_STREAMS = 3
@@ -85,7 +86,7 @@ def plain(
 def use_cublas(tape: Tape, model: Model, stream: str = "") -> None:
     """A product of torch's own, whose result has just been allocated. Backward runs in a second thread."""
     if model.rules.cublas_workspace_lasts:
-        tape.keep(f"cublas{stream}", 2 * model.rules.cublas_workspace)
+        tape.keep(f"cublas{stream}", (2 if tape.is_in_backward else 1) * model.rules.cublas_workspace)
     else:
         tape.scratch(model.rules.cublas_workspace)
 
@@ -120,8 +121,12 @@ def _te_gathered(tape: Tape, model: Model, size: int) -> Storage | None:
     """The same for TE's layers, which under overlap gather into buffers outside the allocator."""
     if not model.tp_comm_overlap:
         return _gathered(tape, model, size)
-    tape.keep("te, on overlapping streams", OVERLAPPING_STREAMS * model.rules.te_workspace)
+    use_overlapping_streams(tape, model)
     return None
+
+
+def use_overlapping_streams(tape: Tape, model: Model) -> None:
+    tape.keep("te, on overlapping streams", OVERLAPPING_STREAMS * model.rules.te_workspace)
 
 
 def _quantized(tape: Tape, model: Model, weight: Parameter, x: Tensor, shape: Shape, **options: bool) -> Tensor:
@@ -152,11 +157,11 @@ def _te_norm_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, want
     normed = tape.storage(size)
     _all_tokens = _te_gathered(tape, model, size)
 
-    def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
+    def backward(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
         all_tokens = saved[0] and _te_gathered(tape, model, size)
         _normed_grad = _te_gathered(tape, model, size), tape.storage(size)
         weight_grad = _weight_gradient(tape, model, weight)
-        if saved[0]:
+        if saved[0] and not delay(tape, model, grads[0], all_tokens or saved[0]):
             # TE empties the norm's output, whoever else holds it.
             saved[0].resize(0)
         del all_tokens
@@ -189,16 +194,18 @@ def _te_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, saves_ori
     size = x.size
     _all_tokens = _te_gathered(tape, model, size)
 
-    def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
-        _all_tokens, _all_grads = saved[0] and _te_gathered(tape, model, size), _te_gathered(tape, model, size)
+    def backward(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
+        all_tokens, _all_grads = saved[0] and _te_gathered(tape, model, size), _te_gathered(tape, model, size)
+        delay(tape, model, grads[0], all_tokens or saved[0])
         return tape.storage(size), _weight_gradient(tape, model, weight)
 
     return tape.op(model.wide(weight.shape[0]), x, weights=(weight,), saves_for_weights=(x,), backward=backward)
 
 
 def _te_row(tape: Tape, model: Model, weight: Parameter, x: Tensor, saves_original: bool) -> Tensor:
-    def backward(*_: list[Any]) -> Sequence[Any]:
-        _all_tokens = _te_gathered(tape, model, model.hidden)
+    def backward(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
+        all_tokens = _te_gathered(tape, model, model.hidden)
+        delay(tape, model, all_tokens or grads[0], saved[0])
         return tape.storage(model.wide(weight.shape[1])), _weight_gradient(tape, model, weight)
 
     tape.keep("te", model.rules.te_workspace)
@@ -216,8 +223,11 @@ def _plain(
     if model.recipe:
         shape = Shape(splits or (size // model.item // channels,))
         return _quantized(tape, model, weight, x, shape, saves_original=saves_original)
+    if not model.uses_te:
+        return local(tape, model, weight, x)
 
-    def backward(*_: list[Any]) -> Sequence[Any]:
+    def backward(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
+        delay(tape, model, grads[0], saved[0])
         return tape.storage(size), *_weight_gradients(tape, model, weight, len(splits) or 1)
 
     return tape.op(size // channels * width, x, weights=(weight,), saves_for_weights=(x,), backward=backward)

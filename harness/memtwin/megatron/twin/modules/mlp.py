@@ -4,6 +4,7 @@ from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules import linear
+from memtwin.megatron.twin.modules.quantized_linear import HeldByFuser
 from memtwin.tape.autograd import Tape, Tensor
 
 
@@ -18,8 +19,7 @@ def mlp(model: Model, _: Kind) -> Module:
         return self.call(tape, "linear_fc2", x)
 
     def fused(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
-        x = self.run_inline(tape, "linear_fc1", hidden)
-        return self.run_inline(tape, "linear_fc2", tape.op(x.size // model.gating, x, saves=(x,)))
+        return fused_layers(tape, model, self, hidden)
 
     if is_fused := settings.use_transformer_engine_op_fuser and not model.experts:
         model = model.in_op_fuser
@@ -28,6 +28,23 @@ def mlp(model: Model, _: Kind) -> Module:
         "linear_fc2": linear.row(model, model.ffn_width),
     }
     return Module("TEFusedMLP", fused, (), children) if is_fused else Module("MLP", forward, (), children)
+
+
+def fused_layers(tape: Tape, model: Model, mlp: Module, hidden: Tensor, *probs: Tensor) -> Tensor:
+    """TE's op fuser runs both layers and the activation as one autograd node."""
+    held = tape.state(HeldByFuser)
+    tape.before_backward(held.clear)
+    x = mlp.run_inline(tape, "linear_fc1", hidden)
+    size = x.size // model.gating
+    if model.recipe and not probs:
+        # The activation writes its result quantized, which the second layer accounts for.
+        tape.scratch(size // model.item)
+        activated = Tensor(tape.storage(0), size)
+    else:
+        activated = tape.new(size)
+    tape.record((activated,), (x, *probs), (x, probs), None)
+    del x
+    return tape.holding_gradient(mlp.run_inline(tape, "linear_fc2", activated), held)
 
 
 def activation(tape: Tape, model: Model, x: Tensor, adds_offset: bool = True) -> Tensor:
@@ -50,7 +67,7 @@ def squared_relu(tape: Tape, x: Tensor) -> Tensor:
 
 def halves(tape: Tape, x: Tensor, clamps: bool) -> list[Tensor]:
     half = x.size // 2
-    parts = [Tensor(x.storage, half), Tensor(x.storage, half)]
+    parts = [Tensor(x.storage, half, strided=True) for _ in range(2)]
     tape.record(parts, (x,), (), None)
     return [tape.op(half, part, saves=(part,)) for part in parts] if clamps else parts
 

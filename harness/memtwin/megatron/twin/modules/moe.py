@@ -5,7 +5,7 @@ from functools import partial
 from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module
-from memtwin.megatron.twin.modules import linear
+from memtwin.megatron.twin.modules import linear, schedule_nodes
 from memtwin.megatron.twin.modules.basic import cast
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
 from memtwin.megatron.twin.modules.experts import routed_experts
@@ -51,7 +51,9 @@ def _forward(tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Te
     output, _variables = dispatcher(tape, model, experts, moe, hidden, probs.pop(), choices.pop())
     if settings.moe_latent_size:
         output = moe.call(tape, "fc2_latent_proj", output)
-    return tape.op(output.size, output, shared, backward=pass_on) if shared else output
+    if not shared:
+        return output
+    return tape.op(output.size, output, schedule_nodes.carried(tape, model, shared), backward=pass_on)
 
 
 Result = tuple[Tensor, object]
@@ -110,14 +112,18 @@ def _all_to_all(
     tape.remember(choices, mapping)
     if not model.rules.moe_releases_early:
         tape.remember(probs.storage, with_graph=True)
+    sent = schedule_nodes.begin(tape, model, "dispatch", sent, frees_input=True)
     received = [_moved(tape, sent, own_rows * row, parallel.expert)]
     shared.first_half()
     received.append(_moved(tape, sent_probs, own_rows * experts.score_item, parallel.expert))
+    received[0] = schedule_nodes.begin(tape, model, "mlp", received[0], experts.local > 1 or bool(model.recipe))
     output = _on_own_experts(tape, model, experts, moe, *received)
+    output = schedule_nodes.begin(tape, model, "combine", output, frees_input=True)
     if model.rules.moe_releases_early:
         received.clear()
-    output = _moved(tape, output, sent.size, parallel.expert)
+    output, results = _moved(tape, output, sent.size, parallel.expert), output
     shared.second_half()
+    del results
     return shared.add_to(unpermute(tape, model, output, mapping, hidden.size)), (sent, received, output)
 
 
@@ -151,6 +157,7 @@ def _deep_ep(
         indices = tape.storage(indices.bytes)
     tape.remember(indices, chosen_probs.storage, with_graph=True)
 
+    hidden = schedule_nodes.begin(tape, model, "dispatch", hidden)
     tables = [tape.storage(size) for size in (4 * distinct, 4 * tokens * experts.senders, tokens * experts.senders)]
     received, received_probs = tape.new(hidden.size // tokens * distinct), tape.new(4 * distinct * topk)
     tape.record((received, received_probs), (hidden, chosen_probs), tables, None)
@@ -159,6 +166,7 @@ def _deep_ep(
     shared.gather(hidden)
     shared.first_half()
 
+    received = schedule_nodes.begin(tape, model, "mlp", received, frees_input=True)
     if settings.enable_experimental and settings.moe_permute_fusion:
         spreading = [4 * cells]
     else:
@@ -172,10 +180,12 @@ def _deep_ep(
     results = moe.call(tape, "experts", rows, cast(tape, row_probs, 4, max(experts.score_item, 4)))
     output = unpermute(tape, model, results, mapping, received.size)
     del rows, results
+    output = schedule_nodes.begin(tape, model, "combine", output, frees_input=True)
     held = None if model.rules.moe_releases_early else received
     del received
-    output = tape.op(hidden.size, output)
+    output, results = tape.op(hidden.size, output), output
     shared.second_half()
+    del results
     return shared.add_to(output), held
 
 
@@ -187,7 +197,7 @@ def _hybrid_ep(
     if ranks > 1:
         probs, choices = tape.op(probs.size * ranks, probs), tape.storage(tokens * experts.total * ranks)
     probs = cast(tape, probs, experts.score_item, 4)
-    cells = tokens * experts.senders * experts.local
+    hidden, cells = schedule_nodes.begin(tape, model, "dispatch", hidden), tokens * experts.senders * experts.local
     tables = [tape.storage(size) for size in (4 * tokens * experts.senders, cells, 4 * cells)]
     count = sum(model.padded_splits)
     rows, row_probs = tape.new(hidden.size // tokens * count), tape.new(4 * count)
@@ -197,8 +207,11 @@ def _hybrid_ep(
     shared = OverlappedSharedExpert(tape, model, moe)
     shared.gather(hidden)
     shared.first_half()
-    output = tape.op(hidden.size, moe.call(tape, "experts", rows, row_probs))
+    rows = schedule_nodes.begin(tape, model, "mlp", rows, frees_input=bool(model.recipe))
+    results = schedule_nodes.begin(tape, model, "combine", moe.call(tape, "experts", rows, row_probs), frees_input=True)
+    output = tape.op(hidden.size, results)
     shared.second_half()
+    del results
     return shared.add_to(output), None if model.rules.moe_releases_early else rows
 
 

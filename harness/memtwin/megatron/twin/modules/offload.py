@@ -40,6 +40,9 @@ class Offloaded:
         storage = value.storage if isinstance(value, Tensor) else value
         if not isinstance(storage, Storage):
             return value
+        if self._shares_copies and isinstance(value, Tensor) and value.strided:
+            # TE offloads only contiguous tensors.
+            return value
         size = value.size if isinstance(value, Tensor) and not self._shares_copies else storage.bytes
         if size < self._least * getattr(storage, "item", self._item):
             return value

@@ -43,11 +43,12 @@ def _depth(model: Model, layer: Module) -> Module:
             return checkpoint(tape, run, hidden, embedded, mask, split_over=model.checkpoint_ranks)
         return run(hidden, embedded, mask)
 
+    unoverlapped = model.with_settings(tp_comm_overlap=False) if settings.tp_comm_overlap else model
     each_norm = norm(model, channels, model.uses_te)
     children = {
         "enorm": each_norm,
         "hnorm": each_norm,
-        "eh_proj": linear.column(model, 2 * channels, channels // model.parallel.tensor),
+        "eh_proj": linear.column(unoverlapped, 2 * channels, channels // model.parallel.tensor),
         "mtp_model_layer": layer,
         "final_layernorm": each_norm,
     }

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Parameter
 from memtwin.megatron.twin.modules.basic import norm_statistics
+from memtwin.megatron.twin.modules.schedule_nodes import delay
 from memtwin.megatron.twin.precision import Recipe
-from memtwin.tape.autograd import Storage, Tape, Tensor
+from memtwin.tape.autograd import Storage, Tape, Tensor, rounded
 
 
 class Shape(NamedTuple):
@@ -17,6 +18,22 @@ class Shape(NamedTuple):
     """Ranks whose rows are gathered before the product."""
     scatters: int = 1
     """Ranks that the product's rows are then dealt to."""
+
+
+class HeldByFuser(list[object]):
+    """What TE's op fuser releases only when the backward passes of all its ops are done."""
+
+
+def amax_histories(tape: Tape, model: Model, products: int, is_stashed: bool) -> None:
+    """Delayed scaling keeps one for three tensors of each product's forward pass, and two of its backward pass.
+
+    A module that is to be recomputed stashes a copy of the former, with their scales.
+    """
+    if model.recipe and model.recipe.name == "delayed":
+        history = 4 * model.settings.fp8_amax_history_len * products
+        tape.cached += rounded(3 * history) + rounded(2 * history)
+        if is_stashed:
+            tape.remember(tape.storage(3 * history), tape.floats(3 * products))
 
 
 def quantized_linear(
@@ -37,7 +54,10 @@ def quantized_linear(
     tape.cached += weights * recipe.both(width, channels, is_weight=True) * recipe.caches_weights
     # Without a cache, each pass quantizes the weights anew, and saves the copy that backward needs.
     saved_weights = tape.storage(weights * recipe.copy(channels, width, is_weight=True) * (not recipe.caches_weights))
-    _used_now = tape.storage(saved_weights.bytes * (not recipe.one_copy))
+    _used_now = tape.storage(saved_weights.bytes if tape.recording and not recipe.one_copy else 0)
+    amax_histories(tape, model, len(splits), is_stashed=not tape.recording)
+    # The pass that makes the cache returns it, and so autograd makes up a gradient of zeros for it.
+    makes_cache = tape.logs_workspaces and recipe.caches_weights and not tape.is_in_backward
 
     def by_rows(times: int = 1) -> Storage:
         return tape.storage(sum(recipe.copy(rows * times, channels) for rows in splits))
@@ -51,6 +71,9 @@ def quantized_linear(
             _all_tokens = tape.storage(size * gathers * (gathers > 1 and not overlaps))
             _for_norm = tape.storage(size * has_norm)
             return (tape.storage(size),)
+        _zeros = tape.storage(weights * weight.elements * model.item if makes_cache else 0)
+        if not recipe.caches_weights:
+            tape.state(HeldByFuser).append(saved[-1])
         grad = _quantized_gradient(tape, recipe, shape, width, overlaps)
         again = [by_columns(), by_rows() if transposes else None] if saves_original else []
         gathered = (
@@ -63,7 +86,8 @@ def quantized_linear(
         if transposes and gathers > 1:
             gathered.append(by_columns(gathers))
         weight_grads = weight_gradients()
-        del saved[0], grad, again, gathered
+        delay(tape, model, grad, again or gathered or saved[0])
+        del saved[0], again, gathered
         return tape.storage(size) if has_norm else input_grads[-1], *weight_grads
 
     transposes, overlaps = recipe.is_per_tensor and not recipe.one_copy, model.tp_comm_overlap

@@ -59,9 +59,13 @@ def _logits(tape: Tape, model: Model, experts: Experts, router: Module, hidden: 
     widened = size // model.item * experts.score_item if is_wide else 0
 
     def backward(*_: list[Any]) -> Sequence[Any]:
-        _wide_grad = tape.storage(widened)
-        tape.scratch(widened)
-        return (tape.storage(size),)
+        if experts.score_item < 8:
+            _wide_grad = tape.storage(widened)
+            tape.scratch(widened)
+            return (tape.storage(size),)
+        grad, _wide_input = tape.storage(size), tape.storage(widened)
+        use_cublas(tape, model)
+        return (grad,)
 
     _wide = [tape.storage(each) for each in (widened, 8 * weight.elements) if experts.score_item == 8]
     logits_size = experts.tokens * experts.total * experts.score_item
@@ -104,10 +108,10 @@ def _topk(tape: Tape, model: Model, experts: Experts, logits: Tensor) -> tuple[T
     is_softmax = settings.moe_router_score_function == "softmax"
     scores_last = is_softmax and not settings.moe_router_pre_softmax
     scores = logits if scores_last else _scores(tape, logits, item)
-    indices = tape.storage(INDEX_BYTES * chosen)
-    other_groups = tape.storage(cells if settings.moe_router_group_topk and tape.recording else 0)
     # Biased scores only choose, so what comes of them is not saved beyond this function.
     biased = tape.floats(cells) if settings.moe_router_enable_expert_bias else None
+    other_groups = _other_groups(tape, model, experts, scores.size // cells)
+    indices = tape.storage(INDEX_BYTES * chosen)
     best = probs = tape.op(scores.size // cells * chosen, scores, saves=(indices, not biased and other_groups))
     if scores_last:
         probs = _scores(tape, best, item)
@@ -125,6 +129,20 @@ def _topk(tape: Tape, model: Model, experts: Experts, logits: Tensor) -> tuple[T
     tape.scratch(logits.size, logits.size)
     spread = tape.op(logits.size, probs, saves=(indices,))
     return spread, _mask(tape, experts)
+
+
+def _other_groups(tape: Tape, model: Model, experts: Experts, item: int) -> Storage | None:
+    """The mask of the experts outside a token's best groups, where it is saved."""
+    settings, tokens, cells = model.settings, experts.tokens, experts.tokens * experts.total
+    if not (settings.moe_router_group_topk and settings.moe_router_num_groups):
+        return None
+    by_group, best_groups = tokens * settings.moe_router_num_groups * item, tokens * settings.moe_router_group_topk
+    # The groups' scores, the best of them and their mask; that mask for every expert, and the masked scores.
+    held = by_group, INDEX_BYTES * best_groups, by_group, cells * item, cells * item
+    best = (item + INDEX_BYTES) * tokens * experts.topk
+    mask = tape.storage(cells) if tape.recording else None
+    tape.scratch(*held, best if mask else max(best, cells))
+    return mask
 
 
 def _fused_topk(tape: Tape, model: Model, experts: Experts, logits: Tensor) -> tuple[Tensor, Storage]:

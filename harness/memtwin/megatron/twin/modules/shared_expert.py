@@ -17,6 +17,7 @@ def shared_expert(model: Model) -> Module:
         x = self.call(tape, "linear_fc1", hidden)
         x = activation(tape, model, x)
         output = self.call(tape, "linear_fc2", x)
+        del x
         return _gated(tape, output, _gate(tape, model, self, hidden))
 
     width = (settings.moe_shared_expert_intermediate_size or 0) // model.parallel.tensor
@@ -34,9 +35,16 @@ def shared_expert(model: Model) -> Module:
 def _gate(tape: Tape, model: Model, expert: Module, hidden: Tensor) -> Tensor | None:
     if not expert.parameters:
         return None
+    size = hidden.size
+
+    def backward(*_: list[Any]) -> Sequence[Any]:
+        grad = tape.storage(size)
+        linear.use_cublas(tape, model)
+        return (grad,)
+
     linear.use_cublas(tape, model)
-    size = hidden.size // model.settings.hidden_size
-    return tape.op(size, hidden, weights=expert.parameters, saves_for_weights=(hidden,))
+    rows = size // model.settings.hidden_size
+    return tape.op(rows, hidden, weights=expert.parameters, saves_for_weights=(hidden,), backward=backward)
 
 
 def _gated(tape: Tape, output: Tensor, gate: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules.basic import dropout
 from memtwin.megatron.twin.modules.linear import use_cublas
-from memtwin.tape.autograd import Tape, Tensor, pass_on
+from memtwin.tape.autograd import Storage, Tape, Tensor, pass_on
 
 
 def te(model: Model) -> Module:
@@ -23,7 +23,7 @@ def te(model: Model) -> Module:
         unused = tape.storage(_scores_size(model))
         scores = _scores(tape, model, query, key)
         del unused
-        return _weigh(tape, model, self, self.call(tape, "scale_mask_softmax", scores, full_mask.bytes), value)
+        return _weigh(tape, model, self, self.call(tape, "scale_mask_softmax", scores, full_mask), value)
 
     return Module("UnfusedDotProductAttention", forward, (), _children(model, _te_softmax))
 
@@ -57,6 +57,10 @@ def _for_every_head(tape: Tape, model: Model, x: Tensor) -> Tensor:
     return tape.op(x.size * repeats, x) if repeats > 1 else x
 
 
+def _transposed(*tensors: Tensor) -> list[Tensor]:
+    return [Tensor(x.storage, x.size, strided=True) for x in tensors]
+
+
 def _scores(tape: Tape, model: Model, query: Tensor, key: Tensor) -> Tensor:
     size = query.size
 
@@ -67,7 +71,7 @@ def _scores(tape: Tape, model: Model, query: Tensor, key: Tensor) -> Tensor:
         tape.scratch(size)
         return grads
 
-    scores = tape.op(_scores_size(model), query, key, saves=(query, key), backward=backward)
+    scores = tape.op(_scores_size(model), query, key, saves=_transposed(query, key), backward=backward)
     use_cublas(tape, model)
     return scores
 
@@ -81,7 +85,7 @@ def _weigh(tape: Tape, model: Model, attention: Module, weights: Tensor, value: 
         use_cublas(tape, model)
         return grads
 
-    by_head = tape.op(value.size, weights, value, saves=(weights, value), backward=backward)
+    by_head = tape.op(value.size, weights, value, saves=(weights, *_transposed(value)), backward=backward)
     use_cublas(tape, model)
     return tape.copy(by_head) if model.batch * model.heads > 1 else by_head
 
@@ -92,33 +96,40 @@ def _softmax(tape: Tape, scores: Tensor, in_place_gradient: bool) -> Tensor:
     return weights
 
 
-def _te_softmax(tape: Tape, model: Model, scores: Tensor, mask_size: int) -> Tensor:
+def _te_softmax(tape: Tape, model: Model, scores: Tensor, mask: Storage) -> Tensor:
     length = model.length
     rows_per_block = 8 if length <= 128 else 4
     has_kernel = 16 < length < 16384 and not length % 8 and not length % rows_per_block
     if has_kernel and model.item == 2 and not model.batch * model.heads % 4:
         return _softmax(tape, scores, model.rules.te_softmax_gradient_in_place)
-    tape.keep("TE's causal mask", length**2)
     scales = model.settings.apply_query_key_layer_scaling and model.settings.params_dtype == "fp16"
-    return _torch_softmax(tape, model, scores, mask_size, in_fp32=True, scales=scales)
+    if model.settings.window_size:
+        return _torch_softmax(tape, model, scores, mask, in_fp32=True, scales=scales)
+    tape.keep("TE's causal mask", length**2)
+    return _torch_softmax(tape, model, scores, mask.bytes, in_fp32=True, scales=scales)
 
 
 def _local_softmax(tape: Tape, model: Model, scores: Tensor, mask: Tensor | None) -> Tensor:
     settings, length = model.settings, model.length
     has_kernel = 16 < length <= 4096 and not length % 4 and not model.batch * model.heads % 4
-    if has_kernel and model.item == 2 and settings.masked_softmax_fusion:
+    if has_kernel and model.item == 2 and settings.masked_softmax_fusion and not settings.window_size:
         return _softmax(tape, scores, in_place_gradient=True)
+    # A window's mask is made for each call, and then joined with the one that is given.
+    _window = tape.storage(length**2) if settings.window_size and mask else None
+    given = mask and (mask.size if settings.window_size else mask.storage)
     return _torch_softmax(
         tape,
         model,
         scores,
-        mask or length**2,
+        given or length**2,
         in_fp32=settings.attention_softmax_in_fp32,
         scales=settings.apply_query_key_layer_scaling,
     )
 
 
-def _torch_softmax(tape: Tape, model: Model, scores: Tensor, mask: Tensor | int, in_fp32: bool, scales: bool) -> Tensor:
+def _torch_softmax(
+    tape: Tape, model: Model, scores: Tensor, mask: Storage | int, in_fp32: bool, scales: bool
+) -> Tensor:
     """`mask` is a tensor to save, or the size of one to make."""
     x = tape.op(2 * scores.size, scores) if in_fp32 and model.item == 2 else scores
     if scales:

@@ -16,6 +16,8 @@ class Needs(NamedTuple):
     main_gradients: int
     """fp32 copies of 16-bit gradients. They last from the optimizer's step to the start of the next."""
     scratch: int = 0
+    after_scratch: int = 0
+    """The part of `moments` that the first step adds only once the scratch is gone: Muon runs before Adam."""
 
 
 def size_of(pieces: Pieces, item: int) -> int:
@@ -44,7 +46,8 @@ def needs(model: Model, pieces: Pieces, gradient_item: int) -> Needs:
         return Needs(*(rounded(int(size * stays)) for size in (main, 2 * floats, copies)))
     state, scratch = moments(model, pieces)
     if not keeps_main_weights(model):
-        return Needs(main, state, copies, scratch)
+        adams = {each: count for each, count in pieces.items() if settings.optimizer == "muon" and not each.uses_muon}
+        return Needs(main, state, copies, scratch, 2 * size_of(adams, 4))
     if settings.main_params_dtype != "fp32":
         state, scratch = _narrow_adam(model, pieces, settings.main_params_dtype)
     elif settings.params_dtype == "bf16":
@@ -105,6 +108,11 @@ def _orthogonalizing(model: Model, matrices: Pieces) -> int:
         gathering = (8 + 6) * ranks * (settings.muon_tp_mode == "duplicated")
         return matrix.elements * (max(12, gathering) + 4 * settings.muon_nesterov)
 
+    if not settings.use_layer_wise_distributed_optimizer and not settings.num_experts:
+        # They are listed last first, and like layers only once.
+        listed = list(matrices)
+        pairs = zip(listed, [*listed[1:], *listed[:1]], strict=True)
+        return max((scratch(matrix) + 4 * before.elements for matrix, before in pairs), default=0)
     sizes = sorted((each.elements for each, count in matrices.items() for _ in range(min(count, 2))), reverse=True)
     return max(map(scratch, matrices), default=0) + 4 * sum(sizes[1:2])
 

@@ -12,6 +12,8 @@ from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.modules.graphs import Captured, is_graphed
 from memtwin.tape.autograd import Tape, rounded
 
+_BLOCKS = ("self_attention", "attn"), ("mlp", "mlp")
+
 
 class Capture(NamedTuple):
     static: int
@@ -39,6 +41,7 @@ def chunks_in_flight(model: Model, stage: int, micro_batches: int) -> int:
     if parallel.virtual > 1:
         group = model.settings.microbatch_group_size_per_vp_stage or parallel.pipeline
         count = 2 * count - 1 + (parallel.virtual - 1) * group
+    count += model.runs_in_nodes
     return min(count, micro_batches * parallel.virtual)
 
 
@@ -47,19 +50,26 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
     settings, parallel, hidden = model.settings, model.parallel, rounded(model.hidden)
     layers = Counter[Kind]()
     for chunk, number in chunks:
-        for kind in chunk.layers:
+        for kind in chunk.layers + chunk.mtp_layers * (settings.mtp_num_layers or 0):
             layers[kind] += number
     # An attention graph gets a mask among its inputs even where the data has none.
     mask = model.tokens * settings.seq_length * is_graphed(model, "attn")
-    inputs = held = excess = 0
+    inputs = held = excess = weight_gradients = 0
     for kind, count in layers.items():
         tape, layer = Tape(), trees.layer(kind)
         layer.forward(tape, layer, tape.new(hidden), tape.new(mask) if mask else None)
         graphs = tape.state(Captured)
         inputs += count * (hidden + rounded(mask)) * bool(graphs)
+        if not settings.gradient_accumulation_fusion:
+            # The graphs of like layers write their weights' gradients to the same tensors.
+            graphed = [
+                layer.children[name] for name, scope in _BLOCKS if name in layer.children and is_graphed(model, scope)
+            ]
+            elements = sum(each.elements for block in graphed for each in block.all_parameters())
+            weight_gradients = max(weight_gradients, elements * model.item)
         held += count * sum(span.net for span in graphs)
         excess = max([excess, *(span.peak - span.net for span in graphs)])
     in_flight = chunks_in_flight(model, stage, micro_batches)
     # The gradients of a graph's output and input take turns in two buffers.
-    static = inputs * in_flight // parallel.virtual + 2 * hidden * bool(inputs)
+    static = inputs * in_flight // parallel.virtual + 2 * hidden * bool(inputs) + weight_gradients
     return Capture(static, held * in_flight // parallel.virtual + excess)

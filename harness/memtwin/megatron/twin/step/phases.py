@@ -59,13 +59,19 @@ def _warm_up(stage: Stage) -> Iterator[Moment]:
     """Before it builds the model, every stage runs Megatron's compiled functions on tensors of the full size."""
     model = stage.model
     settings, rules = model.settings, model.rules
-    if model.fuses_activation or not rules.warms_up_what_runs:
+    width = model.ffn_width
+    if not rules.warms_up_what_runs:
         # An input, and the outputs of two calls.
         copies = 2 if settings.swiglu else 3
+    elif model.fuses_activation:
+        # An input and an output, and the gradients of both.
+        copies = 2 * (model.gating + 1)
     else:
         # Unfused, SwiGLU has a double input and three results in each.
         copies = 8 if settings.swiglu else 0
-    most = copies * model.wide(model.ffn_width)
+    if rules.warms_up_what_runs:
+        width = max(width, (settings.moe_shared_expert_intermediate_size or 0) // model.parallel.tensor)
+    most = copies * model.wide(width)
     if (
         rules.warms_up_what_runs
         and settings.cross_entropy_loss_fusion
@@ -111,14 +117,16 @@ def _forward_and_backward(stage: Stage) -> Iterator[Moment]:
         peak = step.activations
         weights, gradients = state.weights + step.gathered, state.gradients + step.unreduced
         activations, optimizer = peak.bytes - step.gathered - step.unreduced, _optimizer_before(state, number)
-        yield _moment(number, peak.phase, weights, gradients, optimizer, activations, step.workspace, path=peak.place)
+        workspace = step.workspace - (step.first_step_saving if number == 1 else 0)
+        yield _moment(number, peak.phase, weights, gradients, optimizer, activations, workspace, path=peak.place)
 
 
 def _optimizer_step(stage: Stage) -> Iterator[Moment]:
     state, needs = stage.state, stage.state.optimizer
     gradients, after = state.gradients + needs.main_gradients, needs.main + needs.moments
     for number, step in ((1, stage.first), (2, stage.second)):
-        stepping = max(_optimizer_before(state, number) + state.zero_count_scratch, after + needs.scratch)
+        scratch = max(needs.scratch - needs.after_scratch, 0) if number == 1 else needs.scratch
+        stepping = max(_optimizer_before(state, number) + state.zero_count_scratch, after + scratch)
         yield _moment(number, "optimizer", state.weights, gradients, stepping, step.lingering, step.workspace)
         if state.prefetched:
             weights = state.weights + state.prefetched

@@ -1,6 +1,6 @@
 """What a step adds to each stage's state: its activations under the schedule, and its workspaces."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from memtwin.megatron.job import Job
@@ -10,10 +10,34 @@ from memtwin.megatron.twin.modules.gpt import Trees, micro_batch
 from memtwin.megatron.twin.modules.latent_attention import rope_tables
 from memtwin.megatron.twin.modules.offload import Offloading, fetch_ahead
 from memtwin.megatron.twin.state.fsdp import Sharding
-from memtwin.megatron.twin.step.schedule import Interleaved, Order, Passes, Peak, one_forward_one_backward
+from memtwin.megatron.twin.step.paired import cut_backward, cut_forward, paired
+from memtwin.megatron.twin.step.schedule import (
+    FirstUse,
+    Interleaved,
+    OneForwardOneBackward,
+    Order,
+    Paired,
+    Passes,
+    Peak,
+    last_inputs,
+)
 from memtwin.megatron.twin.step.sharded_tape import ShardedTape
 from memtwin.tape.autograd import Path, Tape, rounded
 from memtwin.tape.folding import FoldingTape, Summary
+
+Schedule = Interleaved | OneForwardOneBackward | Paired
+
+
+class ForwardWorkspaces(dict[Hashable, int]):
+    """A tape's workspaces as they stood between the two passes."""
+
+
+def _union(*workspaces: Mapping[Hashable, int]) -> dict[Hashable, int]:
+    """Each is charged once, however many use it."""
+    union: dict[Hashable, int] = {}
+    for each in workspaces:
+        union |= {name: max(size, union.get(name, 0)) for name, size in each.items()}
+    return union
 
 
 def run_chunk(tape: Tape, trees: Trees, chunk: Chunk, defers: bool, follows: bool = False) -> Passes:
@@ -23,9 +47,11 @@ def run_chunk(tape: Tape, trees: Trees, chunk: Chunk, defers: bool, follows: boo
     start = len(tape.log)
     output = micro_batch(tape, trees, chunk, received, defers)
     forward = tape.span(start)
+    forward_cut = cut_forward(tape, start) if model.runs_in_nodes else None
     edge = output.edge
     del output
     in_flight, remembered, cached = sum(tape.log), tape.remembered(), tape.cached
+    tape.state(ForwardWorkspaces).update(tape.workspaces)
     edge.grad = _held_by_schedule = tape.storage(edge.size)
     start = len(tape.log)
     if follows and tape.state(Offloading).on_host:
@@ -38,7 +64,13 @@ def run_chunk(tape: Tape, trees: Trees, chunk: Chunk, defers: bool, follows: boo
         left_over += 2 * rounded(model.hidden)
     kept_by_graph = sum(storage.bytes for storage in tape.kept_by_graph)
     receives, sends = chunk.depths_in * (not chunk.is_first), chunk.depths_out * (not chunk.is_last)
-    return Passes(forward, tape.span(start), in_flight, left_over, receives, sends, *remembered, kept_by_graph, cached)
+    passes = Passes(
+        forward, tape.span(start), in_flight, left_over, receives, sends, *remembered, kept_by_graph, cached
+    )
+    is_graphs_buffer = received and received.edge.grad and not received.edge.grad.bytes
+    return passes._replace(
+        has_own_gradient=not is_graphs_buffer, cuts=forward_cut and (forward_cut, cut_backward(tape, start))
+    )
 
 
 def _keeping_last_groups(chunk: Chunk, offloaded: Passes, keeping: Passes) -> Passes:
@@ -52,6 +84,8 @@ class Step(NamedTuple):
     """What one training step adds to a stage's state."""
 
     activations: Peak
+    first_step_saving: int
+    """How much lower that peak is in step 1, which allocates workspaces as it first needs them."""
     workspace: int
     lingering: int
     """Activations that outlast the step."""
@@ -72,13 +106,10 @@ class Pipeline:
         self._passes: dict[tuple[Chunk, bool, bool], tuple[Passes, dict[Hashable, int]]] = {}
 
     def step(self, stage: int, chunks: Chunks) -> Step:
-        model = self.model
-        activations, workspace, remembered = self._schedule(stage, chunks)
-        # Each chunk keeps its last input, and that keeps its gradient.
-        inputs = model.parallel.virtual - (stage == 0) + chunks[-1][0].depths_in - 1
-        buckets = self._buckets.get((activations.phase, activations.place), (0, 0))
-        buckets = buckets if sum(buckets) <= activations.bytes else (0, 0)
-        return Step(activations, workspace, 2 * rounded(model.hidden) * inputs + remembered, *buckets)
+        step = self._schedule(stage, chunks)
+        gathered, unreduced = self._buckets.get((step.activations.phase, step.activations.place), (0, 0))
+        is_part = gathered + unreduced <= step.activations.bytes
+        return step._replace(gathered=gathered, unreduced=unreduced) if is_part else step
 
     def tape_for(self, chunk: Chunk) -> Tape:
         settings = self.model.settings
@@ -86,7 +117,8 @@ class Pipeline:
             return ShardedTape(Sharding(self.model, self.trees[chunk]))
         offloads = settings.cpu_offloading_num_layers or settings.fine_grained_activation_offloading
         # Folding takes it that a layer holds its input, and nothing of another layer's.
-        return Tape() if offloads or settings.cuda_graph_impl != "none" else FoldingTape(self._summaries)
+        runs_every_layer = offloads or settings.cuda_graph_impl != "none" or self.model.runs_in_nodes
+        return Tape() if runs_every_layer else FoldingTape(self._summaries)
 
     def _run(self, chunk: Chunk, defers: bool, keeps: bool = False) -> tuple[Passes, dict[Hashable, int]]:
         key = chunk, defers, keeps
@@ -94,7 +126,7 @@ class Pipeline:
             tape = self.tape_for(chunk)
             passes = run_chunk(tape, self.trees, chunk, defers, follows=not keeps)
             if isinstance(tape, ShardedTape):
-                self._buckets |= tape.held
+                self._buckets |= tape.buckets_held
             if keeps and (groups := tape.state(Offloading).groups):
                 keeping = self.tape_for(chunk)
                 keeping.state(Offloading).kept_groups = groups
@@ -102,8 +134,41 @@ class Pipeline:
             self._passes[key] = passes, tape.workspaces
         return self._passes[key]
 
-    def _schedule(self, stage: int, chunks: Chunks) -> tuple[Peak, int, int]:
-        """The activations' peak; the workspaces, each charged once however many use it; and what modules remember."""
+    def _alone(self, chunk: Chunk, defers: bool) -> Passes:
+        return run_chunk(self.tape_for(chunk), self.trees, chunk, defers and chunk.is_last)
+
+    def _first_run(self, chunk: Chunk, existing: Mapping[Hashable, int]) -> tuple[Passes, Tape]:
+        tape = self.tape_for(chunk)
+        tape.workspaces, tape.logs_workspaces = _union(tape.workspaces, existing), True
+        defers = chunk.is_last and self.model.settings.defer_embedding_wgrad_compute
+        return run_chunk(tape, self.trees, chunk, defers), tape
+
+    def _first_use(self, chunks: Chunks, workspace: int) -> FirstUse:
+        """Every chunk has run forward by the time that the first runs backward."""
+        existing = _union(*(self._first_run(chunk, {})[1].state(ForwardWorkspaces) for chunk, _ in chunks))
+        absent, peaks = [workspace - sum(existing.values())], []
+        for chunk, number in reversed(chunks):
+            for index in range(number):
+                if index < 2:
+                    passes, tape = self._first_run(chunk, existing)
+                existing = tape.workspaces
+                absent.append(workspace - sum(existing.values()))
+                peaks.append(passes.backward.peak)
+        if self._pairs_alone() and passes.cuts and (steady := self._run(chunk, False)[0].cuts):
+            peaks = [paired(steady[0], passes.cuts[1])[0]]
+        return FirstUse(absent, peaks)
+
+    def _pairs_alone(self) -> bool:
+        return self.model.runs_in_nodes and self.model.parallel.pipeline == 1 and self.job.micro_batches > 1
+
+    def _ordered(self, stage: int, runs: list[tuple[Passes, int]], defers: bool) -> Schedule:
+        if self.model.parallel.virtual > 1:
+            return Interleaved(self.model, stage, self._order, runs, defers)
+        if self._pairs_alone():
+            return Paired(self.job.micro_batches, runs[0][0])
+        return OneForwardOneBackward(self.model, stage, self.job.micro_batches, runs[0][0])
+
+    def _schedule(self, stage: int, chunks: Chunks) -> Step:
         model, settings, micro_batches = self.model, self.model.settings, self.job.micro_batches
         defers = settings.defer_embedding_wgrad_compute and chunks[-1][0].is_last
         defers_some = defers and 0 < settings.wgrad_deferral_limit < micro_batches
@@ -112,14 +177,19 @@ class Pipeline:
         for chunk, number, keeps in with_keeper(settings, chunks):
             passes, needed = self._run(chunk, chunk.is_last and defers and not defers_some, keeps)
             runs.append((passes, number))
-            workspaces |= {name: max(size, workspaces.get(name, 0)) for name, size in needed.items()}
+            workspaces = _union(workspaces, needed)
         if settings.optimizer == "muon" and model.rules.cublas_workspace_lasts:
             # Its products are torch's, in the thread of the forward pass.
             workspaces.setdefault("cublas", model.rules.cublas_workspace)
-        if model.parallel.virtual > 1:
-            peak = Interleaved(model, stage, self._order, runs, defers).peak()
+        workspace, schedule = sum(workspaces.values()), self._ordered(stage, runs, defers)
+        peak = schedule.peak()
+        if settings.fine_grained_activation_offloading:
+            # Step 1 finds out what the groups are, and meanwhile offloads them all and fetches none ahead.
+            schedule = self._ordered(stage, [(self._alone(chunk, defers), number) for chunk, number in chunks], defers)
+        if schedule.peaks_late() or settings.cuda_graph_impl != "none":
+            saving = peak.bytes - schedule.peak().bytes
         else:
-            peak = one_forward_one_backward(model, stage, micro_batches, runs[0][0])
+            saving = peak.bytes - schedule.first_peak(self._first_use(chunks, workspace))
         if defers_some:
             deferred = settings.wgrad_deferral_limit * self._run(chunks[-1][0], True)[0].left_over
             peak = peak._replace(bytes=peak.bytes + deferred)
@@ -133,4 +203,5 @@ class Pipeline:
         if settings.multi_latent_attention:
             angles = sum(rope_tables(model, chunk) * number for chunk, number in chunks)
         gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
-        return peak, sum(workspaces.values()) + cached + angles + gather_buffers, remembered + kept_by_graph
+        lingering = last_inputs(model, runs) + remembered + kept_by_graph
+        return Step(peak, saving, workspace + cached + angles + gather_buffers, lingering)

@@ -5,11 +5,13 @@ ahead of their use, and finished ones that a variable still refers to. Each is a
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from math import inf
 from typing import NamedTuple
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.step.paired import Cut, paired
 from memtwin.tape.autograd import Path, Span, rounded
 
 
@@ -35,6 +37,10 @@ class Passes(NamedTuple):
     """Bytes that the backward pass leaves until the chunk's next forward pass."""
     cached: int = 0
     """Bytes that the chunk's modules keep for good."""
+    has_own_gradient: bool = True
+    """The input's gradient is allocated for it. Where a CUDA graph makes it, it is that graph's buffer."""
+    cuts: tuple[Cut, Cut] | None = None
+    """Under expert-parallel overlap: the forward pass and the backward pass, node by node."""
 
 
 class Peak(NamedTuple):
@@ -45,26 +51,79 @@ class Peak(NamedTuple):
     """The micro-batches whose forward pass has begun and whose backward pass has not ended."""
 
 
+class FirstUse(NamedTuple):
+    """Step 1 lacks the workspaces that backward passes have yet to allocate. Chunks count from the last."""
+
+    absent: Sequence[int]
+    """Their bytes, once so many chunks have been through a backward pass."""
+    backward: Sequence[int]
+    """The peak of each chunk's first backward pass, which allocates its own as it goes."""
+
+
 _NOTHING: tuple[int, str, Path] = 0, "forward", ()
 
 
-def one_forward_one_backward(model: Model, stage: int, micro_batches: int, passes: Passes) -> Peak:
+def last_inputs(model: Model, runs: Sequence[tuple[Passes, int]]) -> int:
+    """What outlasts a step: each chunk keeps its last input, and that keeps its gradient."""
+    return rounded(model.hidden) * sum((1 + each.has_own_gradient) * each.receives * number for each, number in runs)
+
+
+class OneForwardOneBackward:
     """Without interleaving. A single stage is the case with nothing to receive or send."""
-    size = rounded(model.hidden)
-    in_flight = min(model.parallel.pipeline - stage, micro_batches)
-    finished = micro_batches - in_flight
-    inputs, outputs = size * passes.receives, size * passes.sends
-    level = (in_flight - 1) * passes.in_flight + finished * passes.left_over
-    # A backward pass leaves its two gradients behind, and through the next forward pass its graph holds its input.
-    stale = inputs * (finished > 0 and not passes.left_over)
-    forward = level + inputs + outputs * (finished > 0) + 2 * stale + passes.forward.peak
-    # Under expert-parallel overlap the embedding's backward pass waits for the next micro-batch's loss.
-    forward += 2 * size * model.pairs_passes
-    backward = level + passes.in_flight + outputs + stale + passes.backward.peak
-    return max(
-        Peak(forward, "forward", passes.forward.place, in_flight),
-        Peak(backward, "backward", passes.backward.place, in_flight),
-    )
+
+    def __init__(self, model: Model, stage: int, micro_batches: int, passes: Passes) -> None:
+        size, self.passes = rounded(model.hidden), passes
+        self.in_flight = min(model.parallel.pipeline - stage, micro_batches)
+        self.finished = finished = micro_batches - self.in_flight
+        self.inputs, outputs = size * passes.receives, size * passes.sends
+        level = (self.in_flight - 1) * passes.in_flight + finished * passes.left_over
+        # A backward pass leaves its two gradients behind, and through the next forward pass its graph holds its input.
+        stale = self.inputs if finished and not passes.left_over else 0
+        stale_gradient = stale if passes.has_own_gradient else 0
+        self.forward = level + self.inputs + stale + stale_gradient + (outputs if finished else 0)
+        self.backward = level + passes.in_flight + outputs + stale_gradient
+        """The levels at which the last forward pass starts, and the backward pass after it."""
+
+    def peak(self) -> Peak:
+        forward, backward = self.passes.forward, self.passes.backward
+        peaks = [(self.forward + forward.peak, "forward", forward.place)]
+        peaks.append((self.backward + backward.peak, "backward", backward.place))
+        if self.in_flight > 1:
+            peaks.append((self._cooling_down(), "backward", backward.place))
+        return Peak(*max(peaks), self.in_flight)
+
+    def _cooling_down(self) -> int:
+        """The peak of the first backward pass that follows another."""
+        passes = self.passes
+        newly_left = passes.left_over or (0 if self.finished else self.inputs)
+        return self.backward - passes.in_flight + newly_left + passes.backward.peak
+
+    def peaks_late(self) -> bool:
+        """Whether step 1 has allocated all its workspaces by the time of the peak."""
+        return self.finished > 0
+
+    def first_peak(self, first: FirstUse) -> int:
+        early = max(self.forward + self.passes.forward.peak, self.backward + first.backward[0]) - first.absent[0]
+        return max(early, self._cooling_down()) if self.in_flight > 1 else early
+
+
+class Paired:
+    """Expert-parallel overlap without a pipeline: each backward pass but the last runs beside the next forward pass."""
+
+    def __init__(self, micro_batches: int, passes: Passes) -> None:
+        assert passes.cuts
+        self.micro_batches, self.passes, self.together = micro_batches, passes, paired(*passes.cuts)
+
+    def peak(self) -> Peak:
+        passes, (rise, phase, place) = self.passes, self.together
+        alone = Peak(passes.in_flight + passes.backward.peak, "backward", passes.backward.place, 1)
+        return max(Peak(passes.in_flight + rise, phase, place, 2), alone)
+
+    def peaks_late(self) -> bool:
+        return self.micro_batches > 2
+
+    def first_peak(self, first: FirstUse) -> int:
+        return self.passes.in_flight + max(first.backward[0] - first.absent[0], self.passes.backward.peak)
 
 
 class Order(dict[int, tuple[int, int, int, int]]):
@@ -110,7 +169,11 @@ class Interleaved:
         self.edges = list(accumulate(number for _, number in runs))[:-1]
         self.order, self.micro_batches, self.group = order, order.micro_batches, order.group
         self.period, self.total = self.group * self.count, self.micro_batches * self.count
-        self.warm_up = min(2 * (self.stages - stage - 1) + self.period - self.group, self.total)
+        # Under expert-parallel overlap one more keeps the two passes of a moment independent of each other.
+        ahead = 2 * (self.stages - stage - 1) + self.period - self.group + bool(runs[0][0].cuts)
+        self.warm_up = min(ahead, self.total)
+        self.with_gradient = 1 + all(passes.has_own_gradient for passes, _ in runs)
+        self.has_ring = self.is_last and self.overlaps and self.group > self.stages
         # The inputs of deferred micro-batches, the pinned one among them, are counted with what those leave over.
         self.pinned = None if defers else self._pinned()
 
@@ -160,18 +223,27 @@ class Interleaved:
             idle_from = current + 1 if finished else untouched
         else:
             idle_from = max(untouched, current + 1) if ahead == behind + backward_size else count
-        stale = 2 * max(count - bool(chunks[-1].left_over and finished) - max(idle_from, self.is_first), 0)
+        stale = self.with_gradient * max(
+            count - bool(chunks[-1].left_over and finished) - max(idle_from, self.is_first), 0
+        )
         stale += 2 * (chunks[-1].receives - 1) * (idle_from < count and not chunks[-1].left_over)
         pinned_last = False
         if self.pinned and self.pinned[0] < finished:
             passes, chunk, number = self.pinned
-            stale += 2 * chunks[chunk].receives * (chunk < idle_from or number != behind + backward_size)
+            stale += (
+                self.with_gradient * chunks[chunk].receives * (chunk < idle_from or number != behind + backward_size)
+            )
             pinned_last = passes == finished - 1
-        if finished and not pinned_last:
+        if finished and not pinned_last and self.with_gradient > 1:
             latest = current if backward_rest else (current + 1) % count
             stale += chunks[latest].receives * (latest < idle_from and not chunks[latest].left_over)
         # The last send of the steady phase is not waited for until the step ends.
-        if self.overlaps and not self.prefetches and 0 < (steady := self.total - self.warm_up) < finished:
+        if (
+            self.overlaps
+            and not self.prefetches
+            and 0 < (steady := self.total - self.warm_up) < finished
+            and self.with_gradient > 1
+        ):
             stale += self._only_sent(steady - 1, idle_from, behind + backward_size)
         return level + stale * self.size
 
@@ -181,6 +253,27 @@ class Interleaved:
         chunk = self.count - 1 - turn
         is_kept = (chunk >= idle_from and done + rest + 1 == group_end) or (self.pinned or (-1,))[0] == passes
         return 0 if self.chunks[chunk].left_over or is_kept else self.chunks[chunk].receives
+
+    def _parked(self, moment: int) -> int:
+        """Gradients that have been used, and that the last stage's ring of receive buffers still refers to."""
+
+        def used_by(received_after: int) -> float:
+            sent = received_after - self.stages + 1
+            if sent < 0 or received_after + 1 >= self.total or self.order[sent][2] == self.count - 1:
+                return inf
+            return sent + self.order[sent][1]
+
+        latest = (moment if self.prefetches else min(moment, self.total - self.warm_up)) - 1
+        # An arrival clears the buffer after its own.
+        oldest = latest - (self.group - self.stages) + (used_by(latest) < inf)
+        return sum(used_by(passes) < moment for passes in range(oldest, latest + 1))
+
+    def _received_meanwhile(self, moment: int) -> int:
+        """Tensors that arrive during a moment whose two passes run together."""
+        forward = moment + self.warm_up
+        inputs = self._waiting(forward + 1, forward + 1, True) - self._waiting(forward, forward + 1, True)
+        gradients = self._waiting(moment + 1, moment, False) - self._waiting(moment, moment, False)
+        return inputs + gradients if self.overlaps else 0
 
     def _kept_by_graphs(self, started: int, finished: int, running: int) -> int:
         """What the chunks other than `running` hold because their latest pass was backward."""
@@ -197,12 +290,17 @@ class Interleaved:
             if chunk != running and latest(finished, self.count - 1 - chunk) >= latest(started, chunk) - self.warm_up
         )
 
-    def at(self, moment: int) -> tuple[int, str, Path]:
-        """The higher of this moment's two passes."""
+    def at(self, moment: int, first: FirstUse | None = None) -> tuple[int, str, Path]:
+        """The higher of this moment's two passes. With `first` it is a moment of step 1, within the first group."""
         forward, sends, highest = moment + self.warm_up, 0, _NOTHING
         started, finished = forward + 1 if forward < self.total else self.total, moment if moment > 0 else 0
         steady, held = moment >= 0 and forward < self.total, self._level(started, finished)
         gradients = self._waiting(moment, moment, forward=False) if moment >= 0 else 0
+        if self.has_ring and moment > 0:
+            gradients += self._parked(moment)
+        _, _, turn, rest = self.order[finished]
+        if first:
+            held -= first.absent[turn + (rest > 0)]
         if forward < self.total:
             chunk = self.order[forward][2]
             passes, waiting = self.chunks[chunk], gradients + self._waiting(forward, started, forward=True)
@@ -210,16 +308,19 @@ class Interleaved:
                 waiting += started < self.total
             level = held + (waiting + passes.receives) * self.size - passes.in_flight
             level += self.keeps_graphs and self._kept_by_graphs(forward, finished, chunk)
+            if steady and passes.cuts and (beside := self.chunks[self.count - 1 - turn].cuts):
+                rise, phase, place = paired(passes.cuts[0], beside[1], self._received_meanwhile(moment) * self.size)
+                return level + rise, phase, place
             highest, sends = (level + passes.forward.peak, "forward", passes.forward.place), passes.sends
         if moment >= 0:
-            chunk = self.count - 1 - self.order[moment][2]
+            chunk = self.count - 1 - turn
             # The output of this moment's forward pass is released only after its backward pass.
             passes, waiting = self.chunks[chunk], sends + gradients
             if steady:
                 waiting += self._waiting(forward + self.overlaps, started, forward=True)
             elif self.prefetches and not self.is_last:
                 waiting += moment + 1 < self.total
-            level = held + waiting * self.size + passes.backward.peak
+            level = held + waiting * self.size + (first.backward[turn] if first and not rest else passes.backward.peak)
             level += self.keeps_graphs and self._kept_by_graphs(started, moment, chunk)
             if level > highest[0]:
                 return level, "backward", passes.backward.place
@@ -250,8 +351,20 @@ class Interleaved:
                         moments.update((first + self.stages - 2, first + self.stages - 1))
         return {moment for moment in moments if low <= moment < high}
 
+    @cached_property
+    def _peaks(self) -> dict[int, tuple[int, str, Path]]:
+        return {moment: self.at(moment) for moment in self.candidates()}
+
     def peak(self) -> Peak:
-        figures = {moment: self.at(moment) for moment in self.candidates()}
-        moment = max(figures, key=lambda moment: figures[moment][0])
-        passes = min(moment + self.warm_up + 1, self.total) - max(moment, 0)
-        return Peak(*figures[moment], round(passes / self.count, 2))
+        moment = max(self._peaks, key=lambda moment: self._peaks[moment][0])
+        in_flight = min(moment + self.warm_up + 1, self.total) - max(moment, 0)
+        return Peak(*self._peaks[moment], round(in_flight / self.count, 2))
+
+    def peaks_late(self) -> bool:
+        """Whether step 1 has allocated all its workspaces by the time of the peak."""
+        highest, all_begun = self.peak().bytes, self.period - self.group
+        return any(moment > all_begun and peak[0] == highest for moment, peak in self._peaks.items())
+
+    def first_peak(self, first: FirstUse) -> int:
+        early = [self.at(moment, first)[0] for moment in range(-1, self.period)]
+        return max(early + [peak[0] for moment, peak in self._peaks.items() if moment >= self.period])

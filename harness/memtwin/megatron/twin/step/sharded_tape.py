@@ -14,7 +14,7 @@ from memtwin.tape.rows import dotted
 class ShardedTape(Tape):
     def __init__(self, sharding: Sharding) -> None:
         super().__init__()
-        self.held: dict[tuple[str, Path], tuple[int, int]] = {}
+        self.buckets_held: dict[tuple[str, Path], tuple[int, int]] = {}
         """The most bytes of gathered weights and of unreduced gradients, in each phase and place."""
         self._sharding, self._phase = sharding, "forward"
         self._weights: dict[int, Storage] = {}
@@ -33,6 +33,10 @@ class ShardedTape(Tape):
             for place, bucket in enumerate(sharding.buckets[index] for index in sharding.units[unit]):
                 items = bucket.item * sharding.shards_weights + bucket.sent_item * sharding.shards_gradients
                 self.keep(("FSDP", turn, place), bucket.elements * items * (bucket.ranks > 1))
+
+    def prefetch(self) -> None:
+        """Begin with the weights that the optimizer's step has gathered."""
+        self._fetch(self._sharding.with_prefetch([0], 1))
 
     def call_at[T](self, path: Path, module: Callable[..., T], *args: Any) -> T:
         name, sharding = dotted(path), self._sharding
@@ -83,7 +87,7 @@ class ShardedTape(Tape):
     def _note(self) -> None:
         weights, gradients = (sum(each.bytes for each in held.values()) for held in (self._weights, self._gradients))
         key = self._phase, self.path
-        self.held[key] = max(self.held.get(key, (0, 0)), (weights, gradients), key=sum)
+        self.buckets_held[key] = max(self.buckets_held.get(key, (0, 0)), (weights, gradients), key=sum)
 
     def _fetch(self, indices: Iterable[int]) -> None:
         for index in indices:

@@ -177,6 +177,12 @@ def _aux_loss(probs: Any, **_: Any) -> Any:
 
 
 @rule()
+def get_moe_aux_loss_workspace_config() -> Any:
+    """Scratch for partial sums. Native code decides its length, so this one is a guess."""
+    return (256,), sys.modules["transformer_engine_torch"].DType.kFloat32
+
+
+@rule()
 def fused_moe_aux_loss_bwd(grad_aux_loss: Any, num_rows: int, num_cols: int, **_: Any) -> Any:
     return grad_aux_loss.new_empty((num_rows, num_cols))
 
