@@ -29,7 +29,7 @@ def test_the_first_screen_puts_real_gpus_first_and_says_what_was_not_checked(sho
     real, trace, unchecked = screen.all(".answers dd")
     assert real == "The peak is typically 0.200% off and at worst -0.800%, over 3 cases. The tolerance is 1%."
     assert "The tolerance is 0.25%. The trace runs real Megatron without a GPU." in trace
-    assert unchecked == "1 case skipped."
+    assert unchecked.startswith("1 case skipped.")
     assert "below zero, the job needs more than estimated" in screen.words("#verdict")
     assert screen.all(".source h2") == ["Your GPUs (h100) passed", "The trace passed"]
     assert screen.in_view(".source .tiles")
@@ -148,6 +148,7 @@ def test_the_map_has_the_figures_of_the_csv_file(show, run_cli, sides, profile, 
     assert painted == failed
     assert ("DP4", "activation_bytes") in failed
     assert "within tolerance (5%)" in screen.cells()["DP8", "MLP"][1]
+    assert "does not show: activations" in screen.visit("view=map&quantity=forward_peak_bytes").words(".note")
 
 
 def test_a_figure_that_its_run_did_not_judge_is_neither_red_nor_green(show, night, result):

@@ -34,6 +34,7 @@ const SIDES = {
 for (const each of data.cases) {
   each.checks = each.checks.map(([rank, type, quantity, estimated, measured, error, tolerance, outcome, module, problem, before]) =>
     ({ case: each, rank, type, quantity, estimated, measured, error, tolerance, outcome, module, problem, before }));
+  STATUSES[each.status] ??= ["", each.status];
   each.findings = findingsByCase.get(each.id) ?? [];
   if (each.status === "pass" && each.findings.some((finding) => finding.kind === "growth")) each.status = "grew";
 }

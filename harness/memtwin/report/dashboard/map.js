@@ -9,8 +9,9 @@ function mapView() {
   const evidence = route.evidence ?? (compared.find(hasModules) ?? compared[0])?.source;
   const cases = compared.filter((each) => each.source === evidence), modules = cases.some(hasModules);
   const quantity = MODULE_QUANTITIES.includes(route.quantity) ? route.quantity : MODULE_QUANTITIES[0];
-  const checks = cases.flatMap((each) => each.checks)
-    .filter((check) => RANK_QUANTITIES.includes(check.quantity) || check.quantity === quantity).sort(worstFirst);
+  const isShown = (check) => RANK_QUANTITIES.includes(check.quantity) || check.quantity === quantity;
+  const all = cases.flatMap((each) => each.checks), checks = all.filter(isShown).sort(worstFirst);
+  const elsewhere = unique(all.filter((check) => check.outcome === "fails" && !isShown(check)).map((check) => quantityName(check.quantity)));
   const options = unique([...compared.map((each) => each.source), evidence].filter(Boolean)).map((id) => [id, sourceTitle(id)]);
   const controls = h("div.switches", {}, choices("evidence", options, evidence),
     modules && choices("quantity", MODULE_QUANTITIES.map((each) => [each, quantityName(each)]), quantity));
@@ -22,6 +23,8 @@ function mapView() {
       !modules && h("p.note", {}, sources.get(evidence).evidence === "recorded"
         ? "There are no module types here, since a recorded run has only each rank's totals."
         : "There are no module types here, since these cases have no measured modules."),
+      elsewhere.length > 0 && h("p.note.bad", {}, link(to("cases", { evidence, status: "fail" }), "Some cases"),
+        ` fail on figures that this map does not show: ${listed(elsewhere)}.`),
       legend(Object.entries(OUTCOMES).map(([outcome, { words }]) => [{ class: `cell ${outcome}` }, words])),
       phone.matches ? mapList(rows) : mapGrid(rows),
     ]);
@@ -49,8 +52,9 @@ function cellText({ error, outcome, problem }) {
 function mapGrid(rows) {
   const columns = [...rows[0][1]], readout = h("p.readout.pinned", {}, "Point at a cell, or move through the map with the arrow keys.");
   const describe = ({ target }) => target.matches("a") && fill(readout, target.ariaLabel);
+  const wide = columns.length > 8;
   const cell = (setting, { check, href }) =>
-    h(`a.cell.${check.outcome}`, { href, tabindex: -1, "aria-label": `${setting}, ${checkText(check)}` }, cellText(check));
+    h(`a.cell.${check.outcome}`, { href, tabindex: -1, "aria-label": `${setting}, ${checkText(check)}` }, wide ? cellText(check) : percent(check.error));
   const head = h("tr", {}, h("td"), columns.map(([name, { check }]) => h(`th.${check.type ? "" : "total"}`, { scope: "col" }, h("span", {}, name))));
   const body = rows.map(([setting, cells]) =>
     h("tr", {}, h("th", { scope: "row" }, setting), columns.map(([name]) => td(cells.has(name) && cell(setting, cells.get(name))))));
@@ -60,7 +64,7 @@ function mapGrid(rows) {
     event.target.tabIndex = 0;
     describe(event);
   };
-  const grid = h(`table.map.${columns.length > 8 ? "wide" : ""}`, { onfocusin, onmouseover: describe, onkeydown: moveInMap },
+  const grid = h(`table.map.${wide ? "wide" : ""}`, { onfocusin, onmouseover: describe, onkeydown: moveInMap },
     h("thead", {}, head), h("tbody", {}, body));
   grid.querySelector("a").tabIndex = 0;
   return [h("div.frame", {}, grid), readout];

@@ -31,7 +31,7 @@ function verdictCard() {
         .map((source) => line(source.evidence === "trace" ? "On the trace" : "On a CPU", accuracyText(source.accuracy),
           source.evidence === "trace" && " The trace runs real Megatron without a GPU.")),
       line("Not checked", gaps.map(([status, cases]) => [link(toCases({ status }), `${plural(cases, "case")} ${STATUSES[status][1]}`), ". "]),
-        !gaps.length && "No case was skipped. ", blindSpots().filter(({ brief }) => brief).map(({ brief }) => `${brief} `))),
+        !gaps.length && "No case was skipped. ", unique(blindSpots().map(({ brief }) => brief)).filter(Boolean).join(" "))),
     h("p.sub", {}, "The estimator, or twin, predicts a GPU's peak allocated memory. Error is estimated ÷ measured − 1: ",
       "below zero, the job needs more than estimated. Typical means the median."),
     data.damaged.map((warning) => h("p.note.warn", {}, warning)));
@@ -121,7 +121,10 @@ function blindSpots() {
       words: ["Single modules on a GPU. Recorded runs have only each rank's totals; ", h("code", {}, "memtwin validate --probe cuda"), " measures modules."],
     },
     onGpus.length > 0 && unseen.length > 0 && { words: `Real GPUs of these kinds: ${listed(unseen)}.` },
-    ...[...unjudged].map(([names, group]) => names && { words: `Figures that are shown without a tolerance: ${names} (${group.map((source) => source.title).join("; ")}).` }),
+    ...[...unjudged].map(([names, group]) => names && {
+      brief: "Some figures have no tolerance.",
+      words: `Figures that are shown without a tolerance: ${names} (${group.map((source) => source.title).join("; ")}).`,
+    }),
     unmodelled.length > 0 && { words: [link(toCases({ only: "unmodelled" }), plural(unmodelled.length, "case")), " with flags that the estimator does not model."] },
     { words: "Memory outside PyTorch's allocated bytes, such as fragmentation, NCCL's buffers and the CUDA context." },
   ].filter(Boolean);

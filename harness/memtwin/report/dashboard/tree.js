@@ -11,7 +11,7 @@ function modulesCard(each) {
   const typeRows = own.map((check) => h("tr", {}, td(link(toCheck(check), typeName(check.type, quantity))), td(amount(check.estimated, quantity)),
     td(amount(check.measured, quantity)), td(errorText(check)), h("td.dim", {}, check.problem ?? outcomeText(check))));
   return [
-    card("Modules", "One forward pass of one micro-batch. A module's figure includes its children.",
+    card("Modules", "One forward pass of one micro-batch. A module's figure includes its children. A shaded row differs, or changed since the baseline.",
       h("div.switches", {}, choices("quantity", TREE_QUANTITIES.map((name) => [name, quantityName(name)]), quantity),
         ranks.length > 1 && choices("rank", ranks.map((one) => [one.rank, `rank ${one.rank}`]), rank.rank, { module: null, type: null })),
       moduleTree(treeNodes(rank.tree, quantity), quantity, rank, chosen)),
