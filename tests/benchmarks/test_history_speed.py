@@ -70,18 +70,27 @@ def year(tmp_path_factory):
     shutil.rmtree(scratch / "history")
 
 
-def memtwin(*arguments):
+def memtwin(*arguments, fails=False):
     """Runs a command in a new process, and gives what that process used."""
     process = subprocess.Popen([sys.executable, "-m", "memtwin", *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = status
-    assert status == 0
+    assert os.waitstatus_to_exitcode(status) == fails
     return usage
 
 
-def test_a_year_is_gated_and_rendered(benchmark, year):
+@pytest.mark.parametrize("failing", [False, True], ids=["passing", "failing for months"])
+def test_a_year_is_gated_and_rendered(benchmark, year, tmp_path, failing):
+    """Against the first night the MLPs' growth fails the gate, and the dashboard looks for the night it began."""
+    options = ["--reports", year]
+    if failing:
+        (tmp_path / "history").mkdir()
+        shutil.copy(year / "history/0-cuda.zip", tmp_path / "history")
+        memtwin("gate", "--accept", "--reports", tmp_path)
+        options += ["--baseline", tmp_path / "baseline.json"]
+
     def nightly():
-        return [memtwin(command, "--reports", year) for command in ("gate", "dashboard")]
+        return [memtwin("gate", *options, fails=failing), memtwin("dashboard", *options)]
 
     usages = benchmark.pedantic(nightly, rounds=1)
     used = benchmark.extra_info
