@@ -17,6 +17,7 @@ class Summary(NamedTuple):
     backward: Span
     """It starts with the output released and the output's gradient in place, and releases that gradient."""
     backward_with_gradient_held: Span
+    saves_input: bool
     saves_mask: bool
     workspaces: dict[Hashable, int]
     remembered: tuple[int, int]
@@ -56,6 +57,7 @@ def _folded(
     if key not in tape.summaries:
         tape.summaries[key] = _summarize(tape, block, hidden.size, mask.size if mask else None)
     summary, size, count, path = tape.summaries[key], rounded(hidden.size), len(layers), tape.path
+    held = size if summary.saves_input else 0
     if not tape.logs_workspaces:
         for name, workspace in summary.workspaces.items():
             tape.keep(name, workspace)
@@ -77,22 +79,23 @@ def _folded(
         play(level, opening, layers[-1])
         # From here on each block also releases its input, which the one before had made.
         later = summary.backward_with_gradient_held if summary.keeps_gradient else summary.backward
-        level, step = level + opening.net - size, later.net - size
+        level, step = level + opening.net - held, later.net - held
         if count > 1:
             play(level, later, layers[-2])
             play(level + (count - 2) * step, later, layers[0])
         others = count * summary.kept_by_graph - size * summary.keeps_gradient
-        tape.log.append(level + (count - 1) * step - others)
+        tape.log.append(level + (count - 1) * step - (size - held) - others)
         grad = tape.storage(size)
         if summary.kept_by_graph:
             tape.kept_by_graph += [tape.storage(others)] + [grad] * summary.keeps_gradient
         return (grad,)
 
-    # Without gradients nothing saves a block's input, so only the latest output is held.
-    earlier = (count - 1) * summary.forward.net if tape.recording else min(count - 1, 1) * size
-    play(earlier, summary.forward, layers[-1])
-    tape.log.append(count * summary.forward.net - size if tape.recording else 0)
-    return tape.op(hidden.size, hidden, saves=(hidden, summary.saves_mask and mask), backward=backward)
+    # Where nothing saves a block's input, only the latest output is held.
+    kept = summary.forward.net - (size - held) if tape.recording else 0
+    play((count - 1) * kept + min(count - 1, 1) * (size - held), summary.forward, layers[-1])
+    tape.log.append(count * kept - held)
+    saves = summary.saves_input and hidden, summary.saves_mask and mask
+    return tape.op(hidden.size, hidden, saves=saves, backward=backward)
 
 
 def _shifted(path: Path, layers: int) -> Path:
@@ -109,13 +112,14 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     forward, remembered = tape.span(start), (tape.remembered(), tape.remembers_graph, tape.cached)
     saves_mask = mask is not None and any(saved is mask for node in tape.nodes for saved in node[-1])
 
-    edge, released_at = output.edge, []
-    del output
+    edge, input_edge, given, released_at = output.edge, hidden.edge, weakref.ref(hidden.storage), []
+    del output, hidden
+    saved_input = given() if tape.recording else None
     edge.grad = tape.storage(size)
     # The callback runs just after the release has been logged.
     _watch = weakref.ref(edge.grad, lambda _: released_at.append(len(tape.log) - 1))
     start = len(tape.log)
     tape.backward()
     spans = forward, tape.span(start), tape.span(start, *released_at)
-    kept_by_graph = sum(storage.bytes for storage in tape.kept_by_graph), hidden.edge.grad in tape.kept_by_graph
-    return Summary(*spans, saves_mask, tape.workspaces, *remembered, *kept_by_graph)
+    kept_by_graph = sum(storage.bytes for storage in tape.kept_by_graph), input_edge.grad in tape.kept_by_graph
+    return Summary(*spans, saved_input is not None, saves_mask, tape.workspaces, *remembered, *kept_by_graph)

@@ -89,7 +89,7 @@ class Settings:
         True, name="--no-create-attention-mask-in-dataloader", bridge="create_attention_mask"
     )
     cp_comm_type: tuple[str, ...] = flag(
-        ("p2p",), choices="p2p,a2a,all_gather,allgather,a2a+p2p", modelled="p2p,a2a,all_gather"
+        ("p2p",), choices="p2p,a2a,all_gather,allgather,a2a+p2p", modelled="p2p,a2a,all_gather,allgather"
     )
     deterministic_mode: bool = flag()
     window_size: str | None = flag(kind="pair")

@@ -65,6 +65,8 @@ class Rules:
         self.mamba_scan_is_module = megatron >= (0, 21)
         self.mamba_transposes_hidden = megatron >= (0, 21)
         """Mamba puts the batch first before its projection, and not after it."""
+        self.mamba_has_inference_cache = megatron >= (0, 21)
+        """Each mixer keeps fp32 room for its convolution, even in training."""
         self.delta_net_releases_early = megatron >= (0, 20)
         """Gated DeltaNet runs in stages, and each one's tensors go out of scope before the next."""
         self.idle_indexer_is_frozen = megatron >= (0, 20)

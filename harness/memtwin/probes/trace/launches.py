@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 import triton.runtime
 from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner
@@ -29,7 +30,8 @@ def install(tracer: Tracer) -> None:
         utils=SimpleNamespace(get_device_properties=always(properties)),
     )
     triton.runtime.driver.set_active(driver)
-    KernelInterface.__getitem__ = always(nothing)
+    # A launch breaks a compiled function's graph, as FLA's do on a GPU. Dynamo would else take its outputs for empty.
+    KernelInterface.__getitem__ = always(torch.compiler.disable(nothing))
     Autotuner.__init__ = _untuned
     # Mamba reads the tuned block size back, to slice a buffer that it made for the smallest.
     Autotuner.best_config = property(lambda tuner: tuner.configs[0])

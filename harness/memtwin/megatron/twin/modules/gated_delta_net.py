@@ -38,7 +38,8 @@ def gated_delta_net(model: Model, _: Kind) -> Module:
         mixed = _convolve(tape, model, mixed, self.children["conv1d"].parameters)
         query, key, value = _prepare(tape, model, mixed, keys, heads)
         gate = tape.copy(gate)
-        rates = tape.op(8 * model.tokens * heads, rates, weights=self.parameters, saves=(tape.storage(rates.size),))
+        # Each head's decay and strength of writing, in fp32.
+        rates = tape.op(8 * model.tokens * heads, rates, weights=self.parameters, saves=(rates,))
         if model.rules.delta_net_releases_early:
             del mixed
         x = _delta_rule(tape, model, heads, query, key, value, rates)
@@ -106,8 +107,11 @@ def _delta_rule(
         local = tape.storage(values)
         _grads = tape.storage(states), tape.storage(values)
         del local
-        return [tape.storage(size) for size in (keys, keys, values, rates_size)]
+        grads = [tape.storage(size) for size in (keys, keys, values, rates_size)]
+        # W's gradient, and the keys' through the inverse.
+        tape.scratch(keys, keys, rates_size // 2)
+        return grads
 
     inverses = tape.storage(model.wide(heads * CHUNK))
-    _passing = [tape.storage(size) for size in (keys, values, states, values)]
+    _passing = [tape.storage(size) for size in (rates_size // 2, keys, values, states, values)]
     return tape.op(values, query, key, value, rates, saves=(query, key, value, rates, inverses), backward=backward)

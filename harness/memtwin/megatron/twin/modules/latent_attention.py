@@ -21,16 +21,19 @@ _ROTARY_EMBEDDINGS = {"latent_attention": 1, "sparse_attention": 2}
 
 
 def rope_tables(model: Model, chunk: Chunk) -> int:
-    """Bytes that the layers' own rotary embeddings cache: the angles, and for YaRN their cosines and sines."""
-    settings = model.settings
-    depths = 1 if settings.mtp_use_repeated_layer else settings.mtp_num_layers or 0
-    count = sum([_ROTARY_EMBEDDINGS.get(kind.mixer, 0) for kind in chunk.layers + chunk.mtp_layers * depths])
-    unused = YARN_FIRST_POSITIONS // model.parallel.context * (settings.rope_type != "rope")
-    positions = model.positions if settings.apply_rope_fusion else unused
-    if model.item == 4:
-        # The first table is in fp32, and stays if it is long enough.
-        positions = max(positions, unused)
-    turned = settings.qk_pos_emb_head_dim
+    """Bytes that a chunk's rotary embeddings cache: the angles, and for YaRN their cosines and sines."""
+    settings, unused = model.settings, YARN_FIRST_POSITIONS // model.parallel.context
+    if settings.multi_latent_attention:
+        depths = 1 if settings.mtp_use_repeated_layer else settings.mtp_num_layers or 0
+        count = sum([_ROTARY_EMBEDDINGS.get(kind.mixer, 0) for kind in chunk.layers + chunk.mtp_layers * depths])
+        unused *= settings.rope_type != "rope"
+        positions = model.positions if settings.apply_rope_fusion else unused
+        if model.item == 4:
+            # The first table is in fp32, and stays if it is long enough.
+            positions = max(positions, unused)
+        turned = settings.qk_pos_emb_head_dim
+    else:
+        count, positions, turned = 1, unused * (settings.position_embedding_type == "yarn"), model.rotary_width
     return count * (rounded(4 * model.positions * turned) + 2 * rounded(positions * turned * model.item))
 
 

@@ -8,7 +8,7 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, Parameter, vector
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.head_parallel import by_heads, by_sequence
-from memtwin.tape.autograd import Storage, Tape, Tensor
+from memtwin.tape.autograd import Storage, Tape, Tensor, rounded
 
 CHUNK = 128
 CONVOLUTION_WIDTH = 4
@@ -43,7 +43,8 @@ def mamba(model: Model, _: Kind) -> Module:
     transposes_hidden, transposes_inner = model.batch > 1 and outside, model.batch > 1 and not outside
 
     def mix(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
-        projected = self.call(tape, "in_proj", tape.copy(hidden) if transposes_hidden else hidden)
+        hidden = tape.copy(hidden) if transposes_hidden else hidden
+        projected = self.call(tape, "in_proj", hidden)
         projected = by_heads(tape, model, projected, model.wide(scanned.projected * parallel.context))
         x = tape.op(projected.size, projected) if transposes_inner else projected
         if model.rules.mamba_scan_is_module:
@@ -55,6 +56,8 @@ def mamba(model: Model, _: Kind) -> Module:
         return self.call(tape, "norm", y)
 
     def forward(tape: Tape, self: Module, hidden: Tensor, _mask: Tensor | None) -> Tensor:
+        if model.rules.mamba_has_inference_cache:
+            tape.cached += sum(rounded(4 * each.elements) for each in self.parameters[:3])
         y = mix(tape, self, hidden)
         output = self.call(tape, "out_proj", y)
         return tape.op(output.size, output) if transposes_hidden else output

@@ -64,9 +64,9 @@ def _rotate(tape: Tape, model: Model, x: Tensor, heads: int) -> Tensor:
     return tape.op(turned, x, saves=table)
 
 
-def _by_weight(tape: Tape, model: Model, x: Tensor, width: int, weights: Sequence[Parameter]) -> Tensor:
+def _by_weight(tape: Tape, model: Model, x: Tensor, width: int, weights: Sequence[Parameter], *copy: Tensor) -> Tensor:
     """A product with each head's part of the keys' and values' up projection, which torch computes."""
-    product = tape.op(model.wide(model.heads * width), x, weights=weights, saves_for_weights=(x,))
+    product = tape.op(model.wide(model.heads * width), x, *copy, weights=weights, saves=copy, saves_for_weights=(x,))
     linear.use_cublas(tape, model)
     return tape.copy(product) if model.heads > 1 else product
 
@@ -132,32 +132,31 @@ def _attend(
     weights: Sequence[Parameter],
 ) -> Tensor:
     settings = model.settings
-    value_weights = tape.storage(model.heads * settings.v_head_dim * settings.kv_lora_rank * model.item)
+    value_weights = tape.op(model.heads * settings.v_head_dim * settings.kv_lora_rank * model.item, weights=weights)
     if model.parallel.context > 1:
         key = tape.op(key.size * model.parallel.context, key)
-    chosen, loss = _choose(tape, model, self, query, key, hidden, query_latent)
+    recording = tape.recording
+    tape.recording = recording and bool(settings.dsa_indexer_loss_coeff)
+    index = self.children["indexer"].forward(tape, self, hidden, query_latent)
+    chosen, loss = _choose(tape, model, index, query, key)
+    tape.recording = recording
     if settings.dsa_kernel_backend in (None, "none"):
         output = _masked_attention(tape, model, query, key)
     else:
         output, sums = tape.new(model.wide(model.heads * settings.kv_lora_rank)), model.tokens * model.heads
         tape.record((output,), (query, key), (query, key, output.storage, chosen, tape.floats(sums)), None)
-    output = _by_weight(tape, model, output, settings.v_head_dim, weights)
+    output = _by_weight(tape, model, output, settings.v_head_dim, weights, value_weights)
     with_loss = Tensor(output.storage, output.size)
-    tape.record((with_loss,), (output, *loss), (value_weights,), pass_on)
+    tape.record((with_loss,), (output, *loss), (), lambda grads, _: (grads[0], tape.storage(4)))
     return with_loss
 
 
-def _choose(
-    tape: Tape, model: Model, core: Module, query: Tensor, key: Tensor, hidden: Tensor, query_latent: Tensor
-) -> tuple[Storage, list[Tensor]]:
+def _choose(tape: Tape, model: Model, index: Tensor, query: Tensor, key: Tensor) -> tuple[Storage, list[Tensor]]:
     """The keys for each query, and the indexer's loss if it has one."""
-    settings, recording = model.settings, tape.recording
+    settings, size = model.settings, index.size
     keys = model.length * model.parallel.context
     pairs, heads = 4 * model.tokens * keys, settings.dsa_indexer_n_heads or 1
     scores = pairs * model.heads * (settings.dsa_kernel_backend in (None, "none"))
-    tape.recording = learns = recording and bool(settings.dsa_indexer_loss_coeff)
-    index = core.children["indexer"].forward(tape, core, hidden, query_latent)
-    tape.recording, size = recording, index.size
 
     def index_scores(limit: int) -> int:
         row = 4 * model.batch * heads * keys
@@ -176,7 +175,7 @@ def _choose(
     tape.scratch(pairs, index_scores(INDEX_SCORE_BYTES), 2 * size)
     linear.use_cublas(tape, model)
     chosen = tape.storage(INDEX_BYTES * model.tokens * min(settings.dsa_indexer_topk or keys, keys))
-    if not learns:
+    if not tape.recording:
         return chosen, []
     teacher()
     return chosen, [tape.op(4, index, saves=(index, query, key, chosen), backward=backward)]
@@ -198,9 +197,11 @@ def _masked_attention(tape: Tape, model: Model, query: Tensor, key: Tensor) -> T
 
     wide = tape.op(query.size * widen, query), tape.op(key.size * widen * copies, key)
     scores = tape.op(size, *wide, saves=wide)
+    del wide
     _index_mask = tape.storage(5 * model.tokens * keys)
     logits = masked(scores)
-    shifted = tape.op(size, logits)
+    # Each row's highest score is saved by its index, and so is the row's sum.
+    shifted = tape.op(size, logits, saves=(tape.storage(17 * model.tokens * model.heads),))
     weights = tape.new(size)
     tape.record((weights,), (shifted,), (weights.storage,), None)
     del shifted
@@ -210,5 +211,5 @@ def _masked_attention(tape: Tape, model: Model, query: Tensor, key: Tensor) -> T
     del scores, logits
     weights = tape.op(count * model.item, weights)
     value = tape.storage(model.batch * keys * rank * model.item * copies * (model.batch > 1))
-    output = tape.op(model.wide(model.heads * rank), weights, saves=(weights, key, value))
+    output = tape.op(model.wide(model.heads * rank), weights, key, saves=(weights, key, value))
     return tape.copy(output)

@@ -199,9 +199,7 @@ class Pipeline:
         kept_by_graph = sum(passes.kept_by_graph * number for passes, number in runs)
         cached = sum(passes.cached * number for passes, number in runs)
         # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
-        angles = model.parallel.virtual * rounded(4 * model.positions * model.rotary_width)
-        if settings.multi_latent_attention:
-            angles = sum(rope_tables(model, chunk) * number for chunk, number in chunks)
+        angles = sum(rope_tables(model, chunk) * number for chunk, number in chunks)
         gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
         lingering = last_inputs(model, runs) + remembered + kept_by_graph
         return Step(peak, saving, workspace + cached + angles + gather_buffers, lingering)
