@@ -131,7 +131,8 @@ def load_job(
 ) -> AnyJob:
     """Read a job of `system` from a file or its content, or raise `InputError`.
 
-    Every system takes `flags`, the words of its command line; `world_size`; `gpu`; and `gpu_memory`, in GiB.
+    Every system takes `flags`, the words of its command line; `world_size`; `gpu`; and, in GiB, `gpu_memory` and
+    a node's `host_memory`.
     Megatron also takes `megatron_version`, `torch_version`, `te_version`, and `environ` for the shell's variables.
     A case, by its file or its name, brings its own system, world size and GPU.
     """
@@ -144,6 +145,8 @@ def load_job(
         return _megatron().load_job(case.description(), **options | {"gpu": options.get("gpu") or case.gpu})
     system = case.system if case else system
     row: System[AnyJob] = system_named(system)
+    if (host_memory := options.pop("host_memory", None)) is not None:
+        options["flags"] = [*options.get("flags", ()), "--host-memory", str(host_memory)]
     if "environ" not in row.own_options:
         options.pop("environ", None)
     for name in _VERSION_OPTIONS:

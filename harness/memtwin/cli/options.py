@@ -148,6 +148,12 @@ job_options = _together(
     world_size_option,
     gpu_option(),
     gpu_memory_option,
+    click.option(
+        "--host-memory",
+        type=click.FloatRange(0, min_open=True),
+        metavar="GIB",
+        help="A node's host memory. Offload and asynchronous saves must then fit it.",
+    ),
     megatron_options,
     stack_options,
     imbalance_option,

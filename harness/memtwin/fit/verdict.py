@@ -4,14 +4,17 @@ docs/fit.md gives the method and the source of each figure here, and docs/accura
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memtwin.gpus import GPUS
+from memtwin.megatron import twin
 from memtwin.megatron.job import Job
 from memtwin.megatron.traits import uses_expandable_segments
+from memtwin.megatron.twin.host import host_bytes
 from memtwin.megatron.twin.outside import outside_bytes
 from memtwin.profile import Profile, RankProfile
-from memtwin.text import MIB
+from memtwin.text import GIB, MIB
 
 FITS, TIGHT, DOES_NOT_FIT, UNSURE = "fits", "tight", "does not fit", "unsure"
 
@@ -30,6 +33,11 @@ _CONTEXT = Band(2970 * MIB, 2970 * MIB)
 # No job on a B200 or B300 was seen to hold less than 4.1 GiB outside the allocator, one communicator included.
 _CONTEXT_ON_BLACKWELL = Band(2970 * MIB, 3720 * MIB)
 _COMMUNICATOR = Band(500 * 10**6, 700 * 10**6)
+_HOST_MARGIN = 10
+"""Percent of a node's memory that is left for the system, the processes and their data loaders."""
+USUAL_IMBALANCE = 1.3
+"""The busiest expert rank's tokens over the mean, in the median layer of a trained model."""
+TRAINING = "training"
 
 
 class Need(NamedTuple):
@@ -39,6 +47,10 @@ class Need(NamedTuple):
     allocated: int
     reserved: Band
     outside: Band
+    phase: str = TRAINING
+    """The one in which it allocates most."""
+    uneven: int | None = None
+    """The training peak at the usual imbalance of routing, on which the upper end of `reserved` then rests."""
 
     @property
     def total(self) -> Band:
@@ -46,17 +58,40 @@ class Need(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         bands = {"reserved_bytes": list(self.reserved), "outside_bytes": list(self.outside)}
-        return {"rank": self.rank, "allocated_bytes": self.allocated, **bands}
+        uneven = {"allocated_with_uneven_routing_bytes": self.uneven} if self.uneven else {}
+        return {"rank": self.rank, "allocated_bytes": self.allocated, "phase": self.phase, **bands, **uneven}
+
+
+class HostNeed(NamedTuple):
+    """What a job's features take of the host memory of its fullest node. Python and the data loader come on top."""
+
+    parts: Mapping[str, int]
+    capacity: int | None
+
+    @property
+    def bytes_per_node(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def answer(self) -> str:
+        if self.capacity is None or self.bytes_per_node <= self.capacity * (100 - _HOST_MARGIN) // 100:
+            return FITS
+        return TIGHT if self.bytes_per_node <= self.capacity else DOES_NOT_FIT
+
+    def to_dict(self) -> dict[str, Any]:
+        capacity = {} if self.capacity is None else {"capacity_bytes": self.capacity}
+        return {"bytes_per_node": self.bytes_per_node, "parts": dict(self.parts), **capacity}
 
 
 class Verdict(NamedTuple):
     capacity: int
     needs: Sequence[Need]
     fails_in: str | None
-    """The first of `resident state`, `step 1` and `step 2` that is too large."""
+    """The first that is too large of `resident state`, `load`, `step 1`, `step 2`, `evaluation`, `save` and `host`."""
     unmodelled: Sequence[str]
     expandable_segments: bool
     places: Mapping[str, str] = {}
+    host: HostNeed | None = None
 
     @property
     def headroom(self) -> Band:
@@ -79,7 +114,8 @@ class Verdict(NamedTuple):
 
     @property
     def as_modelled(self) -> str:
-        return FITS if self.has_room else TIGHT if self.headroom.high >= 0 else DOES_NOT_FIT
+        on_gpus = FITS if self.has_room else TIGHT if self.headroom.high >= 0 else DOES_NOT_FIT
+        return max(on_gpus, self.host.answer if self.host else FITS, key=(FITS, TIGHT, DOES_NOT_FIT).index)
 
     @property
     def answer(self) -> str:
@@ -95,27 +131,68 @@ class Verdict(NamedTuple):
             "verdict": self.answer,
             **({"as_modelled": self.as_modelled, "doubts": self.doubts} if self.unmodelled else {}),
             **({"fails_in": self.fails_in} if self.fails_in else {}),
+            "phase": self.fullest.phase,
+            **({"host": self.host.to_dict()} if self.host else {}),
             "capacity_bytes": self.capacity,
             "headroom_bytes": list(self.headroom),
             "ranks": [need.to_dict() for need in self.needs],
         }
 
 
-def judge(job: Job, profile: Profile) -> Verdict:
-    outside = outside_allocator(job)
+def judge(job: Job, profile: Profile, allow_for_routing: bool = True) -> Verdict:
+    outside, is_estimate = outside_allocator(job), profile.evidence == "twin"
+    peaks = [_peaks(rank) for rank in profile.ranks]
 
-    def need(rank: RankProfile, allocated: int | None) -> Need:
-        return Need(rank.rank, allocated or 0, reserved_band(job, rank.rank, allocated or 0), outside)
+    def is_too_large(phase: str) -> bool:
+        each = zip(profile.ranks, peaks, strict=True)
+        least = max(reserved_band(job, rank.rank, own.get(phase, 0)).low for rank, own in each)
+        return least + outside.low > job.gpu_memory_bytes
 
-    moments = {"resident state": "resident_bytes", "step 1": "first_step_peak_bytes", "step 2": "peak_bytes"}
-    too_large = (
-        moment
-        for moment, figure in moments.items()
-        if any(need(rank, getattr(rank, figure)).total.low > job.gpu_memory_bytes for rank in profile.ranks)
-    )
-    needs = [need(rank, rank.peak_bytes) for rank in profile.ranks]
-    fails_in, expandable = next(too_large, None), uses_expandable_segments(job)
-    return Verdict(job.gpu_memory_bytes, needs, fails_in, profile.unmodelled, expandable, job.places)
+    fails_in = next(filter(is_too_large, _IN_ORDER), None)
+    uneven: Sequence[RankProfile | None] = [None] * len(peaks)
+    if is_estimate and allow_for_routing and not fails_in and may_route_unevenly(job):
+        uneven = twin.estimate(with_imbalance(job, USUAL_IMBALANCE), [rank.rank for rank in profile.ranks]).ranks
+    needs = []
+    for rank, own, busier in zip(profile.ranks, peaks, uneven, strict=True):
+        phase = max(("step 2", "load", "evaluation", "save"), key=lambda phase: own.get(phase, 0))
+        allocated, most = own[phase], busier.peak_bytes if busier else None
+        low, high = (reserved_band(job, rank.rank, size) for size in (allocated, max(allocated, most or 0)))
+        if phase == "step 2":
+            place = rank.peak_at.phase if rank.peak_at else ""
+            phase = place if place in ("build", "capture") else TRAINING
+        needs.append(Need(rank.rank, allocated, Band(low.low, high.high), outside, phase, most))
+    host = _host(job) if is_estimate else None
+    if not fails_in and host and host.answer == DOES_NOT_FIT:
+        fails_in = "host"
+    expandable = uses_expandable_segments(job)
+    return Verdict(job.gpu_memory_bytes, needs, fails_in, profile.unmodelled, expandable, job.places, host)
+
+
+_IN_ORDER = ("resident state", "load", "step 1", "step 2", "evaluation", "save")
+
+
+def _peaks(rank: RankProfile) -> dict[str, int]:
+    """What the rank cannot do without in each phase."""
+    steps = {"resident state": rank.resident_bytes, "step 1": rank.first_step_peak_bytes, "step 2": rank.peak_bytes}
+    peaks = {**(rank.phase_peak_bytes or {}), **{name: size or 0 for name, size in steps.items()}}
+    if "load_on_a_full_gpu" in peaks:
+        peaks["load"] = peaks["load_on_a_full_gpu"]
+    return peaks
+
+
+def _host(job: Job) -> HostNeed | None:
+    parts, capacity = host_bytes(job, GPUS[job.gpu].node_size), job.settings.host_memory
+    return HostNeed(parts, int(capacity * GIB) if capacity else None) if parts or capacity else None
+
+
+def may_route_unevenly(job: Job) -> bool:
+    """Whether its experts drop no tokens, and nothing says how many the busiest rank gets."""
+    is_dropless = job.parallel.expert > 1 and job.settings.moe_expert_capacity_factor is None
+    return is_dropless and job.flags.keys().isdisjoint(("--expert-imbalance", "--moe-router-force-load-balancing"))
+
+
+def with_imbalance(job: Job, imbalance: float) -> Job:
+    return replace(job, settings=replace(job.settings, expert_imbalance=imbalance))
 
 
 def reserved_band(job: Job, rank: int, allocated: int) -> Band:

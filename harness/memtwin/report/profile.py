@@ -11,6 +11,17 @@ from memtwin.systems import AnyJob, system_of
 from memtwin.text import GIB, MIB, UNKNOWN, Block, Table
 
 _PARTS = {"kv_cache": "KV cache"}
+_PHASES = {
+    "build": "Build",
+    "load": "Load",
+    "load_on_a_full_gpu": "Load, at least",
+    "capture": "Capture",
+    "evaluation": "Evaluation",
+    "save": "Save",
+}
+_MERGING = (
+    "Loading joins some weights on the GPU, or on the host if the GPU is full. The verdict takes the lower figure."
+)
 
 
 def estimate_report(job: AnyJob, assessment: Assessment, modules: bool) -> Iterator[Block]:
@@ -39,10 +50,12 @@ def _figures(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
     about = system_of(job).describe(job, profile)
     yield "\n".join([text.evidence(profile.evidence), text.stack([profile.gpu], profile.versions), *about])
 
+    has_frozen = any(rank.trainable_parameters is not None for rank in profile.ranks)
     stages = [
         _place(rank)
         | {
             "Parameters": text.elements(rank.parameters),
+            **({"Trainable": text.elements(_trainable(rank))} if has_frozen else {}),
             "Resident": text.in_unit(rank.resident_bytes, unit),
             "Step-1 peak": text.in_unit(rank.first_step_peak_bytes, unit),
             "Peak": text.in_unit(rank.peak_bytes, unit),
@@ -55,6 +68,16 @@ def _figures(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
 
     held = {rank.rank: rank.micro_batches_in_flight for rank in profile.ranks}
     in_flight = {rank: {} if None in held.values() else {"In flight": f"{count:g}"} for rank, count in held.items()}
+    named = {name: title for name, title in _PHASES.items() if name in (fullest.phase_peak_bytes or ())}
+    if named.keys() - {"build"}:
+        phases = [
+            _place(rank)
+            | {title: text.in_unit((rank.phase_peak_bytes or {}).get(name), unit) for name, title in named.items()}
+            for rank in profile.ranks
+        ]
+        note = _MERGING if "load_on_a_full_gpu" in named else ""
+        yield Table(f"The peaks outside a training step, in {unit_name}", phases, note=note)
+
     parts = dict.fromkeys(part for rank in profile.ranks for part in rank.at_peak or ())
     splits = [
         _place(rank)
@@ -97,6 +120,10 @@ def _capacity(job: AnyJob, profile: Profile) -> int | None:
 
 def _fullest(profile: Profile) -> RankProfile:
     return max(profile.ranks, key=lambda rank: rank.peak_bytes or 0)
+
+
+def _trainable(rank: RankProfile) -> int | None:
+    return rank.parameters if rank.trainable_parameters is None else rank.trainable_parameters
 
 
 def _place(rank: RankProfile) -> dict[str, str]:

@@ -65,6 +65,9 @@ def cautions(args: Args, stack: Stack) -> Iterator[str]:
     is_decreased = args.global_batch_size % (args.micro_batch_size * args.data_parallel_size)
     if is_decreased and versions.EVALUATION_CHECKS_ITS_BATCH.holds(stack):
         yield "Megatron decreases only the training batch. It needs an --eval-global-batch-size that splits evenly."
+    is_other_format = args.ckpt_format not in (None, "torch_dist") or args.use_megatron_fsdp
+    if is_other_format and (args.load or args.pretrained_checkpoint or args.save):
+        yield "Loading and saving have peaks of their own, which are estimated only for --ckpt-format torch_dist."
     if not args.group_query_attention and args.num_query_groups not in (1, args.num_attention_heads):
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):
@@ -268,6 +271,8 @@ def _fine_tuning(args: Args, parallel: Parallel) -> Iterator[str]:
                 )
     if args.lora_rank and args.lora_rank % parallel.tensor:
         yield "<lora_rank> must be a multiple of <tp>."
+    if args.host_memory is not None and args.host_memory <= 0:
+        yield "<host_memory> must be more than 0 GiB."
     if not 0 <= args.lora_dropout < 1:
         yield "<lora_dropout> must be at least 0 and less than 1."
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from memtwin.megatron.twin.state.fsdp import Sharding
 from memtwin.megatron.twin.state.planner import beside_buffer
-from memtwin.tape.autograd import Path, Storage, Tape, Tensor
+from memtwin.tape.autograd import Path, Storage, Tape
 from memtwin.tape.rows import dotted
 
 
@@ -57,9 +57,7 @@ class ShardedTape(Tape):
         if unit:
             self.before_backward(partial(self._gather, unit, -1))
             # A layer that is recomputed keeps its weights for the backward pass that follows.
-            # So does the first to train behind frozen ones: no gradient of its input says that its backward is over.
-            is_first = isinstance(output, Tensor) and output.edge.requires_grad and not args[1].edge.requires_grad
-            if self._phase == "forward" and not is_first:
+            if self._phase == "forward":
                 self._release(unit)
         return output
 
