@@ -181,7 +181,7 @@ def _peaks(rank: RankProfile) -> dict[str, int]:
 
 
 def _host(job: Job) -> HostNeed | None:
-    parts, capacity = host_bytes(job, GPUS[job.gpu].node_size), job.settings.host_memory
+    parts, capacity = host_bytes(job, 8), job.settings.host_memory
     return HostNeed(parts, int(capacity * GIB) if capacity else None) if parts or capacity else None
 
 

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,12 @@ def _has_program(*names: str) -> bool:
 def _can_compile_c() -> bool:
     headers = Path(sysconfig.get_config_var("INCLUDEPY"))
     return (headers / "Python.h").exists() and ("CC" in os.environ or _has_program("gcc", "clang"))
+
+
+def _has_bridge() -> object:
+    with suppress(ImportError):
+        return find_spec("megatron.bridge")
+    return None
 
 
 def uses_engine(settings: Settings) -> bool:
@@ -107,7 +114,7 @@ _BRIDGE = Tool(
     "Megatron-Bridge",
     "jobs with --lora-rank cannot run",
     "pip install --no-deps megatron-bridge",
-    lambda: find_spec("megatron") and find_spec("megatron.bridge"),
+    _has_bridge,
     lambda settings: settings.lora_rank,
 )
 OF_TRACE = (_MUON, _BRIDGE)

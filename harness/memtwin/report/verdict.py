@@ -62,7 +62,8 @@ def verdict_report(job: AnyJob, verdict: Verdict, savings: Sequence[Saving]) -> 
 
 def _closing(job: AnyJob, verdict: Verdict) -> Iterator[str]:
     answer, highest = verdict.as_modelled, verdict.highest
-    yield f"The highest peak is {text.size(highest.allocated)} allocated, on rank {highest.rank}{_PHASES.get(highest.phase, '')}."
+    when = _PHASES.get(highest.phase, "")
+    yield f"The highest peak is {text.size(highest.allocated)} allocated, on rank {highest.rank}{when}."
     if verdict.host:
         yield _host_line(verdict.host)
     if len({job.parallel.stage_of(need.rank) for need in verdict.needs}) < job.parallel.pipeline:

@@ -58,7 +58,7 @@ def _narrow_states(model: Model) -> int:
 def _loading_optimizer(model: Model, state: State) -> int:
     """The state dict to fill holds the optimizer's state, and TE's Adam allocates that anew as it takes it in."""
     moments, floats = state.optimizer.moments, size_of(state.pieces, 4)
-    if not keeps_main_weights(model):
+    if model.settings.optimizer_cpu_offload or not keeps_main_weights(model):
         muon = {piece: count for piece, count in state.pieces.items() if piece.uses_muon}
         taken_as_it_is = size_of(muon, 4) if model.settings.optimizer == "muon" else 0
         return 2 * moments - taken_as_it_is + _narrow_states(model) * floats
