@@ -92,7 +92,7 @@ def test_routing_imbalance_has_a_price_and_a_limit(run_cli, answer):
     verdicts = [answer(*job, "--expert-imbalance", at, *EXPERTS)["fit"]["verdict"] for at in (limit - 0.1, limit)]
     assert verdicts == ["tight", "does not fit"]
     words = " ".join(run_cli("estimate", *job, *EXPERTS).stdout.split())
-    assert "Routing is taken as balanced" in words
+    assert "with balanced routing" in words
     assert f"stops fitting at an imbalance of {limit:g}" in words
     assert answer(*MIXTRAL)["routing"]["bytes_per_tenth"] == 0
 
