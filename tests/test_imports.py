@@ -1,6 +1,7 @@
 """Which part of the package may import which. Imports inside functions and for type checking count too."""
 
 import ast
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,8 +22,9 @@ LAYERS = [
     "systems",
     "validation",
     "history",
-    "assessment",
+    "assessment planning",
     "report",
+    "explore",
     "cli __init__",
     "__main__",
 ]
@@ -101,7 +103,16 @@ def test_no_probe_reaches_a_twin():
 def test_the_twins_use_the_standard_library_alone():
     twins = reached_from("megatron.twin", "deepspeed.estimator", "fastertransformer.estimator")
     assert "tape.autograd" in twins
-    assert [(module, package) for module, package in THIRD_PARTY if module in twins] == []
+    # A profile imports pandas only when it is asked for a DataFrame.
+    assert {(module, package) for module, package in THIRD_PARTY if module in twins} == {("profile", "pandas")}
+
+
+def test_an_estimate_imports_neither_pandas_nor_the_search_nor_the_server():
+    command = [sys.executable, "-X", "importtime", "-m", "memtwin", "estimate", "llama3-8b"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "memtwin.fit.savings" in imported
+    assert imported & {"pandas", "memtwin.fit.cost", "http.server"} == set()
 
 
 @pytest.mark.parametrize("part", ["tape", "inputs"])

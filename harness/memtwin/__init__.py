@@ -10,17 +10,31 @@ from memtwin.systems import estimate, load_job, measure
 from memtwin.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from memtwin.fit.largest import Largest
+    from memtwin.fit.savings import Saving
+    from memtwin.fit.search import Layout, Search
+    from memtwin.fit.verdict import Verdict
     from memtwin.megatron.job import Job
+    from memtwin.planning import find_largest, find_layouts, find_savings, judge
     from memtwin.validation.compare import compare
     from memtwin.validation.public import load_cases, validate
 
 __all__ = [
     "Job",
+    "Largest",
+    "Layout",
     "MemtwinError",
     "Profile",
+    "Saving",
+    "Search",
+    "Verdict",
     "assess",
     "compare",
     "estimate",
+    "find_largest",
+    "find_layouts",
+    "find_savings",
+    "judge",
     "load_cases",
     "load_job",
     "measure",
@@ -28,6 +42,15 @@ __all__ = [
 ]
 _ON_FIRST_USE = {
     "Job": "megatron.job",
+    "Largest": "fit.largest",
+    "Layout": "fit.search",
+    "Saving": "fit.savings",
+    "Search": "fit.search",
+    "Verdict": "fit.verdict",
+    "find_largest": "planning",
+    "find_layouts": "planning",
+    "find_savings": "planning",
+    "judge": "planning",
     "compare": "validation.compare",
     "load_cases": "validation.public",
     "validate": "validation.public",

@@ -1,10 +1,14 @@
 """The one result type that the twin and the probes return. docs/output.md defines every field."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Self
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from memtwin.errors import InputError
+from memtwin.text import GIB, evidence
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 SCHEMA = 2
 
@@ -110,6 +114,28 @@ class Profile:
             "unmodelled": list(self.unmodelled),
             "warnings": list(self.warnings),
         } | ({} if self.largest_batch is None else {"largest_batch": self.largest_batch})
+
+    def to_dataframe(self, modules: bool = False) -> "DataFrame":
+        """A row for each rank, or for each module of each rank. Nested fields get names such as `at_peak.weights`."""
+        import pandas
+
+        if modules:
+            rows = [{"rank": rank.rank} | asdict(row) for rank in self.ranks for row in rank.modules or ()]
+            return pandas.DataFrame(rows, columns=["rank", *(item.name for item in fields(ModuleRow))])
+        totals = [replace(rank, modules=None, peak_lines=None).to_dict() for rank in self.ranks]
+        return pandas.json_normalize(totals).set_index("rank")
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the ranks' figures in GiB, under the evidence that they rest on."""
+        from html import escape
+
+        table = self.to_dataframe()
+        sizes = [name for name in table.columns if "_bytes" in name or name.startswith("at_peak.")]
+        table[sizes] = (table[sizes] / GIB).round(2)
+        table = table.rename(columns=lambda name: name.replace("_bytes", ""))
+        doubts = f" Not modelled: {' '.join(self.unmodelled)}" if self.unmodelled else ""
+        note = f"{evidence(self.evidence)} Allocated memory on each {self.gpu}, in GiB.{doubts}"
+        return f"<p>{escape(note)}</p>{table.to_html(na_rep='')}"
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:

@@ -21,11 +21,12 @@ main()
 
 
 @pytest.mark.benchmark(group="fit, in a new process")
-@pytest.mark.parametrize("capacity", [80, 40, 10])
-def test_deepseek_v3_on_1024_gpus(benchmark, capacity):
-    command = [sys.executable, "-m", "memtwin", "fit", "deepseek-v3", "--world-size", "1024", "--json"]
-    output = benchmark.pedantic(subprocess.check_output, [[*command, "--gpu-memory", str(capacity)]])
-    assert bool(json.loads(output)["layouts"]) == (capacity > 10)
+@pytest.mark.parametrize(("gpus", "flags", "seconds"), [(2048, [], 2), (16384, ["--optimizer=muon"], 10), (8, [], 10)])
+def test_the_layouts_of_deepseek_v3(benchmark, gpus, flags, seconds):
+    command = [sys.executable, "-m", "memtwin", "fit", "deepseek-v3", "--world-size", str(gpus), "--json", "--", *flags]
+    answer = json.loads(benchmark.pedantic(subprocess.check_output, [command], rounds=3))
+    assert len(answer["layouts"]) == 10 or answer["fewest_gpus"] > gpus
+    assert benchmark.disabled or benchmark.stats["min"] < seconds
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

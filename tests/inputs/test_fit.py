@@ -4,22 +4,35 @@ import json
 import shlex
 import subprocess
 import sys
-from itertools import product
+from dataclasses import replace
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import pytest
 from sample_logs import FLAGS, VOCABULARY, dump
 
-from memtwin import estimate, load_job
-from memtwin.errors import InputError
-from memtwin.fit.layouts import Layout, Space
-from memtwin.fit.search import search
-from memtwin.fit.verdict import judge
-from memtwin.megatron.job.argv import join_argv
+import memtwin
+from memtwin import estimate, find_largest, find_layouts, judge, load_job
+from memtwin.fit.search import MOST_COST, cheapest
+from memtwin.fit.trials import Trials
+from memtwin.gpus import cluster_of
+from memtwin.megatron.job.argv import collect, join_argv
 from memtwin.megatron.readers.source import read_source
 
-CLUSTERS = [("llama3-70b", 64, []), ("qwen2.5-7b", 6, []), ("gpt2-1.5b", 5, []), ("mixtral-8x22b", 128, [])]
-CLUSTERS += [("deepseek-v3", 1024, ["--mtp-num-layers", "1"]), ("llama3-8b", 16, ["--seq-length", "131072"])]
+HYBRID = "--hybrid-layer-pattern M-M-M*-M-M-M*- --hidden-size 4096 --num-attention-heads 32 --vocab-size 32000 --bf16"
+CLUSTERS = [
+    ("llama3-8b", 16, "--seq-length 65536"),
+    ("qwen2.5-7b", 6, ""),
+    ("gpt2-1.5b", 5, ""),
+    ("deepseek-v3", 1024, "--mtp-num-layers 1 --tensor-model-parallel-size 2"),
+    ("qwen3-30b-a3b", 4, ""),
+]
+
+
+@cache
+def searched(model, gpus, flags="", **options):
+    return find_layouts(model, world_size=gpus, flags=flags.split(), **options)
 
 
 @pytest.fixture
@@ -37,18 +50,32 @@ def value(layout, name):
 
 
 @pytest.mark.parametrize(("model", "gpus", "flags"), CLUSTERS)
-def test_each_layout_fits_when_its_flags_are_pasted(run_cli, model, gpus, flags):
-    job = [model, "--world-size", gpus, "--", *flags]
-    lines = [line for line in run_cli("fit", *job).stdout.splitlines() if line.startswith("--tensor")]
-    assert lines
-    for line in lines:
-        pasted = load_job(model, flags=[*flags, *shlex.split(line)], world_size=gpus)
-        assert judge(pasted, estimate(pasted)).answer == "fits"
+def test_the_flags_give_the_same_peak_after_the_models_own(model, gpus, flags):
+    """Written out as flags, a model has nothing assumed for it."""
+    own = join_argv(collect(read_source(model).flags, []))
+    found = searched(model, gpus, flags).layouts
+    assert found
+    for layout in found:
+        for pasted in (
+            load_job(flags=[*own, *layout.flags], world_size=gpus),
+            load_job(model, flags=layout.flags, world_size=gpus),
+        ):
+            verdict = judge(pasted)
+            assert (verdict.answer, verdict.highest.allocated) == ("fits", layout.verdict.highest.allocated)
+    assert [layout.cost.total for layout in found] == sorted(layout.cost.total for layout in found)
+
+
+def test_the_printed_flags_are_quoted_for_a_shell_and_each_has_its_reason(run_cli):
+    lines = run_cli("fit", "qwen2.5-7b", "--world-size", 6).stdout.splitlines()
+    found = searched("qwen2.5-7b", 6).layouts
+    assert any("|" in word for layout in found for word in layout.flags)
+    for number, layout in enumerate(found, 1):
+        assert tuple(shlex.split(lines[lines.index(f"# {number}: {layout.why}") + 1])) == layout.flags
 
 
 @pytest.mark.probe
 def test_megatron_takes_every_layout(tmp_path, installed):
-    outcomes = (search(read_source(name), flags, gpus, megatron_version=installed) for name, gpus, flags in CLUSTERS)
+    outcomes = (searched(*cluster, megatron_version=installed) for cluster in CLUSTERS)
     jobs = [found.job for outcome in outcomes for found in outcome.layouts]
     # Without TE, Megatron has no fused RoPE for latent attention.
     questions = [[[*join_argv(job.flags), "--no-rope-fusion"], job.world_size] for job in jobs]
@@ -62,54 +89,81 @@ def test_megatron_takes_every_layout(tmp_path, installed):
     ]
 
 
-@pytest.mark.parametrize(("model", "capacity"), [("llama3-8b", 36), ("deepseek-v2-lite", 50)])
+@pytest.mark.parametrize(("model", "capacity"), [("llama3-8b", 24), ("deepseek-v2-lite", 27)])
 def test_the_shortcuts_find_what_trying_everything_finds(model, capacity):
-    flags, options = ["--seq-length", "2048"], {"world_size": 8, "gpu_memory": capacity}
-    given = dict(load_job(model, flags=flags).flags)
-    space, best = Space(given, (), 8), {}
-    for shape in space.shapes():
-        choices = space.chunk_counts(shape[2]), space.expert_sizes(shape[2])
-        tried = (
-            Layout(level, *shape, *rest, 1) for level in range(len(space.recomputes)) for rest in product(*choices)
-        )
-        for layout in sorted(tried, key=space.order):
-            try:
-                job = load_job(model, flags=[*flags, *space.flags(layout)], **options)
-            except InputError:
-                continue
-            if judge(job, estimate(job)).answer == "fits":
-                best[shape] = space.order(layout)
-                break
-    found = [found.job.parallel for found in search(read_source(model), flags, **options).layouts]
-    assert len(best) > 2
-    assert [best[parallel.tensor, parallel.context, parallel.pipeline] for parallel in found] == sorted(best.values())
+    flags = ["--seq-length", "4096", "--num-layers", "4", "--global-batch-size", "8"]
+    trials = Trials(read_source(model), flags, 4, cluster_of("h100"), {"gpu_memory": capacity})
+    schedules = [each for group in trials.space.groups() for each in trials.space.schedules(group)]
+    everything = [each._replace(recompute=modules) for each in schedules for modules in trials.recomputes]
+    best = {}
+    for candidate in sorted(everything, key=lambda each: trials.cost(each).total):
+        if candidate[:4] not in best and (job := trials.job(candidate)) and judge(job).answer == "fits":
+            best[candidate[:4]] = candidate
+    limit = MOST_COST * trials.cost(next(iter(best.values()))).total
+    expected = [candidate for candidate in best.values() if trials.cost(candidate).total <= limit]
+    assert len(expected) > 3
+    assert any(candidate.recompute for candidate in expected)
+    assert list(islice(cheapest(trials, ["fits"]), 10)) == expected[:10]
 
 
-def test_the_order_is_the_stated_one(layouts):
-    def place(layout):
-        sizes = [
-            int(value(layout, f"--{name}-parallel-size")) for name in ("tensor-model", "context", "pipeline-model")
-        ]
-        recompute = (
-            ("--recompute-granularity" in layout["flags"])
-            + ("mlp" in layout["flags"])
-            + 2 * ("full" in layout["flags"])
-        )
-        return recompute, int(layout["bubble"] / 0.05), sizes[0] * sizes[1] * sizes[2]
+def test_experts_stay_within_a_rack():
+    found = searched("deepseek-v3", 256, gpu="gb200").layouts
+    assert max(layout.sizes["ep"] for layout in found) == 64
+    apart = searched("deepseek-v3", 256, "--tensor-model-parallel-size 1", gpu="gb200", nvlink_domain=8)
+    assert apart.layouts[0].sizes["ep"] < found[0].sizes["ep"]
 
-    places = [place(layout) for layout in layouts("llama3-70b", "--world-size", 32, "--", "--seq-length", 8192)]
-    assert places == sorted(places)
-    assert len({recompute for recompute, _, _ in places}) > 1
+
+def test_small_experts_get_little_tensor_and_expert_parallelism():
+    found = searched("qwen3-30b-a3b", 32).layouts[:3]
+    assert [layout.sizes["tp"] <= 2 and layout.sizes["ep"] <= 16 for layout in found] == [True] * 3
+
+
+def test_the_size_of_a_node_sets_the_domain_unless_the_rack_does(run_cli):
+    assert cluster_of("h100", 4)[-2:] == (4, 4)
+    assert cluster_of("gb300", 2)[-2:] == (2, 72)
+    result = run_cli("fit", "gpt2-124m", "--world-size", 2, "--node-size", 2, "--nvlink-domain", 36, "--json")
+    assert json.loads(result.stdout).items() >= {"node_size": 2, "nvlink_domain": 36}.items()
+
+
+def test_fsdp_and_selective_recompute_are_searched():
+    settings = [layout.job.settings for layout in searched("llama3-8b", 16, "--seq-length 65536").layouts]
+    assert any(each.use_megatron_fsdp for each in settings)
+    assert any(each.recompute_granularity == "selective" for each in settings)
+    without = searched("llama3-8b", 16, "--seq-length 65536 --use-megatron-fsdp false").layouts
+    assert not any(layout.job.settings.use_megatron_fsdp for layout in without)
+
+
+def test_a_hybrid_is_split_in_its_pattern():
+    flags = f"{HYBRID} --seq-length 4096 --max-position-embeddings 4096 --pipeline-model-parallel-size 4"
+    job = searched(None, 4, flags).layouts[0].job
+    assert job.settings.hybrid_layer_pattern.count("|") == 4 * job.parallel.virtual - 1
+
+
+def test_the_imbalance_that_a_layout_survives_is_the_last_that_fits():
+    found = searched("deepseek-v3", 256, gpu="gb200").layouts
+    layout = min(found, key=lambda layout: layout.survives_imbalance)
+
+    def answer(imbalance):
+        flags = [*layout.flags, "--expert-imbalance", str(imbalance)]
+        return judge(load_job("deepseek-v3", flags=flags, world_size=256, gpu="gb200")).answer
+
+    assert answer(layout.survives_imbalance) != "does not fit" == answer(layout.survives_imbalance + 0.1)
 
 
 def test_what_the_user_fixed_is_kept(layouts, write):
     fixed = ["--tensor-model-parallel-size", 4, "--micro-batch-size", 2, "--global-batch-size", 512]
     found = layouts("llama3-70b", "--world-size", 128, "--", *fixed, "--recompute-activations")
-    assert {(value(layout, fixed[0]), value(layout, fixed[2])) for layout in found} == {("4", "2")}
-    assert not any({"--global-batch-size", "--recompute-granularity"} & set(layout["flags"]) for layout in found)
+    assert {(value(layout, fixed[0]), value(layout, fixed[2]), value(layout, fixed[4])) for layout in found} == {
+        ("4", "2", "512")
+    }
+    assert not any("--recompute-granularity" in layout["flags"] for layout in found)
     command = write(FLAGS)
-    assert {value(layout, fixed[0]) for layout in layouts(command, "--world-size", 16)} == {"2"}
-    assert len({value(layout, fixed[0]) for layout in layouts(command, "--world-size", 16, "--", fixed[0], "null")}) > 1
+    assert {layout["sizes"]["tp"] for layout in layouts(command, "--world-size", 16)} == {2}
+    assert len({layout["sizes"]["tp"] for layout in layouts(command, "--world-size", 16, "--", fixed[0], "null")}) > 1
+
+
+def test_an_unknown_flag_leaves_every_layout_unsure(layouts):
+    assert {layout["verdict"] for layout in layouts("gpt2-124m", "--world-size", 2, "--", "--my-own")} == {"unsure"}
 
 
 def test_a_logs_layout_is_searched_and_its_leftovers_are_named(layouts, write):
@@ -117,15 +171,81 @@ def test_a_logs_layout_is_searched_and_its_leftovers_are_named(layouts, write):
     log = write(dump(**full) + VOCABULARY)
     best = layouts(log, "--world-size", 16)[0]
     assert value(best, "--tensor-model-parallel-size") == "1"
-    assert best["remove"] == ["--recompute-granularity", "--recompute-method", "--recompute-num-layers"]
+    assert {"--recompute-granularity", "--recompute-method", "--recompute-num-layers"} <= set(best["remove"])
     job = load_job(log, flags=[*(f"{name}=null" for name in best["remove"]), *best["flags"]])
     assert estimate(job).ranks[0].peak_bytes == best["peak_bytes"]
 
 
-def test_no_layout_is_an_answer_and_tight_ones_come_before_none(run_cli, layouts):
+def test_lower_precision_and_then_offload_are_tried_only_where_nothing_fits():
+    def flags(capacity):
+        best = searched("llama3.2-3b", 1, gpu_memory=capacity).layouts[0]
+        assert best.verdict.answer == "fits"
+        return {"--exp-avg-dtype", "--grad-reduce-in-bf16", "--optimizer-cpu-offload"} & set(best.flags)
+
+    assert flags(80) == set()
+    assert flags(60) == {"--exp-avg-dtype"}
+    assert flags(36) == {"--optimizer-cpu-offload"}
+    assert "--optimizer-cpu-offload" in searched("qwen3-30b-a3b", 4).layouts[0].flags
+
+
+def test_where_nothing_fits_the_fewest_gpus_are_given(run_cli):
+    fewest = searched("llama3-70b", 2).fewest_gpus
+    assert searched("llama3-70b", fewest).layouts[0].verdict.answer == "fits"
+    assert not searched("llama3-70b", fewest - 1).nearest.verdict.has_room
     result = run_cli("fit", "llama3-70b", "--world-size", 2)
-    assert (result.exit_code, "No layout fits" in result.stdout) == (0, True)
-    assert {layout["verdict"] for layout in layouts("llama3.2-1b", "--world-size", 1, "--gpu-memory", 29)} == {"tight"}
+    assert result.exit_code == 0
+    assert f"saving, are {fewest}." in " ".join(result.stdout.split())
+
+
+def test_tight_layouts_come_before_none():
+    verdict = searched("llama3.2-1b", 1, gpu_memory=6).nearest.verdict
+    found = searched("llama3.2-1b", 1, gpu_memory=verdict.fullest.total.low / 2**30 + 0.01)
+    assert {layout.verdict.answer for layout in found.layouts} == {"tight"}
+
+
+@pytest.mark.parametrize(("setting", "step"), [("seq-length", 128), ("micro-batch-size", 1)])
+def test_the_largest_setting_fits_and_the_next_does_not(run_cli, setting, step):
+    layout = ["--tensor-model-parallel-size", "4", "--pipeline-model-parallel-size", "2"]
+    found = json.loads(run_cli("fit", "llama3-8b", "--largest", setting, "--json", "--", *layout).stdout)
+
+    def verdict(*flags):
+        return judge(load_job("llama3-8b", flags=[*layout, *map(str, flags)]))
+
+    assert verdict(*found["flags"]).highest.allocated == found["peak_bytes"]
+    sizes = found["largest"], found["largest"] + step, found["largest_tight"] + step
+    answers = [verdict(f"--{setting}", size).answer for size in sizes]
+    assert (answers[0], answers[1] != "fits", answers[2]) == ("fits", True, "does not fit")
+    assert find_largest(load_job("llama3-8b", flags=layout), setting).value == found["largest"]
+
+
+def test_learned_positions_bound_the_sequence_and_nothing_may_fit(run_cli):
+    assert find_largest(load_job("gpt2-124m"), "seq_length").value == 1024
+    assert "No micro-batch size fits." in run_cli("fit", "llama3-70b", "--largest", "micro-batch-size").stdout
+
+
+def test_results_are_typed_and_make_tables():
+    job = load_job("llama3-8b", flags=["--pipeline-model-parallel-size", "2"])
+    assert isinstance(judge(job), memtwin.Verdict)
+    assert {type(saving) for saving in memtwin.find_savings(job)} == {memtwin.Saving}
+    search = searched("qwen2.5-7b", 6)
+    assert (type(search), type(search.layouts[0])) == (memtwin.Search, memtwin.Layout)
+    assert list(search.to_dataframe().peak_bytes) == [layout.to_dict()["peak_bytes"] for layout in search.layouts]
+    assert search._repr_html_().count("<tr") == 1 + len(search.layouts)
+    with pytest.raises(memtwin.MemtwinError, match="Megatron job"):
+        judge("llama3-8b")
+
+
+def test_a_profile_makes_tables_in_which_text_stays_text():
+    profile = estimate(load_job("llama3-8b", flags=["--pipeline-model-parallel-size", "2"]))
+    profile = replace(profile, unmodelled=["--<b>"])
+    table = profile.to_dataframe()
+    assert list(table.peak_bytes) == [rank.peak_bytes for rank in profile.ranks]
+    assert table.loc[1, "at_peak.weights"] == profile.ranks[1].at_peak["weights"]
+    parameters = profile.to_dataframe(modules=True).groupby("rank").parameters.sum()
+    assert list(parameters) == list(table.parameters)
+    page = profile._repr_html_()
+    assert f"<td>{profile.ranks[0].peak_bytes / 2**30:.2f}</td>" in page
+    assert ("--&lt;b&gt;" in page, "<b>" in page) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +256,7 @@ def test_no_layout_is_an_answer_and_tight_ones_come_before_none(run_cli, layouts
         (["llama3-8b", "--world-size", 3, "--", "--tensor-model-parallel-size", 3], "--num-attention-heads 32"),
         (["--world-size", 8, "--", "--num-layers", 2], "lacks --hidden-size"),
         (["llama3-8b", "--world-size", 10**12], "--world-size"),
+        (["llama3-8b", "--world-size", 8, "--nvlink-domain", 0], "--nvlink-domain"),
     ],
 )
 def test_bad_input_exits_with_2(run_cli, arguments, message):

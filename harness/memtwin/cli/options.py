@@ -117,6 +117,10 @@ gpu_memory_option = click.option(
     metavar="GIB",
     help="The GPU's capacity, where it is not the usual one.",
 )
+cluster_options = _together(
+    click.option("--node-size", type=_POSITIVE, metavar="N", help="GPUs in a node.  [default: the usual for --gpu]"),
+    click.option("--nvlink-domain", type=_POSITIVE, metavar="N", help="GPUs that NVLink joins.  [default: the same]"),
+)
 megatron_options = _together(
     click.option("--megatron-version", metavar="X.Y", help="Whose defaults and checks the flags mean."),
     click.option("--vocab-size", type=_POSITIVE, metavar="N", help="Stands in for the tokenizer's files."),

@@ -1,20 +1,17 @@
 """The single changes that lower a job's peak, each estimated in full."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from memtwin.errors import InputError
-from memtwin.fit.layouts import FULL_RECOMPUTE, INTERLEAVING, RECOMPUTE, Change
+from memtwin.fit.layouts import BF16_MOMENTS, FULL_RECOMPUTE, INTERLEAVING, RECOMPUTE, Change, with_flags
+from memtwin.fit.layouts import Reload as Reload
 from memtwin.fit.verdict import judge
 from memtwin.megatron import twin
 from memtwin.megatron.job import Job
-from memtwin.megatron.load import load_job
 from memtwin.profile import Profile
-from memtwin.text import GIB
 
 MOST_SHOWN = 5
-Reload = Callable[[Sequence[str]], Job]
-"""Gives a job with further flags."""
 
 
 class Saving(NamedTuple):
@@ -33,7 +30,7 @@ def savings(job: Job, profile: Profile, reload: Reload | None) -> list[Saving]:
     for flags, replaced in _changes(job):
         change = Change(tuple(flags.split()), tuple(name for name in replaced if name in job.flags))
         try:
-            changed = reload(change.overrides) if reload else _with_flags(job, change.overrides)
+            changed = reload(change.overrides) if reload else with_flags(job, change.overrides)
         except InputError:
             continue
         if changed.flags == job.flags or set(changed.unmodelled) - set(job.unmodelled):
@@ -42,20 +39,6 @@ def savings(job: Job, profile: Profile, reload: Reload | None) -> list[Saving]:
         if (saved := profile.highest_peak_bytes - estimate.highest_peak_bytes) > 0:
             found.append(Saving(change, saved, judge(changed, estimate).answer))
     return sorted(found, key=lambda saving: -saving.bytes)[:MOST_SHOWN]
-
-
-def _with_flags(job: Job, flags: Sequence[str]) -> Job:
-    return load_job(
-        {"MODEL_ARGS": dict(job.flags)},
-        flags=flags,
-        world_size=job.world_size,
-        gpu=job.gpu,
-        gpu_memory=job.gpu_memory_bytes / GIB,
-        megatron_version=job.megatron_version,
-        torch_version=job.torch_version,
-        te_version=job.te_version,
-        environ=job.env,
-    )
 
 
 def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:
@@ -92,7 +75,7 @@ def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:
     if settings.cross_entropy_fusion_impl != "te":
         yield "--cross-entropy-loss-fusion --cross-entropy-fusion-impl te", ()
     if settings.exp_avg_dtype == "fp32":
-        yield "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16", ()
+        yield BF16_MOMENTS, ()
     if settings.attention_backend != "auto":
         yield "--attention-backend auto", ()
     if settings.transformer_impl == "local":

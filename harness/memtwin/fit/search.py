@@ -1,49 +1,101 @@
-"""Finds the layouts that fit. docs/fit.md states the order and the shortcuts."""
+"""Finds the cheapest layouts that fit. docs/fit.md states the order and the shortcuts."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memtwin.errors import InputError
 from memtwin.fit import layouts
-from memtwin.fit.layouts import Change, Layout, Space
-from memtwin.fit.verdict import FITS, TIGHT, Verdict, judge
-from memtwin.megatron import twin
+from memtwin.fit.cost import Candidate, Cost, Split
+from memtwin.fit.layouts import Change
+from memtwin.fit.routing import STEP, routing
+from memtwin.fit.trials import Trials
+from memtwin.fit.verdict import FITS, TIGHT, Verdict
+from memtwin.gpus import Cluster, cluster_of
 from memtwin.megatron.job import Job
-from memtwin.megatron.job.argv import Flags, mentioned, split_argv
-from memtwin.megatron.load import load_job, merge_flags
-from memtwin.megatron.readers.description import Description
+from memtwin.megatron.job.argv import Flags
+from memtwin.megatron.readers.source import Source, read_source
 from memtwin.profile import SCHEMA
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 MOST_LISTED = 10
-# Settings that only one kind of layout can have. A dumped job loses them with its layout.
-_OF_A_LAYOUT = (
-    *("--microbatch-group-size-per-virtual-pipeline-stage", "--overlap-p2p-communication-warmup-flush"),
-    *("--overlap-param-gather-with-optimizer-step", "--defer-embedding-wgrad-compute"),
-    "--distribute-saved-activations",
-)
+MOST_COST = 2
+"""Times that of the first layout."""
+MOST_GPUS_SUGGESTED = 16_384
+# Where nothing fits, each of these is added in turn to those before it.
+REMEDIES = {
+    "Adam's moments in bf16": layouts.BF16_MOMENTS,
+    "gradients in bf16": "--grad-reduce-in-bf16",
+    "the optimizer offloaded to the host": layouts.OFFLOAD,
+}
+_MOMENTS, _GRADIENTS, _OFFLOAD = REMEDIES
+_REMEDY_STEPS = ((), (_MOMENTS,), (_MOMENTS, _GRADIENTS), (_OFFLOAD,), (_OFFLOAD, _GRADIENTS))
+_CAUSES = {
+    "bubble": "pipeline bubble",
+    "uneven_stages": "waiting for the slowest stage",
+    "recompute": "recompute",
+    "small_matrices": "small matrices",
+    "tensor_traffic": "TP traffic",
+    "context_traffic": "CP traffic",
+    "expert_traffic": "EP traffic",
+    "pipeline_traffic": "PP traffic",
+    "data_traffic": "DP traffic",
+}
 
 
-class Found(NamedTuple):
-    change: Change
+class Layout(NamedTuple):
+    """One way to run the job."""
+
     job: Job
+    change: Change
+    """What makes that job of the model's own flags."""
     verdict: Verdict
+    cost: Cost
+    why: str
+    """What it pays more for than the first layout does; for that one, what it pays most for."""
+    survives_imbalance: float | None
+    """The highest load on the busiest expert rank, over the mean and in tenths, that does not rule it out."""
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return self.change.flags
 
     @property
     def bubble(self) -> float:
         parallel = self.job.parallel
         return (parallel.pipeline - 1) / (parallel.virtual * self.job.micro_batches)
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        parallel = self.job.parallel
+        sizes = {"tp": parallel.tensor, "pp": parallel.pipeline, "vp": parallel.virtual, "cp": parallel.context}
+        if self.job.settings.num_experts:
+            sizes |= {"ep": parallel.expert, "etp": parallel.expert_tensor}
+        return sizes | {"dp": parallel.data, "micro_batch": self.job.settings.micro_batch_size}
+
     def to_dict(self) -> dict[str, Any]:
-        peak = self.verdict.highest.allocated
-        return {**self.change.to_dict(), "peak_bytes": peak, "bubble": self.bubble, **self.verdict.to_dict()}
+        figures = {"peak_bytes": self.verdict.highest.allocated, "bubble": self.bubble}
+        figures |= {"survives_imbalance": self.survives_imbalance} if self.survives_imbalance else {}
+        ranking = {"cost": self.cost.total, "cost_parts": self.cost._asdict(), "why": self.why}
+        return {**self.change.to_dict(), "sizes": self.sizes, **figures, **ranking, **self.verdict.to_dict()}
 
 
-class Outcome(NamedTuple):
-    layouts: Sequence[Found]
-    """Those that fit, or else those that are tight."""
-    nearest: Found
-    """The layout with the most headroom among those tried."""
+class Search(NamedTuple):
+    """The answer of `memtwin fit`."""
+
+    layouts: Sequence[Layout]
+    """Those that fit, or else those that are tight, cheapest first."""
+    nearest: Layout
+    """The first of those, or else the one with the most headroom among those tried."""
+    remedies: Sequence[str]
+    """What the layouts needed besides, such as offload."""
+    fewest_gpus: int | None
+    """Where no layout fits for certain: the fewest GPUs on which one does."""
+    cluster: Cluster
     kept: Flags
     warnings: Sequence[str]
 
@@ -51,134 +103,156 @@ class Outcome(NamedTuple):
         """The object that `fit --json` prints."""
         job = self.nearest.job
         answer = {"schema": SCHEMA, "system": "megatron", "evidence": "twin", "gpu": job.gpu}
-        answer |= {"world_size": job.world_size, "layouts": [found.to_dict() for found in self.layouts]}
+        answer |= {"world_size": job.world_size, "node_size": self.cluster.node_size}
+        answer |= {"nvlink_domain": self.cluster.nvlink_domain, "remedies": list(self.remedies)}
+        answer["layouts"] = [layout.to_dict() for layout in self.layouts]
         if not self.layouts:
             answer["nearest"] = self.nearest.to_dict()
+        if self.fewest_gpus:
+            answer["fewest_gpus"] = self.fewest_gpus
         return answer | {"unmodelled": list(job.unmodelled)}
 
+    def to_dataframe(self) -> "DataFrame":
+        """A row for each layout."""
+        import shlex
 
-def search(description: Description, flags: Sequence[str], world_size: int, **options: Any) -> Outcome:
-    """`options` are those of `load_job`. The user's flags stay as they are, and so do a file's that someone wrote."""
-    searcher = _Searcher(description, flags, world_size, options)
-    found = searcher.best((FITS,)) or searcher.best((FITS, TIGHT))
-    tried = [trial for trial in searcher.trials.values() if trial]
-    if not tried:
-        raise searcher.refusal or InputError(
-            f"The parallel sizes that the job fixes do not divide --world-size {world_size}. Change one of them."
-        )
-    nearest = searcher.whole(max(tried, key=lambda trial: trial.verdict.headroom.high))
-    kept = {name: words for name, words in searcher.space.given.items() if name in searcher.space.fixed}
-    return Outcome(found, nearest, kept, [*searcher.warnings, *(found[0] if found else nearest).job.warnings])
+        from pandas import DataFrame
 
-
-class _Searcher:
-    def __init__(
-        self, description: Description, flags: Sequence[str], world_size: int, options: dict[str, Any]
-    ) -> None:
-        own = split_argv(flags)
-        self.warnings = list(description.warnings)
-        # A model's assumed micro-batch size and global batch are for the search to choose.
-        assumed = (layouts.MICRO_BATCH, layouts.GLOBAL_BATCH) if description.kind == "shape" else ()
-        opened = [(name, ("null",)) for name in assumed]
-        given = merge_flags(description, [*opened, *own], world_size, self.warnings)
-        self.names = mentioned(own)
-        self.remove: list[str] = []
-        if description.kind == "dumped":
-            self.remove = [name for name in (*layouts.SEARCHED, *_OF_A_LAYOUT) if name in given.keys() - self.names]
-            given = {name: words for name, words in given.items() if name not in self.remove}
-        self.space = Space(given, given.keys() & layouts.SEARCHED, world_size)
-        self.base = Description(list(given.items()), description.env, world_size, description.megatron_version)
-        self.options = options
-        self.trials: dict[Layout, Found | None] = {}
-        self.refusal: InputError | None = None
-        self._state_too_large: set[Layout] = set()
-
-    def best(self, wanted: Sequence[str]) -> list[Found]:
-        """The best layout for each TP, CP and PP, looking only at those that could still make the list."""
-        space = self.space
-        hopes = [
-            Layout(recompute, *shape, space.chunk_counts(shape[2])[-1], experts[0], space.micro_batches()[0])
-            for shape in space.shapes()
-            if (experts := space.expert_sizes(shape[2]))
-            for recompute in range(len(space.recomputes))
+        rows = [
+            layout.sizes
+            | {"fsdp": layout.job.settings.use_megatron_fsdp, "recompute": layout.job.settings.recompute_granularity}
+            | {"verdict": layout.verdict.answer, "peak_bytes": layout.verdict.highest.allocated}
+            | {"headroom_bytes": layout.verdict.headroom.low, "survives_imbalance": layout.survives_imbalance}
+            | {"cost": layout.cost.total, "why": layout.why, "flags": shlex.join(layout.flags)}
+            for layout in self.layouts
         ]
-        listed: list[Layout] = []
-        shapes = set()
-        for hope in sorted(hopes, key=space.order):
-            if len(listed) == MOST_LISTED and space.order(listed[-1]) <= space.order(hope):
-                break
-            if hope.shape in shapes:
-                continue
-            if layout := self._best_like(hope, wanted):
-                listed = sorted([*listed, layout], key=space.order)[:MOST_LISTED]
-                shapes.add(hope.shape)
-        return [trial for layout in listed if (trial := self.trials[layout])]
+        return DataFrame(rows, index=range(1, len(rows) + 1))
 
-    def _best_like(self, hope: Layout, wanted: Sequence[str]) -> Layout | None:
-        space = self.space
+    def _repr_html_(self) -> str | None:
+        return self.to_dataframe().to_html() if self.layouts else None
 
-        def passes(layout: Layout) -> bool:
-            trial = self._try(layout)
-            return trial is not None and trial.verdict.as_modelled in wanted
 
-        ladder = space.expert_sizes(hope.pipeline)
-        # Expert TP shards the state further but gathers more tokens, so the leanest is with or without it.
-        leanest = list(dict.fromkeys([max(ladder, key=lambda sizes: (sizes[0], -sizes[1])), ladder[-1]]))
-        # Interleaving holds more micro-batches at a time, so what is too large without it stays so.
-        plain = [hope._replace(chunks=1, experts=sizes) for sizes in leanest]
-        if not any(map(passes, plain)) and not self._only_refused(plain):
-            return None
-        schedules = sorted(
-            (hope._replace(chunks=count) for count in space.chunk_counts(hope.pipeline)), key=space.order
-        )
-        for schedule in schedules:
-            lean = next((sizes for sizes in leanest if passes(schedule._replace(experts=sizes))), None)
-            if lean is None:
-                continue
-            steps = [schedule._replace(experts=sizes) for sizes in ladder[: ladder.index(lean) + 1]]
-            best = steps[bisect_left(steps, True, hi=len(steps) - 1, key=passes)]
-            for size in space.micro_batches()[1:]:
-                larger = best._replace(micro_batch=size)
-                if space.order(larger) > space.order(best) or not passes(larger):
-                    break
-                best = larger
-            return best
+def search(
+    source: Source | None = None,
+    *,
+    flags: Sequence[str] = (),
+    world_size: int | None = None,
+    gpu: str = "h100",
+    node_size: int | None = None,
+    nvlink_domain: int | None = None,
+    **options: Any,
+) -> Search:
+    """List the layouts in which a Megatron job fits. It takes what `load_job` takes.
+
+    The settings in `flags` stay as they are, and so do those of a file that someone wrote.
+    """
+    description, cluster = read_source(source), cluster_of(gpu, node_size, nvlink_domain)
+    world_size = description.world_size if world_size is None else world_size
+    if type(world_size) is not int or world_size < 1:
+        raise InputError("The job does not say how many GPUs there are. Add --world-size, as a whole number.")
+    on = partial(Trials, description, flags, cluster=cluster, options={"gpu": gpu, **options})
+
+    tried: list[tuple[Sequence[str], Trials]] = []
+    for remedies, trials in _with_remedies(on, world_size, _REMEDY_STEPS):
+        tried.append((remedies, trials))
+        if found := _listed(trials, (FITS,)):
+            return Search(found, found[0], remedies, None, cluster, trials.kept, _warnings(trials, found[0]))
+    fewest = _fewest_gpus(on, world_size, cluster.node_size)
+    for remedies, trials in tried:
+        if found := _listed(trials, (FITS, TIGHT)):
+            return Search(found, found[0], remedies, fewest, cluster, trials.kept, _warnings(trials, found[0]))
+    remedies, trials = tried[-1]
+    closest = heapq.nlargest(3, filter(trials.job, trials.leanest()), key=lambda each: trials.spare(each, (TIGHT,)))
+    nearest = max((_layout(trials, each, None) for each in closest), key=lambda each: each.verdict.headroom.high)
+    return Search([], nearest, remedies, fewest, cluster, trials.kept, _warnings(trials, nearest))
+
+
+def cheapest(trials: Trials, wanted: Sequence[str]) -> Iterator[Candidate]:
+    """The best layout for each TP, CP, PP and EP, in order. A layout is estimated only once no other can be cheaper."""
+    space, order = trials.space, count()
+
+    def entry(candidate: Candidate, level: int) -> tuple[float, int, Candidate, int]:
+        candidate = candidate._replace(recompute=trials.recomputes[level])
+        return trials.cost(candidate).total, next(order), candidate, level
+
+    waiting = [entry(candidate, 0) for group in space.groups() for candidate in space.schedules(group)]
+    heapq.heapify(waiting)
+    listed: set[tuple[int, ...]] = set()
+    limit = None
+    while waiting:
+        cost, _, candidate, level = heapq.heappop(waiting)
+        if limit and cost > limit:
+            return
+        sizes = candidate[:4]
+        if sizes in listed or trials.spare(candidate._replace(recompute=trials.recomputes[-1]), wanted) < 0:
+            continue
+        if trials.passes(candidate, wanted):
+            limit = limit or MOST_COST * cost
+            listed.add(sizes)
+            yield candidate
+        elif level + 1 < len(trials.recomputes):
+            heapq.heappush(waiting, entry(candidate, level + 1))
+
+
+def _with_remedies(
+    on: Callable[[int], Trials], world_size: int, steps: Sequence[Sequence[str]]
+) -> Iterator[tuple[Sequence[str], Trials]]:
+    for remedies in steps:
+        trials = on(world_size)
+        if all(trials.add(REMEDIES[name].split()) for name in remedies):
+            yield remedies, trials
+
+
+def _has_layout(trials: Trials, wanted: Sequence[str]) -> bool:
+    return any(trials.passes(candidate, wanted) for candidate in reversed(trials.leanest()))
+
+
+def _listed(trials: Trials, wanted: Sequence[str]) -> list[Layout]:
+    if not _has_layout(trials, wanted):
+        return []
+    found: list[Layout] = []
+    for candidate in islice(cheapest(trials, wanted), MOST_LISTED):
+        found.append(_layout(trials, candidate, found[0].cost if found else None))
+    return found
+
+
+def _layout(trials: Trials, candidate: Candidate, first: Cost | None) -> Layout:
+    job, profile, verdict = trials.estimate(candidate)
+    # Where the user has split the layers, only the job knows how.
+    stages = [sum(chunks) for chunks in job.layers]
+    cost = trials.cost(candidate._replace(split=Split.of(stages, job.parallel.virtual)))
+    survives = None
+    if not verdict.fails_in and (uneven := routing(job, profile)):
+        survives = round(uneven.fails_at - STEP, 6) if uneven.fails_at else uneven.tried
+    return Layout(job, trials.change(job), verdict, cost, _why(cost, first), survives)
+
+
+def _why(cost: Cost, first: Cost | None) -> str:
+    excess = {name: part - (getattr(first, name) if first else 0) for name, part in cost._asdict().items()}
+    cause = _CAUSES[max(excess, key=excess.__getitem__)]
+    return f"more {cause}" if first else f"cheapest; mostly {cause}"
+
+
+def _warnings(trials: Trials, layout: Layout) -> list[str]:
+    return [*trials.warnings, *layout.job.warnings]
+
+
+def _fewest_gpus(on: Callable[[int], Trials], world_size: int, node_size: int) -> int | None:
+    """Doubles the nodes until a layout fits, and then goes through the counts that it passed over."""
+
+    def fits(gpus: int) -> bool:
+        try:
+            _, trials = next(_with_remedies(on, gpus, _REMEDY_STEPS[::-1]))
+        except InputError:
+            return False
+        return _has_layout(trials, (FITS,))
+
+    if fewer := next(filter(fits, range(world_size + 1, node_size)), None):
+        return fewer
+    low, high = world_size, node_size << (world_size // node_size).bit_length()
+    while high <= MOST_GPUS_SUGGESTED and not fits(high):
+        low, high = high, 2 * high
+    if high > MOST_GPUS_SUGGESTED:
         return None
-
-    def _only_refused(self, tried: Sequence[Layout]) -> bool:
-        return not any(self.trials.get(layout) or _state_of(layout) in self._state_too_large for layout in tried)
-
-    def _try(self, layout: Layout) -> Found | None:
-        if layout not in self.trials and _state_of(layout) not in self._state_too_large:
-            self.trials[layout] = trial = self._estimate(layout)
-            if trial and trial.verdict.fails_in == "resident state":
-                self._state_too_large.add(_state_of(layout))
-        return self.trials.get(layout)
-
-    def _estimate(self, layout: Layout) -> Found | None:
-        flags = self.space.flags(layout)
-        adds_sequence = layout.tensor > 1 and "--sequence-parallel" not in self.names
-        for attempt in [[*flags, "--sequence-parallel"], flags] if adds_sequence else [flags]:
-            try:
-                job = load_job(self.base, flags=attempt, **self.options)
-            except InputError as refusal:
-                if attempt is flags:
-                    self.refusal = self.refusal or refusal
-                continue
-            change = Change(tuple(attempt), tuple(name for name in self.remove if name not in attempt))
-            # The first stage holds the most micro-batches: most layouts need no look at the others.
-            trial = Found(change, job, judge(job, twin.estimate(job, [0])))
-            return trial if trial.verdict.fails_in else self.whole(trial)
-        return None
-
-    @staticmethod
-    def whole(trial: Found) -> Found:
-        job = trial.job
-        if len(trial.verdict.needs) == job.parallel.pipeline:
-            return trial
-        return trial._replace(verdict=judge(job, twin.estimate(job)))
-
-
-def _state_of(layout: Layout) -> Layout:
-    """Recompute leaves the resident state as it is."""
-    return layout._replace(recompute=0)
+    step = max(node_size, high // 32)
+    return next(filter(fits, range(low // step * step + step, high, step)), high)

@@ -1,20 +1,14 @@
-"""The end of an estimate: whether the job fits, and what would help. Also the report of `memtwin fit`."""
+"""The end of an estimate: whether the job fits, and what would help."""
 
-import shlex
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from memtwin import text
 from memtwin.fit.layouts import Change
 from memtwin.fit.routing import Routing
 from memtwin.fit.savings import Saving
 from memtwin.fit.verdict import DOES_NOT_FIT, FITS, TIGHT, USUAL_IMBALANCE, Band, HostNeed, Verdict
-from memtwin.megatron.job.argv import join_argv
 from memtwin.systems import AnyJob
 from memtwin.text import GIB, Block, Table
-
-if TYPE_CHECKING:
-    from memtwin.fit.search import Found, Outcome
 
 _FAILURES = {
     "resident state": "even before any activations, the resident state alone is too large",
@@ -31,10 +25,6 @@ _PHASES = {
     "evaluation": " in evaluation",
     "save": " as a checkpoint is saved",
 }
-ORDER = (
-    "In order of least recompute, then smallest pipeline bubble in steps of 5%, then least model parallelism. "
-    "This is no claim about throughput."
-)
 
 
 def verdict_report(job: AnyJob, verdict: Verdict, savings: Sequence[Saving]) -> Iterator[Block]:
@@ -121,56 +111,6 @@ def routing_report(routing: Routing) -> str:
     if routing.tried > routing.imbalance:
         return f"{line} No imbalance up to {routing.tried:g} rules the job out."
     return line
-
-
-def search_report(outcome: "Outcome") -> Iterator[Block]:
-    job = outcome.nearest.job
-    settings = job.settings
-    head = [
-        text.evidence("twin"),
-        f"{text.plural(settings.num_layers, 'layer')} on {job.world_size:,} x {job.gpu} "
-        f"({text.size(job.gpu_memory_bytes)}); a global batch of {settings.global_batch_size:,} x "
-        f"{settings.seq_length:,} tokens.",
-    ]
-    if outcome.kept:
-        head.append(f"Kept as given: {shlex.join(join_argv(outcome.kept))}. Add `-- FLAG null` to search one of them.")
-    if settings.num_experts and settings.expert_imbalance == 1:
-        head.append("Routing is taken as balanced. --expert-imbalance leaves room for a busier rank.")
-    if job.unmodelled:
-        head.append(f"UNSURE: these flags are not modelled, so the figures may be wrong: {' '.join(job.unmodelled)}")
-    yield "\n".join(head)
-    if not outcome.layouts:
-        lacking = _gib(-outcome.nearest.verdict.headroom.high)
-        yield f"No layout fits. The nearest that was tried has {lacking} GiB too little:"
-        return
-    fit = outcome.layouts[0].verdict.has_room
-    title = "Layouts that fit" if fit else "No layout fits for certain. These are tight"
-    rows = [{"": str(number), **_row(found)} for number, found in enumerate(outcome.layouts, 1)]
-    yield Table(f"{title}, with memory in GiB", rows, left=["Recompute"], note=ORDER)
-
-
-def flag_lines(outcome: "Outcome") -> Iterator[str]:
-    """To be printed unwrapped, so that each can be pasted."""
-    shown = outcome.layouts or [outcome.nearest]
-    if removed := dict.fromkeys(name for found in shown for name in found.change.remove):
-        yield f"First take these out of the job: {' '.join(removed)}"
-    for number, found in enumerate(shown, 1):
-        if outcome.layouts:
-            yield f"# {number}"
-        yield shlex.join(found.change.flags)
-
-
-def _row(found: "Found") -> dict[str, str]:
-    parallel, settings = found.job.parallel, found.job.settings
-    sizes = {"TP": parallel.tensor, "PP": parallel.pipeline, "VP": parallel.virtual, "CP": parallel.context}
-    sizes |= {"EP": parallel.expert, "ETP": parallel.expert_tensor} if settings.num_experts else {}
-    sizes |= {"DP": parallel.data, "Micro batch": settings.micro_batch_size}
-    return {name: str(size) for name, size in sizes.items()} | {
-        "Recompute": settings.recompute_granularity or "none",
-        "Bubble": f"{found.bubble:.0%}",
-        "Peak": _gib(found.verdict.highest.allocated),
-        "Least headroom": _gib(found.verdict.headroom.low),
-    }
 
 
 def _change(change: Change) -> str:
