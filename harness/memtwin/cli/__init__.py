@@ -18,6 +18,7 @@ _COMMANDS = {
     "measure": "profile.measure",
     "fit": "fit.fit",
     "diff": "diff.diff",
+    "flags": "flags.flags",
     "import": "recorded.import_run",
     "validate": "validate.validate_cases",
     "recompare": "validate.recompare",

@@ -3,12 +3,17 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import cycle, islice
 
+from memtwin.inputs.limits import MAX_LAYERS
 from memtwin.megatron.job.argv import Flags
+from memtwin.megatron.job.experts import layer_pattern
 
 LONGEST_ASSUMED_SEQUENCE = 4096
 _MODEL_PARALLEL = ("--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-model-parallel-size")
 _LEADING_DENSE_LAYERS = re.compile(r"\[0\]\*([0-9]{1,9})\+\[1\]\*[1-9][0-9]*")
+_PER_LAYER = {"--moe-layer-freq", "--linear-attention-freq", "--window-attn-skip-freq", "--no-rope-freq"}
+_PER_LAYER |= {"--hybrid-layer-pattern"}
 _CAUSAL_WINDOW = re.compile(r"([0-9]{1,9}),0")
 
 
@@ -30,18 +35,27 @@ def assume_training(given: Flags, mentioned: Collection[str]) -> Flags:
     given |= assumed
 
     length = number(given, "--seq-length")
-    if given.get("--position-embedding-type") == ("rope",) and "--max-position-embeddings" not in mentioned:
+    if "--position-embedding-type" in given and "--max-position-embeddings" not in mentioned:
         given["--max-position-embeddings"] = (str(max(positions, length)),)
-    leading = _LEADING_DENSE_LAYERS.fullmatch("".join(given.get("--moe-layer-freq", ())))
-    if leading and "--moe-layer-freq" not in mentioned:
-        # A model that is cut in depth keeps its leading dense layers.
-        layers = number(given, "--num-layers")
-        dense = min(int(leading[1]), layers)
-        given["--moe-layer-freq"] = (f"[0]*{dense}+[1]*{layers - dense}",)
+    if "--num-layers" in mentioned:
+        for name in given.keys() & _PER_LAYER - set(mentioned):
+            given[name] = (_to_depth(name, "".join(given[name]), min(number(given, "--num-layers"), MAX_LAYERS)),)
     window = _CAUSAL_WINDOW.fullmatch("".join(given.get("--window-size", ())))
-    if window and int(window[1]) + 1 >= length:
+    if window and int(window[1]) + 1 >= length and "--global-kv-channels" not in given:
         del given["--window-size"]
     return assumed
+
+
+def _to_depth(name: str, text: str, layers: int) -> str:
+    """A model that is cut in depth keeps its first layers, and one that is made deeper repeats them."""
+    if name == "--hybrid-layer-pattern":
+        return "".join(islice(cycle(text), layers))
+    if leading := _LEADING_DENSE_LAYERS.fullmatch(text):
+        dense = min(int(leading[1]), layers)
+        return f"[0]*{dense}+[1]*{layers - dense}"
+    if text.isdecimal():
+        return text
+    return f"[{','.join(map(str, islice(cycle(layer_pattern(name[2:], text)), layers)))}]"
 
 
 def filling_batch(given: Flags, world_size: int | None) -> Flags:

@@ -11,7 +11,13 @@ from memtwin.megatron.job.job import Parallel
 from memtwin.stack import Stack
 
 _PER_LAYER = ("linear_attention_freq", "window_attn_skip_freq", "no_rope_freq")
-_OF_BRIDGE = ("post_layernorm", "final_logit_softcapping", "global_kv_channels", "num_global_query_groups")
+_OF_BRIDGE = (
+    "qk_layernorm_across_heads",
+    "post_layernorm",
+    "final_logit_softcapping",
+    "global_kv_channels",
+    "num_global_query_groups",
+)
 
 
 def derive_mixers(args: Args) -> None:

@@ -97,6 +97,8 @@ class Settings:
     packs_sequences: bool
     """A micro-batch is one row of documents end to end. Not one of Megatron's arguments."""
 
+    qk_layernorm_across_heads: bool = _own()
+    """As in MiniMax-M2."""
     post_layernorm: bool = _own()
     """As in Gemma, a norm follows each block too."""
     final_logit_softcapping: float | None = _own()

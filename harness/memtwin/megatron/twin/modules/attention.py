@@ -36,6 +36,10 @@ def self_attention(model: Model, kind: Kind) -> Module:
     children["linear_qkv"] = linear.norm_column(model, settings.hidden_size, model.qkv_width, bias, adds_bias=bias)
     if settings.qk_l2_norm:
         children["q_layernorm"] = children["k_layernorm"] = Module("L2Norm", partial(_l2_norm, model))
+    elif settings.qk_layernorm_across_heads:
+        for name, heads in (("q_layernorm", model.heads), ("k_layernorm", model.groups)):
+            weight = vector(heads * settings.kv_channels)
+            children[name] = Module("_FullDimRMSNorm", partial(_norm_across_heads, model), (weight,))
     elif settings.qk_layernorm:
         children["q_layernorm"] = children["k_layernorm"] = norm(model, settings.kv_channels, model.uses_te)
     return Module("SelfAttention", forward, (), children)
@@ -49,6 +53,14 @@ def core_and_projection(model: Model, kind: Kind) -> dict[str, Module]:
         core = Module(core.type, core.forward, (vector(model.heads),), core.children)
     projection = linear.row(model, model.heads * model.value_channels, model.requantizes)
     return {"core_attention": core, "linear_proj": projection}
+
+
+def _norm_across_heads(model: Model, tape: Tape, self: Module, x: Tensor) -> Tensor:
+    """It is plain torch, which saves the input in fp32, and the result before its weight."""
+    floats = x.size // model.item
+    saves = tape.floats(floats), tape.storage(x.size)
+    tape.scratch(4 * floats)
+    return tape.op(x.size, x, weights=self.parameters, saves=saves)
 
 
 def _l2_norm(model: Model, tape: Tape, _: Module, x: Tensor) -> Tensor:
