@@ -46,6 +46,7 @@ def case_data(case: CaseRecord, old: CaseRecord | None, history: History) -> Dat
         "headline": checks.index(headline) if headline else None,
         "error": headline and _error(headline),
         "tolerance": headline and headline.tolerance,
+        "quantity": headline and headline.quantity,
         "ranks": [_rank(rank, now, before) for rank in sorted({check.rank for check in checks})],
         "job": now and now.case.definition,
     }

@@ -41,7 +41,7 @@ const toleranceText = ({ tolerances }) => unique(tolerances).map(limit).join(" t
 
 function accuracyText(accuracy) {
   const worst = casesById.get(accuracy.worst);
-  return ["The peak is typically ", h("b", {}, typicalText(accuracy.typical)), " off and at worst ",
+  return ["The peak", accuracy.resident && " (or the resident memory, where no peak was measured)", " is typically ", h("b", {}, typicalText(accuracy.typical)), " off and at worst ",
     h("a", { href: to("case", { id: worst.id }), title: worst.name }, h("b", {}, percent(worst.error))),
     `, over ${plural(accuracy.cases, "case")}. The tolerance is ${toleranceText(accuracy)}.`];
 }

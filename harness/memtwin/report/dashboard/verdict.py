@@ -28,6 +28,7 @@ def accuracy(cases: Sequence[Data]) -> Data | None:
         "cases": len(compared),
         "typical": median(abs(case["error"]) for case in compared),
         "worst": worst["id"],
+        "resident": any(case["quantity"] == "resident_bytes" for case in compared),
         "tolerances": [min(tolerances), max(tolerances)],
     }
 
