@@ -1,10 +1,13 @@
 """Jobs from Megatron-Bridge's run config and logs. tests/job holds the reader against Megatron's own run configs."""
 
+from collections import Counter
+
 import pytest
-from sample_logs import SAVED_FORMS, prefixed
+from sample_logs import SAVED_FORMS, cut_everywhere, prefixed
 
 from memtwin import load_job
 from memtwin.errors import InputError
+from memtwin.megatron.readers.source import read_pasted
 
 CONFIG = """\
 _target_: megatron.bridge.training.config.ConfigContainer
@@ -54,7 +57,7 @@ FLAGS = (
     "--normalization RMSNorm --position-embedding-type rope --untie-embeddings-and-output-weights "
     "--padded-vocab-size 32002 --global-batch-size 256 --micro-batch-size 2 --use-distributed-optimizer "
     "--pipeline-model-parallel-size 2 --num-virtual-stages-per-pipeline-rank 3 --attention-softmax-in-fp32 "
-    "--no-create-attention-mask-in-dataloader"
+    "--no-create-attention-mask-in-dataloader --fp8-recipe tensorwise --skip-argument-checks"
 )
 EXPECTED = load_job(flags=FLAGS.split(), world_size=8, environ={})
 LOG = f"------- Task Configuration -------\n{CONFIG}\n{'-' * 34}\n"
@@ -147,3 +150,53 @@ def test_a_layout_as_lists(read):
 def test_what_a_config_lacks_is_named(read, old, new, message):
     with pytest.raises(InputError, match=message):
         read(CONFIG.replace(old, new))
+
+
+def test_peft(read):
+    peft = "peft:\n  _target_: megatron.bridge.peft.lora.LoRA\n  dim: 8\n  alpha: 16\n  dropout: 0.1\n"
+    job = read(CONFIG + peft + "  target_modules: ['*.layers.0.*.linear_qkv']\n  share_expert_adapters: false\n")
+    settings = job.settings
+    assert (settings.lora_rank, settings.lora_dropout, settings.lora_expert_adapters) == (8, 0.1, "each")
+    assert (settings.lora_target_modules, job.unmodelled) == (("*.layers.0.*.linear_qkv",), ())
+    assert read(CONFIG + peft.replace("lora.LoRA", "dora.DoRA")).unmodelled == ("peft",)
+    assert read(CONFIG + peft + "  dropout_position: post\n").unmodelled == ("peft.dropout_position",)
+
+
+def test_packed_rows_set_the_length(read):
+    job = read(CONFIG.replace("dataset:\n", "dataset:\n  offline_packing_specs: {packed_sequence_size: 4096}\n"))
+    assert (job.settings.seq_length, job.settings.packs_sequences) == (4096, True)
+
+
+@pytest.mark.parametrize("entry", ["attention_chunk_size: 8192", "transformer_layer_spec: {_target_: my.spec}"])
+def test_a_key_that_is_not_known_is_named_with_its_line(read, entry):
+    job = read(CONFIG.replace("model:\n", f"model:\n  {entry}\n"))
+    name = f"model.{entry.partition(':')[0]}"
+    assert (job.unmodelled, job.places[name].rpartition(", ")[2]) == ((name,), "line 13")
+
+
+def test_an_enum_without_its_name(read):
+    enum = "  attention_backend: {_args_: [1], _call_: true, _target_: megatron.core.transformer.enums.AttnBackend}\n"
+    assert read(CONFIG.replace("model:\n", f"model:\n{enum}")).settings.attention_backend == "flash"
+
+
+def test_checks_of_the_command_line_do_not_apply(read):
+    job = read(CONFIG + "optimizer:\n  optimizer_cpu_offload: true\n  use_distributed_optimizer: false\n")
+    assert job.settings.optimizer_cpu_offload and job.settings.use_distributed_optimizer
+
+
+@pytest.mark.parametrize("form", ["srun", "job name", "crlf"])
+def test_a_log_without_a_banner_gives_its_last_config(read, form):
+    text = "starting\n" + CONFIG.replace("num_layers: 12", "num_layers: 24") + CONFIG + "training ...\n"
+    assert read(SAVED_FORMS[form](text)).settings == EXPECTED.settings
+
+
+def test_wherever_srun_cuts_the_config_the_job_is_the_same_or_refused():
+    outcomes = Counter()
+    for at, text in cut_everywhere(prefixed(LOG, "[default0]:")):
+        if at % 3 == 0:
+            try:
+                outcomes[load_job(read_pasted(text)).settings == EXPECTED.settings or at] += 1
+            except InputError:
+                outcomes["refused"] += 1
+    assert outcomes.keys() <= {True, "refused"}
+    assert outcomes["refused"] < outcomes[True] / 10

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from io import StringIO
 
 import pytest
 from sample_logs import FLAGS, HEAD, LOG, SAVED_FORMS, VOCABULARY, cut_everywhere, dump, prefixed, report, step
@@ -41,18 +42,18 @@ def test_a_log_gives_each_ranks_figures(imported, form):
     assert [rank["parameters"] for rank in answer["estimate"]["ranks"]] == [59650048, 59651072]
 
 
-def test_wherever_srun_cuts_a_report_its_figures_are_the_same(write):
+def test_wherever_srun_cuts_a_report_its_figures_are_the_same():
     count = " > number of parameters on (tensor, pipeline) model parallel rank (0, 1): 59650048\n"
     for at, text in cut_everywhere(count + report(12, 100, 725.25, 11250.5, 13236)):
-        run = read_runs(write(text.replace("\n", "\n1: 77\n") + "0: 2026-03-01 done\n"))[-1]
+        run = read_runs(StringIO(text.replace("\n", "\n1: 77\n") + "0: 2026-03-01 done\n"), "log")[-1]
         assert run.reports == {12: {100: Report(725.25 * MIB, 11250.5 * MIB, 13236 * MIB)}}, at
         assert run.parameters == {(0, 1): 59650048}, at
 
 
-def test_a_report_that_is_cut_off_anywhere_gives_no_wrong_figure(write):
+def test_a_report_that_is_cut_off_anywhere_gives_no_wrong_figure():
     line = report(0, 1, 725.25, 11250.5, 13236)
     for at in range(len(line)):
-        for found in read_runs(write(line[:at]))[-1].reports.values():
+        for found in read_runs(StringIO(line[:at]), "log")[-1].reports.values():
             assert found[1] in (Report(725.25 * MIB, 11250.5 * MIB, reserved) for reserved in (None, 13236 * MIB))
 
 

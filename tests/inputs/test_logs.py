@@ -1,11 +1,30 @@
 """Jobs from Megatron-LM's logs."""
 
+import gzip
+from contextlib import suppress
+from random import Random
+
 import pytest
-from sample_logs import FLAGS, HEAD, LOG, SAVED_FORMS, VOCABULARY, cut_everywhere, dump, prefixed, report, step
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sample_logs import (
+    ARGUMENTS,
+    FLAGS,
+    HEAD,
+    LOG,
+    SAVED_FORMS,
+    VOCABULARY,
+    cut_everywhere,
+    dump,
+    prefixed,
+    report,
+    step,
+)
 
 from memtwin import load_job
 from memtwin.errors import InputError
 from memtwin.megatron.readers import log
+from memtwin.megatron.readers.source import read_pasted
 
 EXPECTED = load_job(flags=FLAGS.split(), world_size=16, environ={})
 
@@ -60,7 +79,7 @@ def test_a_cut_off_dump_names_the_flags_that_complete_it(read):
         read(text)
     rest = "--tensor-model-parallel-size 2 --untie-embeddings-and-output-weights --use-distributed-optimizer"
     job = read(text, rest + " --vocab-size 50257", world_size=16)
-    assert is_expected(job)
+    assert (job.settings, job.unmodelled) == (EXPECTED.settings, ("the end of the dump",))
     assert "cut off" in job.warnings[0]
 
 
@@ -124,3 +143,68 @@ def test_too_many_runs_are_refused(read, monkeypatch):
 def test_a_run_that_ran_out_of_memory_says_so(read):
     error = "torch.OutOfMemoryError: CUDA out of memory. GPU 0 has a total capacity of 39.39 GiB of which 2 MiB is free"
     assert "ran out of memory on a GPU of 39.39 GiB" in read(f"{LOG}\n{error}\n").warnings[-1]
+
+
+def test_a_gzip_file(read):
+    assert is_expected(read(gzip.compress(LOG.encode())))
+    with pytest.raises(InputError, match="gzip file that is cut off"):
+        read(gzip.compress(LOG.encode())[:-99])
+
+
+def mangled(text, random, prefix):
+    """As srun gives it: cut at any places, with lines of other nodes and of the node's other ranks between."""
+    others = ["1: 77", "1: [default0]:  swiglu .... False", "0: W0301 10:00:00 torch/run.py:7] 2 things", "0: done"]
+    others += ["0: [default3]:8", "0: [default3]:  warn(", "0: [default3]:", "0: [default3]:node:7:7 [3] NCCL INFO"]
+    for line in prefixed(text, prefix).splitlines():
+        cuts = sorted(random.sample(range(1, len(line)), random.choices((0, 1, 2, 3), (30, 6, 2, 1))[0]))
+        for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+            yield f"0: {line[start:end]}\n"
+            yield from (f"{other}\n" for other in others if random.random() < 0.02)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(st.randoms(use_true_random=True), st.sampled_from(["", "[default0]:"]))
+def test_a_log_that_is_cut_and_interleaved_gives_the_same_job_or_is_refused(random, prefix):
+    with suppress(InputError):
+        job = load_job(read_pasted("".join(mangled(HEAD, random, prefix))))
+        assert (job.settings, job.parallel) == (EXPECTED.settings, EXPECTED.parallel)
+
+
+def test_most_such_logs_are_read():
+    texts = ["".join(mangled(HEAD, Random(seed), "[default0]:")) for seed in range(40)]
+    descriptions = []
+    for text in texts:
+        with suppress(InputError):
+            descriptions.append(load_job(read_pasted(text)))
+    assert sum(map(is_expected, descriptions)) >= 30
+
+
+def test_a_forks_argument_counts_unless_it_is_off_or_harmless(read):
+    job = read(dump(mixer_kind="wide", use_kernel=False, wandb_group="a") + VOCABULARY)
+    assert job.unmodelled == ("mixer_kind",)
+    assert job.places["mixer_kind"].endswith(f"line {len(ARGUMENTS) + 2}")
+    assert is_expected(read(dump(mixer_kind="wide") + VOCABULARY, "--mixer-kind false"))
+
+
+@pytest.mark.parametrize("flags", ["", "--tensor-model-parallel-size 4"])
+def test_the_count_of_parameters_is_held_against_the_job_as_it_ran(read, flags):
+    assert read(LOG, flags).unmodelled == ()
+    (doubt,) = read(LOG.replace("59651072", "79651072"), flags).unmodelled
+    assert "79,651,072, not 59,651,072" in doubt
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [({"zero_stage": 1, "num_experts": [1]}, "Megatron-DeepSpeed"), ({"language_model_type": "x"}, "vision-language")],
+)
+def test_other_programs_are_named(read, arguments, name):
+    with pytest.raises(InputError, match=name):
+        read(dump(**arguments) + VOCABULARY)
+    assert is_expected(read(dump(img_h=224, zero_stage=0) + VOCABULARY))
+
+
+def test_the_oldest_version_that_fits(read):
+    old = read(dump(standalone_embedding_stage=False) + VOCABULARY)
+    assert (old.megatron_version, "older than 0.13" in old.warnings[0]) == ("0.13", True)
+    assert read(dump(moe_extended_tp=False, cuda_graph_impl="none") + VOCABULARY).megatron_version == "0.15"
+    assert read(dump(use_mcore_models=False) + VOCABULARY).unmodelled == ("use_mcore_models",)

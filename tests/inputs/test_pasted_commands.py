@@ -1,8 +1,13 @@
-"""Jobs from a pasted command, and the shell scripts that are turned away."""
+"""Jobs from a pasted command."""
+
+import json
+import re
 
 import pytest
+from click.testing import CliRunner
 
 from memtwin import load_job
+from memtwin.cli import main
 from memtwin.errors import InputError
 
 FLAGS = (
@@ -27,9 +32,22 @@ EXPECTED = load_job(flags=FLAGS.split(), world_size=8, environ={})
         f"{TORCHRUN} {FLAGS}".replace(" --", "\u00a0\N{EM DASH}").replace("256", "\u201c256\u201d"),
         f"{TORCHRUN} {FLAGS}".replace("--bf16", "--bf16 true --fp16 False").replace("-size", "_size"),
         f"```bash\n$ {TORCHRUN} {FLAGS} 2>&1 | tee -a train.log\n```",
-        f"cd megatron\nexport WANDB_API_KEY=x\nsrun -l -N2 {TORCHRUN} {FLAGS} --data-path $DATA --save '/a b/c' &",
+        f"cd megatron\nexport A_KEY=x\nsrun -l -N2 {TORCHRUN} {FLAGS} --data-path $DATA --vocab-file '/a b/c' &",
         f"python -m torch.distributed.run --nproc-per-node=8 -m pretrain_gpt {FLAGS} --use-flash-attn",
         f"srun --ntasks=8 python pretrain_gpt.py {FLAGS}",
+        f"srun -N 2 --ntasks-per-node 4 python pretrain_gpt.py {FLAGS}",
+        f"mpirun -np 8 python pretrain_gpt.py {FLAGS}",
+        f"deepspeed --num_gpus 4 --num_nodes=2 pretrain_gpt.py {FLAGS}",
+        f"deepspeed --include a:0,1,2,3@b:0,1,2,3 pretrain_gpt.py {FLAGS}",
+        f"accelerate launch --num_processes 8 pretrain_gpt.py {FLAGS}",
+        f"torchrun --nproc 8 --standalone $PROGRAM {FLAGS}",
+        f"docker run --gpus all -v /a:/b image bash -lc '{TORCHRUN} {FLAGS}'",
+        f'(base) me@box:~/lm# export A=1\n(base) me@box:~/lm# {TORCHRUN} {FLAGS} --wandb-exp-name "run #3"',
+        f"{TORCHRUN} --mock-data > train.log {FLAGS}".replace("--num", "\N{MINUS SIGN}\N{MINUS SIGN}num"),
+        f"{TORCHRUN} --data-path <path to data> --tensorboard-dir <DIR>/tb {FLAGS}",
+        f"{TORCHRUN} \\\n    {LINES}".replace("\n", " "),
+        f"{TORCHRUN} \\\n    {LINES}".replace("\n", "\n\n"),
+        f"It doesn't start:\n```\n{TORCHRUN} {FLAGS}\n[rank0]: AssertionError: it's (bad\n```\nWhat's wrong?",
     ],
 )
 def test_pasted_forms(read, text):
@@ -70,17 +88,44 @@ def test_a_command_that_is_cut_off_says_so(read):
 
 
 @pytest.mark.parametrize(
-    "head",
-    ["#!/bin/bash\ntouch {0}\n", "N=$(touch {0})\n", "ARGS=(\n--bf16)\n", "#SBATCH -N 2\n\n", "\n\n", "touch {0}\n"],
+    "hidden", ["$MOE_CONFIG", "$(cat flags)", "${MOE[@]}", "--lr 1 $MOE", "--${KIND}", "--swiglu $X"]
 )
-def test_a_script_is_not_run_and_the_message_shows_the_line_to_swap(read, tmp_path, head):
-    head = head.format(tmp_path / "ran")
-    with pytest.raises(InputError) as refusal:
-        read(head + 'torchrun "${LAUNCH[@]}" pretrain_gpt.py --use-mcore-models ${MODEL_ARGS[@]}\n')
-    message = str(refusal.value)
-    assert f"on line {head.count('\n') + 1}" in message
-    assert "memtwin estimate --world-size N -- --use-mcore-models ${MODEL_ARGS[@]}" in message
-    assert not (tmp_path / "ran").exists()
+def test_what_may_hold_flags_is_an_error(read, hidden):
+    with pytest.raises(InputError, match=r"line 1: .*\$.* stands among the flags"):
+        read(f"{TORCHRUN} {FLAGS} --mock-data {hidden}")
+
+
+@pytest.mark.parametrize(
+    ("extra", "name"),
+    [
+        ("--num-exprts 8", "--num-exprts"),
+        ("--mock-data num-experts", "num-experts"),
+        ("...", "..."),
+        ("--x false", "--x"),
+    ],
+)
+def test_what_is_not_understood_is_unsure_and_named_with_its_line(run_cli, write, extra, name):
+    answer = json.loads(run_cli("estimate", write(f"{TORCHRUN} {FLAGS} \\\n {extra}").name, "--json").stdout)["fit"]
+    assert (answer["verdict"], answer["doubts"]) == ("unsure", [f"{name} (job.txt, line 2)"])
+
+
+def test_a_spelling_is_suggested_only_where_it_is_close_and_a_flag_can_be_dismissed(read):
+    assert "Did you mean" not in read(f"{FLAGS} --tp 2").warnings[0]
+    assert read(f"{FLAGS} --tp 2", "--tp false").unmodelled == ()
+
+
+def test_standard_input_and_control_characters(tmp_path):
+    text = f"{TORCHRUN} {FLAGS} '--a\x1b]0;title\x07\x9b'"
+    result = CliRunner().invoke(main, ["estimate", "-"], input=text, color=True)
+    assert "on 8 GPUs" in result.stdout
+    assert "standard input, line 1" in result.stderr
+    assert not re.search(r"\x1b\]|[\x07\x9b]", result.output)
+
+
+@pytest.mark.parametrize("flags", ["--deepspeed --zero-stage 1", "--deepspeed_config=ds.json"])
+def test_megatron_deepspeed_is_named(read, flags):
+    with pytest.raises(InputError, match="Megatron-DeepSpeed"):
+        read(f"deepspeed --num_gpus 8 pretrain_gpt.py {FLAGS} {flags}")
 
 
 @pytest.mark.parametrize("program", ["pretrain_bert.py", "/opt/megatron/pretrain_t5.py", "-m pretrain_retro"])

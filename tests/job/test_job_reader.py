@@ -157,7 +157,7 @@ def test_retired_flags(read):
     [
         ("", "is empty"),
         ("num_layers: 2", "has no MODEL_ARGS"),
-        ("#!/bin/bash\ntorchrun pretrain_gpt.py --num-layers 2\n", "is a shell script"),
+        ("#!/bin/bash\ntorchrun pretrain_gpt.py --num-layers 2\n", "lacks --hidden-size"),
         ("MODEL_ARGS:\n  - --bf16\n", "line 1: expected one `name: value`"),
         (CONFIG + "\t--swiglu: true\n", "line 11 is not valid YAML"),
         (CONFIG + "MODEL_ARGS: {}\n", "line 11: a second MODEL_ARGS"),

@@ -52,6 +52,9 @@ def printed(tmp_path_factory):
 def essence(job):
     """A run config holds no mask setting without a dataset, and drops fusions that the model has no use for."""
     settings = asdict(job.settings)
+    # The oracle adds these to every job.
+    for name in ("eval_iters", "eval_interval", "eval_micro_batch_size", "ckpt_format"):
+        del settings[name]
     del settings["bias_gelu_fusion" if job.settings.swiglu else "bias_swiglu_fusion"]
     settings["num_query_groups"] = job.settings.group_query_attention and job.settings.num_query_groups
     settings["rope_type"] = job.settings.rope_type == "rope"

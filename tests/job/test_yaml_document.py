@@ -42,3 +42,13 @@ def test_nested_aliases_are_built_once():
 def test_bad_yaml_is_refused_with_the_cause(text, message):
     with pytest.raises(InputError, match=message):
         YamlDocument(text, "f", follow_tags=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a: &a [*a]", "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))],
+    ids=range(2),
+)
+def test_aliases_that_multiply_are_refused(text):
+    with pytest.raises(InputError, match="aliases that repeat its values beyond the limit"):
+        YamlDocument(text, "f")

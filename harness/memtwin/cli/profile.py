@@ -13,6 +13,7 @@ from memtwin.assessment import assess
 from memtwin.cli import options
 from memtwin.report import terminal
 from memtwin.report.profile import estimate_report, measurement_report
+from memtwin.text import printable
 
 _JOB_HELP = """JOB is a model_config.yaml, a training log, a pasted command, a Megatron-Bridge run config, a Hugging
 Face config.json or a model's name, such as llama3-70b. FLAGS are Megatron's, and override it.
@@ -48,7 +49,7 @@ def estimate(
     options.warn(assessment.profile.warnings)
     if flags := " ".join(assessment.profile.unmodelled):
         message = f"WARNING: THE ESTIMATE MAY BE WRONG. These flags affect memory and are not modelled: {flags}"
-        click.secho(message, err=True, fg="red", bold=True)
+        click.secho(printable(message), err=True, fg="red", bold=True)
     if as_json:
         click.echo(json.dumps(assessment.to_dict()))
     else:

@@ -9,5 +9,8 @@ MAX_LAYOUT_LENGTH = 400_000
 """Characters of a pipeline layout once its repetitions are written out."""
 MAX_WORLD_SIZE = 10_000_000
 MAX_INTEGER = 10**15
+MAX_SCRIPT_STEPS = 50_000
+MAX_SCRIPT_CHARACTERS = 20_000_000
+"""The statements and words that are followed in a shell script, and the text that they make."""
 MAX_RUNS = 1_000
 """Runs in one log."""

@@ -7,6 +7,8 @@ import yaml
 from memtwin.errors import InputError
 from memtwin.inputs.limits import MAX_VALUES
 
+_MOST_NODES = 5 * MAX_VALUES
+
 
 class YamlDocument:
     """A file's mapping. Each value keeps its text, which YAML's own typing would change: 010 to 8, or 0.10 to 0.1."""
@@ -20,6 +22,8 @@ class YamlDocument:
         self._places: dict[int, dict[str, str]] = {}
         try:
             root = yaml.compose(text, yaml.BaseLoader)
+            if root and _size(root, {}) > _MOST_NODES:
+                raise InputError(f"{origin} has aliases that repeat its values beyond the limit of {_MOST_NODES:,}.")
             self.content: dict[str, Any] = self._build(root) if isinstance(root, yaml.MappingNode) else {}
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -71,6 +75,23 @@ class YamlDocument:
         for name, (place, value) in own.items():
             mapping.pop(name, None)
             mapping[name], places[name] = self._build(value), place
+
+
+def _size(node: yaml.Node, known: dict[yaml.Node, int]) -> int:
+    """The values under a node, with its aliases written out. There is no end to those of a node that holds itself."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if node not in known:
+        known[node] = _MOST_NODES
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            # A mapping that is merged twice gives its keys once.
+            merged = (
+                value.value if value.id == "sequence" else [value] for key, value in children if key.value == "<<"
+            )
+            children = [*(value for key, value in children if key.value != "<<"), *set().union(*merged)]
+        known[node] = 1 + sum(_size(child, known) for child in children)
+    return known[node]
 
 
 def _texts(node: yaml.Node) -> object:

@@ -2,6 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.gpus import capacity, gpu_named
@@ -53,7 +56,7 @@ def load_job(
     """
     gpu = gpu_named(gpu).name
     gpu_memory_bytes = capacity(gpu, gpu_memory)
-    description = read_source(source)
+    description = read_source(source, environ)
     if megatron_version is None:
         megatron_version = description.megatron_version
     stack = stack_of(megatron_version, torch_version, te_version)
@@ -82,7 +85,7 @@ def load_job(
     check(args, parallel, stack)
     unmodelled = tuple(dict.fromkeys([*parsed.unmodelled, *unknown]))
 
-    return Job(
+    job = Job(
         flags=given,
         env=job_environment(os.environ if environ is None else environ, description.env),
         world_size=parallel.world_size,
@@ -98,6 +101,35 @@ def load_job(
         te_version=None if te_version is None else format_version(stack.transformer_engine),
         places=_places(description, unmodelled) if unmodelled else {},
     )
+    return _against_its_run(job, description, own) if description.parameters or description.failure else job
+
+
+def _against_its_run(job: Job, description: Description, own: Sequence[Written]) -> Job:
+    """A log's count of parameters shows whether the twin has the run's model, whatever the user has changed since."""
+    from memtwin.megatron import twin
+
+    supplied = [(name, words) for name, words in own if mentioned([(name, words)]) & description.gaps.keys()]
+    logged = job
+    if len(supplied) == len(own) and description.world_size in (None, job.world_size):
+        job = replace(job, failure=description.failure)
+    elif description.flags and description.parameters:
+        alone = description._replace(parameters={}, failure=None)
+        options: dict[str, Any] = {"gpu": job.gpu, "megatron_version": job.megatron_version, "environ": {}}
+        # A run that is refused as it stands is held against the job as the user has mended it.
+        with suppress(InputError):
+            flags = [word for name, words in supplied for word in (name, *words)]
+            logged = load_job(alone, flags=flags, world_size=description.world_size or job.world_size, **options)
+    for rank in twin.estimate(logged).ranks if description.parameters else ():
+        count = description.parameters.get((0, rank.stage or 0))
+        # srun may have cut the number.
+        if count and not str(rank.parameters).startswith(str(count)):
+            why = (
+                f"The log counts {count:,} parameters on stage {rank.stage}, and the twin {rank.parameters:,}. "
+                "The run's model is not the one that its arguments describe, so the verdict is unsure."
+            )
+            name = f"the log's parameter count ({count:,}, not {rank.parameters:,})"
+            return replace(job, unmodelled=(*job.unmodelled, name), warnings=(*job.warnings, why))
+    return job
 
 
 def not_understood(description: Description, own: Sequence[Written]) -> dict[str, str]:

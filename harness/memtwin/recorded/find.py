@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from memtwin.errors import InputError
+from memtwin.inputs.files import as_text, open_binary
 from memtwin.recorded import golden, tensorboard
 from memtwin.recorded.logs import from_log
 from memtwin.recorded.recording import Recording
@@ -22,12 +23,10 @@ def find_recordings(path: Path, warnings: list[str]) -> list[Recording]:
         return [tensorboard.from_events([path])]
     if path.match(golden.PATTERN, case_sensitive=False):
         return [golden.from_golden_values(path)]
-    try:
-        with path.open("rb") as file:
-            is_pickle = file.seekable() and file.read(2) in _PICKLES
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return [from_snapshot(path)] if is_pickle or path.suffix.lower() in (".pickle", ".pkl") else from_log(path)
+    with open_binary(path) as file:
+        if file.peek(2)[:2] in _PICKLES or path.suffix.lower() in (".pickle", ".pkl"):
+            return [from_snapshot(file, path)]
+        return from_log(as_text(file), path)
 
 
 def _in_folder(folder: Path, warnings: list[str]) -> list[Recording]:

@@ -3,30 +3,33 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TextIO
 
 from memtwin.errors import InputError
+from memtwin.inputs.files import name_of
 from memtwin.megatron.readers.log import Run, describe, read_runs
 from memtwin.profile import RankProfile
 from memtwin.recorded.recording import Recording, Setting, rank_figures
 
 
-def from_log(path: Path) -> list[Recording]:
-    runs = read_runs(path)
-    reported = [run for run in runs if run.reports or run.out_of_memory_after is not None]
+def from_log(file: TextIO, path: Path) -> list[Recording]:
+    origin, name = name_of(path), Path(path.name.removesuffix(".gz")).stem
+    runs = read_runs(file, origin)
+    reported = [run for run in runs if run.reports or run.failure]
     if not reported:
         cut = " One is there, but cut off or garbled." if any(run.damaged for run in runs) else ""
         raise InputError(
-            f"{path} has no whole `[Rank 0] (after 1 iterations) memory` line.{cut} Megatron prints one at the first "
+            f"{origin} has no whole `[Rank 0] (after 1 iterations) memory` line.{cut} Megatron prints one at the first "
             "--log-interval, on data-parallel rank 0. `memtwin estimate` needs only the log's arguments."
         )
     # What stands before the first dump belongs to a run whose start is lost.
     reported = [run for run in reported if run is not runs[0]] or reported
     return [
         Recording(
-            path.stem if len(reported) == 1 else f"{path.stem}-run{number}",
+            name if len(reported) == 1 else f"{name}-run{number}",
             partial(_figures, run),
-            describe(run, path),
-            needs_job=True,
+            describe(run, origin),
+            needs_job=bool(run.reports),
             parameters=run.parameters,
         )
         for number, run in enumerate(reported, 1)
@@ -53,13 +56,15 @@ def _figures(run: Run, setting: Setting, warnings: list[str]) -> list[RankProfil
             "before the optimizer had its state. No estimate matches that. Train with --log-memory-interval 50."
         )
 
-    if run.out_of_memory_after is not None:
-        step = run.out_of_memory_after - start + 1
+    if run.failure and run.failure.kind == "host":
+        ranks = ranks or {setting.rank or 0: RankProfile(setting.rank or 0)}
+    elif run.failure:
+        step = run.failure.step
         if not run.settings or run.settings.fields.get("log_interval") != "1":
             warnings.append(f"Memory ran out in step {step}, or in a later one before the next line was logged.")
-        if not run.out_of_memory_ranks:
+        if not run.failure.ranks:
             warnings.append("The log does not say which rank ran out of memory, so each is marked.")
-        for rank in run.out_of_memory_ranks or list(ranks) or [setting.rank or 0]:
+        for rank in run.failure.ranks or list(ranks) or [setting.rank or 0]:
             ranks[rank] = replace(ranks.get(rank, RankProfile(rank)), out_of_memory_in_step=step)
     return [ranks[rank] for rank in sorted(ranks)]
 

@@ -1,12 +1,13 @@
 """A recording from `torch.cuda.memory._dump_snapshot`: the peak of its history, and who held the memory then."""
 
+import io
 import pickle
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from memtwin.errors import InputError
 from memtwin.profile import Place, RankProfile, SourceLine
@@ -21,6 +22,8 @@ Frames = Sequence[Mapping[str, Any]]
 _MODULES = {
     r"distributed/(param_and_grad_buffer|distributed_data_parallel)\.py": "gradient and parameter buffers",
     r"/optim(izers?)?/": "optimizer",
+    r"/peft/": "adapters",
+    r"/ssm/|mamba_ssm/|/fla/": "mixer",
     r"cross_entropy\w*\.py": "loss",
     r"moe/experts\.py": "mlp.experts",
     r"moe/shared_experts\.py": "mlp.shared_experts",
@@ -36,7 +39,10 @@ _MODULES = {
     r"gpt/gpt_model\.py": "output_layer",
     r"pipeline_parallel/p2p_communication\.py": "pipeline buffers",
 }
-_WITHOUT_FRAMES = "without Python frames: the backward pass, or from before the history"
+_WITHOUT_FRAMES = "without Python frames: the backward pass"
+_FROM_BEFORE = "from before the history: weights and other state"
+# torch.compile writes its code to files that are named by a hash.
+_GENERATED = re.compile(r"[a-z0-9]{52}\.py")
 _LIBRARY = re.compile(r"(?:.*/)?(megatron/(?:core|training|bridge)/.*|transformer_engine/pytorch/.*|torch/.*)")
 
 
@@ -50,18 +56,14 @@ class _PlainUnpickler(pickle.Unpickler):
 class _Allocation(NamedTuple):
     bytes: int
     frames: Frames
+    is_earlier: bool = False
 
 
-def from_snapshot(path: Path) -> Recording:
+def from_snapshot(file: BinaryIO, path: Path) -> Recording:
+    if (path.is_file() and path.stat().st_size > MAX_BYTES) or len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES // 2**30} GiB. Record it with a lower max_entries.")
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is larger than {MAX_BYTES // 2**30} GiB. Record it with a lower max_entries.")
-        with path.open("rb") as file:
-            snapshot = _PlainUnpickler(file).load()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except InputError:
-        raise
+        snapshot = _PlainUnpickler(io.BytesIO(content)).load()
     except Exception as error:  # Damaged input can make the unpickler raise nearly anything.
         raise InputError(f"{path} is not a whole memory snapshot: {str(error)[:200] or 'it is cut off'}.") from None
     try:
@@ -81,7 +83,8 @@ def _recording(name: str, snapshot: Mapping[str, Any]) -> Recording:
 
     modules, lines = Counter[str](), Counter[str]()
     for allocation in held:
-        modules[_module(allocation.frames)] += allocation.bytes
+        module = _module(allocation.frames)
+        modules[_FROM_BEFORE if allocation.is_earlier and module == _WITHOUT_FRAMES else module] += allocation.bytes
         if line := _line(allocation.frames):
             lines[line] += allocation.bytes
     figures = RankProfile(
@@ -89,13 +92,21 @@ def _recording(name: str, snapshot: Mapping[str, Any]) -> Recording:
         peak_at=Place(_phase(frames), _module(frames) if _line(frames) else None),
         peak_lines=[SourceLine(*pair) for pair in lines.most_common(MOST_LINES)],
     )
-    if _ends_after_first_step(events):
+    has_step = _has_step(events)
+    if not has_step:
+        figures = replace(figures, phase_peak_bytes={"build": modules.total()})
+    elif _ends_after_first_step(events):
         figures = replace(figures, first_step_peak_bytes=modules.total())
     else:
         figures = replace(figures, peak_bytes=modules.total(), reserved_peak_bytes=_reserved_peak(events, segments))
     ran_out = any(event["action"] == "oom" for event in events)
 
     def for_rank(setting: Setting, warnings: list[str]) -> list[RankProfile]:
+        if not has_step:
+            warnings.append(
+                "The snapshot has no training step: no forward or backward pass is in its history. Its peak is that of "
+                "building the model and loading it, and training will need more."
+            )
         if ran_out:
             warnings.append("Memory ran out during the snapshot's history, so the job's own peak is higher.")
         if setting.rank is None and setting.world_size != 1:
@@ -116,7 +127,7 @@ def _held_at_peak(events: Sequence[Any], segments: Sequence[Any]) -> tuple[list[
     moves = [event for event in events if event["action"] in ("alloc", release)]
     first_moves = {event["addr"]: event for event in reversed(moves)}
     alive = {
-        address: _Allocation(_charged(event["size"]), ())
+        address: _Allocation(_charged(event["size"]), (), is_earlier=True)
         for address, event in first_moves.items()
         if event["action"] == release
     }
@@ -125,7 +136,7 @@ def _held_at_peak(events: Sequence[Any], segments: Sequence[Any]) -> tuple[list[
         for block in segment["blocks"]:
             if block["state"] == "active_allocated" and block.get("address", address) not in first_moves:
                 size = _charged(block.get("requested_size", block["size"]))
-                alive[block.get("address", address)] = _Allocation(size, block.get("frames", ()))
+                alive[block.get("address", address)] = _Allocation(size, block.get("frames", ()), is_earlier=True)
             address += block["size"]
 
     level = highest = steps_to_peak = 0
@@ -150,6 +161,13 @@ def _reserved_peak(events: Sequence[Any], segments: Sequence[Any]) -> int | None
         level -= signs.get(event["action"], 0) * int(event.get("size", 0))
         highest = max(highest, level)
     return highest if segments else None
+
+
+def _has_step(events: Sequence[Any]) -> bool:
+    """A history that has no Python frames cannot show that it has none."""
+    stacks = [event.get("frames", ()) for event in events if event["action"] == "alloc"]
+    names = {frame["name"] for frames in stacks for frame in frames if frame["filename"].endswith(".py")}
+    return not names or not names.isdisjoint(("forward", "forward_step", "backward", "backward_step"))
 
 
 def _ends_after_first_step(events: Sequence[Any]) -> bool:
@@ -190,6 +208,6 @@ def _line(frames: Frames) -> str | None:
     for frame in frames:
         name = frame["filename"]
         short = library[1] if (library := _LIBRARY.fullmatch(name)) else PurePosixPath(name).name
-        if name.endswith(".py") and not short.startswith("torch/"):
+        if name.endswith(".py") and not short.startswith("torch/") and not _GENERATED.fullmatch(short):
             return f"{short}:{int(frame['line'])}"
     return None

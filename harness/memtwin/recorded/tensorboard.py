@@ -9,7 +9,7 @@ from pathlib import Path
 
 from memtwin.errors import InputError
 from memtwin.megatron.readers.description import Description
-from memtwin.megatron.readers.fields import Fields, flags_from_fields, settle_vocabulary, version_from_fields
+from memtwin.megatron.readers.fields import Fields, describe_fields
 from memtwin.megatron.readers.log import Report
 from memtwin.profile import RankProfile
 from memtwin.recorded.events import read_events
@@ -68,11 +68,4 @@ def _from_file(path: Path, others: int) -> Recording | None:
 def _description(fields: Fields) -> Description:
     if "hidden_size" not in fields:
         return Description()
-    settle_vocabulary(fields, None, None)
-    size = fields.get("world_size", "")
-    return Description(
-        flags_from_fields(fields),
-        world_size=int(size) if re.fullmatch("[0-9]{1,9}", size) else None,
-        megatron_version=version_from_fields(fields),
-        kind="dumped",
-    )
+    return describe_fields(fields, "The events' list of arguments")._replace(gaps={})

@@ -72,7 +72,8 @@ def cautions(args: Args, stack: Stack) -> Iterator[str]:
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):
         yield "--recompute-method and --recompute-num-layers do nothing without --recompute-granularity full."
-    if args.fp8_recipe != "delayed" and not (args.fp8 or args.fp4 or args.use_precision_aware_optimizer):
+    reads_recipe = args.fp8 or args.fp4 or args.use_precision_aware_optimizer
+    if args.fp8_recipe != "delayed" and not reads_recipe and not args.skip_argument_checks:
         yield "--fp8-recipe does nothing without --fp8-format."
     if args.recompute_granularity != "selective" and args.recompute_modules:
         yield "--recompute-modules does nothing without --recompute-granularity selective."
@@ -213,7 +214,7 @@ def _pipeline(args: Args, parallel: Parallel) -> Iterator[str]:
     if parallel.virtual > 1:
         if parallel.pipeline == 1:
             yield "Virtual pipeline stages need --pipeline-model-parallel-size 2 or more."
-        elif parallel.pipeline == 2 and not args.overlap_p2p_comm:
+        elif parallel.pipeline == 2 and not args.overlap_p2p_comm and not args.skip_argument_checks:
             yield "Interleaving with --no-overlap-p2p-communication needs --pipeline-model-parallel-size 3 or more."
     if parallel.data_last and parallel.pipeline > 1 and parallel.expert_data != parallel.data:
         yield "--use-tp-pp-dp-mapping with pipeline stages needs <etp> x <ep> to equal <tp> x <cp>."

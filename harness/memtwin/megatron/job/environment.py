@@ -12,6 +12,10 @@ _FROM_SHELL = re.compile(
 _FROM_FILE_ONLY = ("CUDA_DEVICE_MAX_CONNECTIONS", "NCCL_ALGO")
 
 
+def bears_on_memory(name: str) -> bool:
+    return bool(_FROM_SHELL.fullmatch(name))
+
+
 def job_environment(shell: Mapping[str, str], env_vars: Mapping[str, str]) -> dict[str, str]:
     """The shell's variables that bear on memory, overridden by the job file's."""
     env = {name: shell[name] for name in filter(_FROM_SHELL.fullmatch, shell)}

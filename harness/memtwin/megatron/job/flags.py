@@ -42,6 +42,8 @@ class Flag:
     versions: Span = _ALL_VERSIONS
     for_probe: bool = False
     architecture: str = ""
+    arity: str = ""
+    """Of a flag without effect: ! for a switch, + for a list."""
 
     @property
     def is_switch(self) -> bool:
@@ -98,7 +100,9 @@ def _from_text() -> Iterator[Flag]:
         if line.startswith("["):
             section = line.strip("[]").split()
         elif section[0] in ("no", "outside"):
-            yield from (Flag(name, "none", for_probe=section[0] == "no") for name in line.split())
+            yield from (
+                Flag(name.rstrip("!+"), "none", for_probe=section[0] == "no", arity=name[-1]) for name in line.split()
+            )
         else:
             name, kind, *pairs = line.split()
             attributes: dict[str, Any] = {"dest": name[2:].replace("-", "_"), "gates": ",".join(section[2:])}

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from memtwin.megatron.job.settings import Settings
 from memtwin.parallel import Parallel as Parallel
 from memtwin.stack import Stack, stack_of
+
+if TYPE_CHECKING:
+    from memtwin.inputs.out_of_memory import Failure
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,8 @@ class Job:
     """None: those that usually go with the Megatron version."""
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The file and line of what is not modelled."""
+    failure: "Failure | None" = field(default=None, compare=False)
+    """How it ran out of memory, if it is the job of a log that says so, and nothing of it is overridden."""
 
     def select(self, ranks: Sequence[int] | None) -> list[int]:
         return self.parallel.select(list(ranks or ()))

@@ -23,7 +23,8 @@ def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator
     if args.use_megatron_fsdp:
         yield from _fsdp(args, parallel, stack)
     if not args.use_distributed_optimizer and args.optimizer in ("adam", "sgd"):
-        for name in flags_on(args, "overlap_param_gather", "use_precision_aware_optimizer"):
+        of_the_command_line = () if args.skip_argument_checks else ("overlap_param_gather",)
+        for name in flags_on(args, *of_the_command_line, "use_precision_aware_optimizer"):
             yield f"{name} needs --use-distributed-optimizer."
         if instances > 1:
             yield "<num_distributed_optimizer_instances> needs --use-distributed-optimizer."
@@ -36,7 +37,7 @@ def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator
         for dest in ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"):
             if getattr(args, dest) != "fp32":
                 yield f"<{dest}> needs --use-precision-aware-optimizer."
-    if args.overlap_param_gather and not args.overlap_grad_reduce:
+    if args.overlap_param_gather and not args.overlap_grad_reduce and not args.skip_argument_checks:
         yield "--overlap-param-gather needs --overlap-grad-reduce."
     if args.overlap_param_gather_with_optimizer_step and not (args.overlap_param_gather and parallel.virtual > 1):
         yield "--overlap-param-gather-with-optimizer-step needs --overlap-param-gather and virtual pipeline stages."
@@ -55,7 +56,7 @@ def _other_optimizers(args: Args) -> Iterator[str]:
     if args.optimizer == "sgd" and args.use_distributed_optimizer and not args.optimizer_cpu_offload:
         yield "Megatron fails on --optimizer sgd with --use-distributed-optimizer or --use-megatron-fsdp. Keep one."
     if args.optimizer_cpu_offload:
-        if not args.use_precision_aware_optimizer:
+        if not args.use_precision_aware_optimizer and not args.skip_argument_checks:
             yield "--optimizer-cpu-offload needs --use-precision-aware-optimizer."
         if not 0 <= args.optimizer_offload_fraction <= 1:
             yield f"--optimizer-offload-fraction must be from 0 to 1, not {args.optimizer_offload_fraction}."

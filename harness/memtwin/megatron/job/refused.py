@@ -37,10 +37,11 @@ ARCHITECTURES = (
     ),
     Architecture("BERT", "bert", "--bert-no-binary-head --bert-load --ict-head-size"),
     Architecture(
-        "vision",
+        "vision or vision-language",
         "llava megatronmimo mimomodel vlm",
-        "--vision-pretraining --vision-pretraining-type --vision-backbone-type",
-        "vision_pretraining",
+        "--vision-pretraining --vision-pretraining-type --vision-backbone-type --language-model-type "
+        "--vision-model-type --freeze-LM --freeze-lm --freeze-ViT --freeze-vit",
+        "vision_pretraining language_model_type vision_model_type freeze_lm freeze_vit disable_vision_class_token",
     ),
     Architecture("Retro", "retro", "--retro-project-dir --retro-add-retriever", "retro_add_retriever"),
 )
@@ -51,6 +52,16 @@ def refuse_named_architecture(what: str, name: Container[str]) -> None:
     for architecture in ARCHITECTURES:
         if any(word in name for word in architecture.words.split()):
             raise other_architecture(what, architecture.name)
+
+
+def refuse_deepspeed_fork(what: str, flags: Container[str]) -> None:
+    """`flags` are those that are on."""
+    for name in ("--deepspeed", "--deepspeed-config", "--zero-stage", "--ds-pipeline-enabled"):
+        if name in flags:
+            raise InputError(
+                f"{what} is of Megatron-DeepSpeed, since it has {name}. That fork has its own layers, pipeline and "
+                "ZeRO optimizer, which memtwin does not model."
+            )
 
 
 def other_architecture(what: str, name: str) -> InputError:

@@ -1,21 +1,23 @@
 """The settings at the head of a Megatron-Bridge log: the whole config as YAML, or in later versions a summary."""
 
 import re
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from memtwin.inputs.log_text import Prefixes, Scanner
+from memtwin.inputs.log_text import Line, Prefixes, Scanner
 from memtwin.inputs.yaml_document import YamlDocument
 from memtwin.megatron.readers.bridge import read_bridge_config
 from memtwin.megatron.readers.description import Description
-from memtwin.megatron.readers.dump import MAX_STRAY_LINES
+from memtwin.megatron.readers.dump import AFTER_SETTINGS, MAX_STRAY_LINES
 
-STARTS = ("- task configuration -", "configuration summary (non-default values")
+_SUMMARY = "configuration summary (non-default values"
+_CONFIG = "_target_: megatron.bridge.training.config.configcontainer"
+STARTS = ("- task configuration -", _SUMMARY, _CONFIG)
 
-_YAML_LINE = re.compile(r"\w+:(?: [\w.{}]+)?$| +(?:- )*(?:\w+:(?: .*)?|(?<=- ).*)$")
+_YAML_LINE = re.compile(r"\w+:(?: [\w.{}\[\]-]+)?$| +(?:- )*(?:\w+:(?: .*)?|(?<=- ).*)$")
 _SUMMARY_LINE = re.compile(r"\[(\w+)\](?::| non-default.*)$|\s+(\w+): (.*?)(?:\s+\(mcore default: .*)?$")
-_FRAGMENT = re.compile(r"[\w.]+(?:\s+\(mcore default: .*)?")
+_START_OF_LINE = re.compile(r" *\w*")
+_FRAGMENT = re.compile(r"[\w.\[\]{}|*()-]+(?:\s+\(mcore default: .*)?")
 # The summary leaves out what has Megatron-Core's default, and some of those differ from the flags' own.
 _CORE_DEFAULTS = dict.fromkeys(
     (
@@ -34,14 +36,12 @@ _NOT_IN_SUMMARY = ("--vocab-size", "--position-embedding-type", "--untie-embeddi
 
 
 def read_settings(scanner: Scanner, prefixes: Prefixes, start: str, origin: str) -> Description:
-    if start == STARTS[0]:
-        lines, whole = _lines(scanner, prefixes, _YAML_LINE, end=r"-{20,}")
-    else:
-        lines, whole = _lines(scanner, prefixes, _SUMMARY_LINE, end=r"={20,}")
+    is_summary = start == _SUMMARY
+    lines, whole = _lines(scanner, prefixes, start, _SUMMARY_LINE if is_summary else _YAML_LINE)
     if not whole:
         why = f"The configuration in {origin} is cut off. Give the run_config.yaml, or all the job's flags"
         return Description(gaps=dict.fromkeys(("--num-layers", "--hidden-size"), why))
-    if start == STARTS[0]:
+    if not is_summary:
         # A quoted text can run over several lines, and none bears on memory but a layout.
         kept = (
             line if line.count("'") % 2 == line.count('"') % 2 == 0 else re.split("['\"]", line)[0] for line in lines
@@ -52,33 +52,37 @@ def read_settings(scanner: Scanner, prefixes: Prefixes, start: str, origin: str)
     return description._replace(gaps={**description.gaps, **dict.fromkeys(_NOT_IN_SUMMARY, why)})
 
 
-def _lines(scanner: Scanner, prefixes: Prefixes, shape: re.Pattern[str], end: str) -> tuple[list[str], bool]:
-    """The lines of that shape, mended where srun cut them, and whether the closing rule came."""
+def _lines(scanner: Scanner, prefixes: Prefixes, start: str, shape: re.Pattern[str]) -> tuple[list[str], bool]:
+    """The lines of that shape, mended where srun cut them, and whether their end came."""
     kept: list[str] = []
-    stump = ""
-    for label, text in _own_lines(scanner, prefixes):
-        if kept and re.fullmatch(end, text.strip()):
-            return kept, True
-        if stump and not text.startswith("  ") and shape.match(stump + text):
-            kept.append(stump + text)
-        elif shape.match(text):
-            kept.append(text)
-        elif kept and label is not None and _FRAGMENT.fullmatch(text):
-            kept[-1] += f" {text}" if kept[-1].endswith(":") else text
-        stump = text if re.fullmatch(r"\s+\w+", text) else ""
-    return kept, False
-
-
-def _own_lines(scanner: Scanner, prefixes: Prefixes) -> Iterator[tuple[str | None, str]]:
-    lines = scanner.lines()
-    node, _ = prefixes.split(next(lines))
-    for line in islice(lines, MAX_STRAY_LINES):
-        if any(start in line for start in STARTS):
+    stump, first, rule = "", Line(None, "", ""), "={20,}" if start == _SUMMARY else "-{20,}"
+    # A config without a banner has no closing rule. Its sections are in alphabetical order.
+    has_train = has_batch = False
+    for index, line in enumerate(islice(scanner.lines(), MAX_STRAY_LINES)):
+        label, text, begins = piece = prefixes.split(line)
+        first = first if index else piece
+        if kept and (any(phrase in line for phrase in STARTS) or AFTER_SETTINGS.search(line)):
             scanner.back(line)
-            return
-        label, text = prefixes.split(line)
-        if label == node:
-            yield label, text
+            break
+        if not piece.may_follow(first):
+            continue
+        if kept and re.fullmatch(rule, text.strip()):
+            return kept, True
+        is_cut = label is not None and not begins
+        if is_cut and stump and (stump.isspace() or not text.startswith("  ")):
+            text, stump = stump + text, ""
+        if label is not None and _START_OF_LINE.fullmatch(text) and (text[:2] == "  " or begins or not text.strip()):
+            stump = text
+        elif shape.match(text := text.rstrip()):
+            kept.append(text)
+            has_train |= text == "train:"
+            has_batch |= has_train and text.startswith("  micro_batch_size:") and line.endswith("\n")
+        elif kept and is_cut and _FRAGMENT.fullmatch(text.strip()):
+            kept[-1] += f" {text.strip()}" if kept[-1].endswith((":", "-")) else text
+        elif start == _CONFIG and has_batch and text:
+            scanner.back(line)
+            break
+    return kept, start == _CONFIG and has_batch
 
 
 def _summary(lines: list[str]) -> dict[str, Any]:

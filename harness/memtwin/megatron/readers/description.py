@@ -1,9 +1,12 @@
 """What a reader makes of a job's file, whatever its form."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from memtwin.inputs.argv import Written
+
+if TYPE_CHECKING:
+    from memtwin.inputs.out_of_memory import Failure
 
 
 class Description(NamedTuple):
@@ -26,3 +29,5 @@ class Description(NamedTuple):
     """The file and line of flags, as they were written, and of what is unknown."""
     parameters: Mapping[tuple[int, int], int] = {}
     """The counts that the run printed, by tensor rank and pipeline stage."""
+    failure: "Failure | None" = None
+    """How the run ran out of memory, if it did."""

@@ -1,12 +1,14 @@
 """From the values of Megatron's `args`, as a log or a run config prints them, back to flags."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
-from memtwin.inputs.argv import FALSE, Written
+from memtwin.inputs.argv import FALSE, Written, respell
 from memtwin.megatron.job.flags import Flag, flag_table, flags_by_dest
-from memtwin.megatron.job.refused import ARCHITECTURES
-from memtwin.megatron.job.versions import EARLIER_DEFAULTS, format_version
+from memtwin.megatron.job.refused import ARCHITECTURES, other_architecture, refuse_deepspeed_fork
+from memtwin.megatron.job.versions import EARLIER_DEFAULTS, OLDEST_VERSION, format_version, parse_version
+from memtwin.megatron.readers.accounting import flag_of, unknown_field, unknown_fields
+from memtwin.megatron.readers.description import Description
 
 Fields = dict[str, str]
 """Values in lower case, as Python prints them, under the names of `args`."""
@@ -14,30 +16,76 @@ Fields = dict[str, str]
 NOTHING = ("none", "null", "~", "", "[]", "()")
 _FORMER_NAMES = {"apply_layernorm_1p": "layernorm_zero_centered_gamma", "use_custom_fsdp": "use_megatron_fsdp"}
 _DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16", "uint8": "fp8"}
-_UNDATED_VERSION = (0, 17)
+_ATTENTION_BACKENDS = {"1": "flash", "2": "fused", "3": "unfused", "4": "local", "5": "auto"}
+# The table of flags dates none before 0.18. These arguments came with the versions before that.
+_CAME_WITH = {"use_megatron_fsdp": (0, 14), "cuda_graph_impl": (0, 15), "moe_latent_size": (0, 16), "use_mup": (0, 17)}
+_CAME_WITH |= {"pipeline_model_parallel_layout": (0, 13)}
 
 
-def flags_from_fields(printed: Mapping[str, str]) -> list[Written]:
-    """The flags that give these values. What has no effect on memory is left out, and with it the user's paths."""
+def fields_in(text: str) -> Fields:
+    """From words such as `bf16=true`."""
+    return dict(re.findall(r"(\w+)=(\S+)", text))
+
+
+def describe_fields(
+    fields: Fields, origin: str, lines: Mapping[str, int] = {}, vocabulary: tuple[str, str] | None = None
+) -> Description:
+    """The job of all of Megatron's arguments. `vocabulary` is its size before and after padding, if that is known."""
+    refuse_deepspeed_fork(origin, {respell(name) for name, value in fields.items() if value not in (*NOTHING, *FALSE)})
+    fields = dict(fields)
+    version, warnings = version_from_fields(fields), []
+    if version == OLDEST_VERSION and "pipeline_model_parallel_layout" not in fields:
+        warnings.append(
+            f"{origin} is of a Megatron older than {version}, the oldest that is modelled. It is read as that."
+        )
+    settle_vocabulary(fields, *(vocabulary or (None, None)))
+    gaps = {}
+    sizes = (fields.get(name, "none") for name in ("vocab_size", "padded_vocab_size"))
+    if all(size in NOTHING for size in sizes) and fields.get("tokenizer_type") != "gpt2bpetokenizer":
+        gaps["--vocab-size"] = f"{origin} has no `padded vocab` line, and so does not give the vocabulary's size"
+    places = {name: f"{origin}, line {line}" for name, line in lines.items()}
+    unknown = {name: unknown_field(name, fields[name], places.get(name, origin)) for name in unknown_fields(fields)}
+    return Description(
+        flags_from_fields(fields),
+        world_size=int(size) if re.fullmatch("[0-9]{1,9}", size := fields.get("world_size", "")) else None,
+        megatron_version=version,
+        kind="dumped",
+        gaps=gaps,
+        warnings=warnings,
+        unknown=unknown,
+        places={
+            name if name in unknown or not (flag := flag_of(name)) else flag.name: at for name, at in places.items()
+        },
+    )
+
+
+def flags_from_fields(printed: Mapping[str, str], features: Collection[str] = ()) -> list[Written]:
+    """The flags that give these values, with the arguments `features` set besides.
+
+    What has no effect on memory is left out, and with it the user's paths.
+    """
     fields = {_FORMER_NAMES.get(name, name): value for name, value in printed.items() if value not in NOTHING}
     if printed.get("position_embedding_type") == "none":
         fields["position_embedding_type"] = "none"
     _undo_validation(fields)
-    others = [name for other in ARCHITECTURES for name in other.dumped.split() if fields.get(name, "0") not in FALSE]
+    for other in ARCHITECTURES:
+        for name in other.dumped.split():
+            if fields.get(name, "0") not in FALSE:
+                raise other_architecture(f"The argument {name}", other.name)
     found = {flag: words for name, value in fields.items() for flag, words in _flag(name, value)}
-    features = {flag.dest for flag in found}
-    return [
-        *(("--" + name.replace("_", "-"), ()) for name in others),
-        *((flag.name, words) for flag, words in found.items() if not flag.gates or features.intersection(flag.gates)),
-    ]
+    on = {*features, *(flag.dest for flag in found)}
+    return [(flag.name, words) for flag, words in found.items() if not flag.gates or on.intersection(flag.gates)]
 
 
 def version_from_fields(printed: Mapping[str, str]) -> str | None:
-    """A log names no version, but a whole dump lists the arguments that its version has."""
-    flags = [flag for dest, flag in flags_by_dest().items() if dest in printed]
-    if len(flags) < len(flags_by_dest()) / 3:
+    """A log names no version. This is the oldest that has all its arguments, if they are enough to tell."""
+    spans = [
+        flag.versions for dest, flag in flags_by_dest().items() if dest in printed and flag.versions.since[0] < 999
+    ]
+    if len(spans) < 100 and all(span.until[0] == 999 for span in spans):
         return None
-    return format_version(max(_UNDATED_VERSION, *(flag.versions.since for flag in flags)))
+    firsts = [*(span.since for span in spans), *(first for name, first in _CAME_WITH.items() if name in printed)]
+    return format_version(max(parse_version(OLDEST_VERSION), *firsts))
 
 
 def settle_vocabulary(fields: Fields, size: str | None, padded: str | None) -> None:
@@ -89,7 +137,7 @@ def _undo_validation(fields: Fields) -> None:
 
 def _flag(dest: str, value: str) -> Iterator[tuple[Flag, tuple[str, ...]]]:
     """The flag that gives this value, unless that is the default in every version."""
-    if not (flag := flags_by_dest().get(dest)):
+    if not (flag := flag_of(dest)) or not flag.dest:
         return
     words = _words(flag, value)
     default = flag.default if isinstance(flag.default, tuple) else [flag.default]
@@ -97,7 +145,7 @@ def _flag(dest: str, value: str) -> Iterator[tuple[Flag, tuple[str, ...]]]:
         return
     if flag.is_switch and value in ("true", "false"):
         kind = "on" if value == "true" else "off"
-        yield from ((switch, ()) for switch in flag_table().values() if switch.dest == dest and switch.kind == kind)
+        yield from ((each, ()) for each in flag_table().values() if each.dest == flag.dest and each.kind == kind)
     else:
         yield flag, words
 
@@ -105,6 +153,8 @@ def _flag(dest: str, value: str) -> Iterator[tuple[Flag, tuple[str, ...]]]:
 def _words(flag: Flag, value: str) -> tuple[str, ...]:
     if flag.dest.endswith("_pattern"):
         return (value.upper(),)
+    if flag.dest == "attention_backend" and value in _ATTENTION_BACKENDS:
+        return (_ATTENTION_BACKENDS[value],)
     if flag.kind == "layout":
         return (value.replace("e", "E").replace("l", "L"),)
     if flag.kind in ("expr", "pair", "any"):

@@ -4,20 +4,20 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from memtwin.errors import InputError
-from memtwin.inputs.files import open_text
+from memtwin.inputs import out_of_memory
 from memtwin.inputs.limits import MAX_RUNS
 from memtwin.inputs.log_text import Prefixes, Scanner
 from memtwin.megatron.job.flags import flags_by_dest
 from memtwin.megatron.readers import bridge_log, dump
 from memtwin.megatron.readers.description import Description
-from memtwin.megatron.readers.fields import NOTHING, flags_from_fields, settle_vocabulary, version_from_fields
+from memtwin.megatron.readers.fields import describe_fields
+from memtwin.text import size
 
 STARTS = (*dump.STARTS, *bridge_log.STARTS)
-_ITERATION, _OUT_OF_MEMORY = "consumed samples", "cuda out of memory"
+_ITERATION = "consumed samples"
 # Phrases that lead to a line worth reading, and how often a run's are followed. A line that srun may cut has two.
 _LEADS = {
     "iterations)": 5000,
@@ -29,7 +29,7 @@ _LEADS = {
     "dummy": 20,
     "successfully loaded checkpoint": 20,
     _ITERATION: 200,
-    _OUT_OF_MEMORY: 200,
+    **dict.fromkeys(out_of_memory.LEADS, 100),
 }
 _FEW_REPORTS = 1000
 # Without these a job is another job. The other settings of a dump that was cut off only draw a warning.
@@ -48,8 +48,7 @@ _MEGATRON = re.compile(
 )
 _BRIDGE = re.compile(rf"{_HEAD}\(gb\)((?:\|[a-z-]+:[0-9.e-]+)+)(.?)")
 _PARAMETERS = re.compile(r"modelparallelrank\(([0-9]{1,6}),(?:[0-9]+,)?([0-9]{1,6})\):([0-9]{1,15})")
-_VOCABULARY = re.compile(r"paddedvocab\(size:([0-9]+)\)with[0-9]+dummytokens\(newsize:([0-9]+)\)")
-_CAPACITY = re.compile(rf"totalcapaci?tyof{_NUMBER}gib")
+_VOCABULARY = re.compile(r"paddedvocab\(size:([0-9]{1,15})\)with([0-9]{1,15})dummytokens\(newsize:([0-9]{1,15})\)")
 _LOADED = re.compile(r"successfullyloadedcheckpoint.{0,600}?atiteration([0-9]{1,12})")
 _STEP = re.compile(r"iteration([0-9]{1,12})/[0-9]+\|consumedsamples.{0,900}?skippediterations:([0-9]{1,9})\|")
 
@@ -76,11 +75,7 @@ class Run:
     skipped: dict[int, int] = field(default_factory=dict)
     """By iteration: the steps that fp16's loss scaling skipped since the line before."""
     loaded_iteration: int = 0
-    out_of_memory_after: int | None = None
-    """The last iteration that was logged before memory ran out."""
-    out_of_memory_ranks: set[int] = field(default_factory=set)
-    capacity: str | None = None
-    """The GPU's memory in GiB, as PyTorch's error gives it."""
+    failure: out_of_memory.Failure | None = None
 
     @property
     def damaged(self) -> bool:
@@ -88,82 +83,82 @@ class Run:
         return any(iteration not in self.reports.get(rank, ()) for rank, iteration in self.begun)
 
 
-def read_runs(path: Path) -> list[Run]:
+def read_runs(file: TextIO, origin: str, head: str = "") -> list[Run]:
     """The first run is what stands before any settings, so that there is always one."""
     runs, prefixes, followed = [Run()], Prefixes(), Counter[str]()
-    with open_text(path) as file:
-        scanner = Scanner(file, remember=_ITERATION)
-        while phrase := scanner.find([*STARTS, *(lead for lead, most in _LEADS.items() if followed[lead] < most)]):
-            if phrase not in STARTS:
-                followed[phrase] += 1
-                _read_nearby(runs[-1], scanner, prefixes, phrase)
-                continue
-            if len(runs) > MAX_RUNS:
-                raise InputError(f"{path} holds more than {MAX_RUNS:,} runs. Split it.")
-            prefixes = Prefixes(scanner.line_so_far().rstrip("- "))
-            if phrase in dump.STARTS:
-                runs.append(Run(settings=dump.read_dump(scanner, prefixes)))
-            else:
-                runs.append(Run(bridge=bridge_log.read_settings(scanner, prefixes, phrase, str(path))))
-            followed.clear()
-            scanner.forget()
+    scanner = Scanner(file, _ITERATION, head)
+    while phrase := scanner.find([*STARTS, *(lead for lead, most in _LEADS.items() if followed[lead] < most)]):
+        if phrase not in STARTS:
+            followed[phrase] += 1
+            if phrase in out_of_memory.LEADS:
+                _read_failure(runs[-1], scanner, prefixes)
+            _read_nearby(runs[-1], scanner, prefixes)
+            continue
+        if len(runs) > MAX_RUNS:
+            raise InputError(f"{origin} holds more than {MAX_RUNS:,} runs. Split it.")
+        prefixes = Prefixes(scanner.line_so_far().rstrip("- "))
+        if phrase in dump.STARTS:
+            runs.append(Run(settings=dump.read_dump(scanner, prefixes)))
+        else:
+            runs.append(Run(bridge=bridge_log.read_settings(scanner, prefixes, phrase, origin)))
+        followed.clear()
+        scanner.forget()
     return runs
 
 
-def read_log(path: Path) -> Description:
+def read_log(file: TextIO, origin: str, head: str = "") -> Description:
     """The job of the log's last run."""
-    runs = read_runs(path)
+    runs = read_runs(file, origin, head)
     described = [run for run in runs if run.bridge or (run.settings and run.settings.fields)]
-    whole = [run for run in described if run.bridge or (run.settings and run.settings.whole)]
+    whole = [run for run in described if (run.bridge and run.bridge.flags) or (run.settings and run.settings.whole)]
     chosen = (whole or described or runs)[-1]
-    description = describe(chosen, path)
+    description = describe(chosen, origin)
     warnings = list(description.warnings)
     if len(described) > 1:
         number = next(number for number, run in enumerate(described, 1) if run is chosen)
-        warnings.append(f"{path} holds {len(described)} runs. This is run {number}, the last whose settings are whole.")
-    if chosen.out_of_memory_after is not None:
-        gpu = f" on a GPU of {chosen.capacity} GiB" if chosen.capacity else ""
         warnings.append(
-            f"The run in {path} ran out of memory{gpu}. The verdict is for the GPU that --gpu and --gpu-memory name, "
-            "so check that it is the run's. `memtwin import` shows what the run recorded."
+            f"{origin} holds {len(described)} runs. This is run {number}, the last whose settings are whole."
+        )
+    if chosen.failure and chosen.failure.capacity:
+        warnings.append(
+            f"The run in {origin} ran out of memory on a GPU of {size(chosen.failure.capacity)}. "
+            "The last verdict is for the GPU that --gpu and --gpu-memory name."
         )
     return description._replace(warnings=warnings)
 
 
-def describe(run: Run, path: Path) -> Description:
-    if run.bridge:
-        return run.bridge
+def describe(run: Run, origin: str) -> Description:
+    return (run.bridge or _from_dump(run, origin))._replace(parameters=run.parameters, failure=run.failure)
+
+
+def _from_dump(run: Run, origin: str) -> Description:
     if not (run.settings and run.settings.fields):
         why = (
-            f"{path} has no argument dump, which Megatron prints on rank 0 as it starts, under `--- arguments ---`. "
+            f"{origin} has no argument dump, which Megatron prints on rank 0 as it starts, under `--- arguments ---`. "
             "Give the whole log of that rank, or all the job's flags"
         )
         return Description(gaps=dict.fromkeys(("--num-layers", "--hidden-size", "--world-size"), why))
 
-    doubts = run.settings.doubts
-    fields = {name: value for name, value in run.settings.fields.items() if name not in doubts}
+    settings, doubts = run.settings, run.settings.doubts
+    fields = {name: "none" if name in doubts else value for name, value in settings.fields.items()}
+    description = describe_fields(fields, origin, settings.lines, run.vocabulary)
+    if settings.garbled:
+        raise InputError(
+            f"{origin}, line {settings.garbled[0]} has a piece of an entry of the argument dump whose other pieces are "
+            "lost. Mend that entry in a copy of the log, or give the job's script."
+        )
     gaps = {
-        flag: f"{name} in the argument dump of {path} is cut or garbled: {value[:60]!r}"
+        flag: f"{name} in the argument dump of {origin} is cut or garbled: {value[:60]!r}"
         for name, value in doubts.items()
         for flag in _flag_for(name)
     }
-    warnings = []
-    if not run.settings.whole:
-        cut = f"The argument dump of {path} is cut off after {next(reversed(run.settings.fields))}"
+    if not settings.whole:
+        cut = f"The argument dump of {origin} is cut off after {next(reversed(fields))}"
         gaps |= {flag: cut for name in _ESSENTIAL if name not in fields for flag in _flag_for(name)}
-        warnings.append(f"{cut}. The later settings have their defaults.")
-    settle_vocabulary(fields, *(run.vocabulary or (None, None)))
-    sizes = (fields.get(name, "none") for name in ("vocab_size", "padded_vocab_size"))
-    if all(size in NOTHING for size in sizes) and fields.get("tokenizer_type") != "gpt2bpetokenizer":
-        gaps["--vocab-size"] = f"{path} has no `padded vocab` line, and so does not give the vocabulary's size"
-    return Description(
-        flags_from_fields(fields),
-        world_size=int(size) if (size := fields.get("world_size", "")).isdigit() else None,
-        megatron_version=version_from_fields(fields) if run.settings.whole else None,
-        kind="dumped",
-        gaps=gaps,
-        warnings=warnings,
-    )
+        why = f"{cut}. The later settings have their defaults, so the verdict is unsure."
+        unknown = {**description.unknown, "the end of the dump": why}
+        description = description._replace(megatron_version=None, warnings=(), unknown=unknown)
+    return description._replace(gaps={**gaps, **description.gaps})
 
 
 def _flag_for(name: str) -> list[str]:
@@ -172,13 +167,24 @@ def _flag_for(name: str) -> list[str]:
     return [flags_by_dest()[name].name] if name in flags_by_dest() else []
 
 
-def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) -> None:
-    if phrase == _OUT_OF_MEMORY:
-        if run.out_of_memory_after is None:
-            logged = re.findall(r"iteration\s+([0-9]{1,12})/", scanner.remembered())
-            reported = (iteration for reports in run.reports.values() for iteration in reports)
-            run.out_of_memory_after = max([run.loaded_iteration, *map(int, logged[-1:]), *reported])
-        run.out_of_memory_ranks.update(map(int, re.findall(r"\[rank([0-9]{1,9})\]", scanner.line_so_far())))
+def _read_failure(run: Run, scanner: Scanner, prefixes: Prefixes) -> None:
+    """The first error is the cause, unless it is only a kill. Those of its kind that follow add their ranks."""
+    before, after = scanner.around()
+    lines = after.split("\n")
+    own = prefixes.squeezed(lines)[0].split("cudaoutofmemory")[:2]
+    if not (failure := out_of_memory.read_failure(before, lines[0], "".join(own), scanner.line_number())):
+        return
+    if run.failure and run.failure.is_certain:
+        ranks = {*run.failure.ranks, *(failure.ranks if failure.kind == run.failure.kind else ())}
+        run.failure = run.failure._replace(ranks=tuple(sorted(ranks)), phase=run.failure.phase or failure.phase)
+        return
+    logged = re.findall(r"iteration\s+([0-9]{1,12})/", scanner.remembered())
+    reported = (iteration for reports in run.reports.values() for iteration in reports)
+    done = max([run.loaded_iteration, *map(int, logged[-1:]), *reported])
+    run.failure = failure._replace(step=done - run.loaded_iteration + 1)
+
+
+def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes) -> None:
     lines = scanner.nearby(STARTS)
     for text in prefixes.squeezed(lines):
         if sum(map(len, run.reports.values())) < _FEW_REPORTS:
@@ -191,9 +197,8 @@ def _read_nearby(run: Run, scanner: Scanner, prefixes: Prefixes, phrase: str) ->
             place = int(tensor), int(stage)
             run.parameters[place] = max(int(count), run.parameters.get(place, 0))
         if not run.vocabulary and (sizes := _VOCABULARY.search(text)):
-            run.vocabulary = sizes[1], sizes[2]
-        if capacity := _CAPACITY.search(text):
-            run.capacity = capacity[1]
+            # A piece of another rank's line among the digits would show in the sum.
+            run.vocabulary = (sizes[1], sizes[3]) if int(sizes[1]) + int(sizes[2]) == int(sizes[3]) else None
         run.loaded_iteration = max([run.loaded_iteration, *map(int, _LOADED.findall(text))])
         run.skipped.update((int(iteration), int(count)) for iteration, count in _STEP.findall(text))
 
@@ -207,7 +212,7 @@ def _reports(text: str, *, closed: bool) -> Iterator[tuple[int, int, Report]]:
             yield int(match[1]), int(match[2]), report
     for match in _BRIDGE.finditer(text):
         pairs = re.findall(rf"\|([a-z-]+):{_NUMBER}(?=\|)", match[3] + ("|" if closed or match[4] else ""))
-        sizes = {name.removeprefix("mem-").removesuffix("-gigabytes"): round(float(size) * 1e9) for name, size in pairs}
+        sizes = {name.removeprefix("mem-").removesuffix("-gigabytes"): round(float(gb) * 1e9) for name, gb in pairs}
         if "max-allocated" in sizes:
             report = Report(sizes.get("allocated"), sizes["max-allocated"], sizes.get("max-reserved"))
             if _is_ordered(report):
@@ -215,5 +220,5 @@ def _reports(text: str, *, closed: bool) -> Iterator[tuple[int, int, Report]]:
 
 
 def _is_ordered(report: Report) -> bool:
-    known = [size for size in report if size is not None]
+    known = [figure for figure in report if figure is not None]
     return known == sorted(known)

@@ -1,12 +1,10 @@
 """The reader of Megatron-LM's `model_config.yaml`: flags under MODEL_ARGS, variables under ENV_VARS."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.inputs.argv import Written
-from memtwin.inputs.files import read_text
 from memtwin.inputs.limits import MAX_VALUES
 from memtwin.megatron.readers.description import Description
 
@@ -16,18 +14,19 @@ Place = Callable[[object, str], str]
 """Where a mapping's key stands, for messages."""
 
 
-def read_model_config(source: Path | Mapping[str, Any], warnings: list[str]) -> Description:
+def read_model_config(source: str | Mapping[str, Any], warnings: list[str], origin: str = _NO_FILE) -> Description:
+    """`source` is the file's text, or its content."""
     if isinstance(source, Mapping):
-        return _describe(source, _NO_FILE, lambda mapping, key: _NO_FILE, warnings)
+        return _describe(source, origin, lambda mapping, key: origin, warnings)
     from memtwin.inputs.yaml_document import YamlDocument
 
-    document = YamlDocument(read_text(source), str(source))
+    document = YamlDocument(source, origin)
     for place, key, differs in document.repeats:
         if key.upper() in _SECTIONS:
             raise InputError(f"{place}: a second {key.upper()}. Join the two.")
         if differs:
             warnings.append(f"{place}: {key} is given again with another value, which replaces it.")
-    return _describe(document.content, str(source), document.place, warnings)
+    return _describe(document.content, origin, document.place, warnings)
 
 
 def _describe(config: Mapping[str, Any], origin: str, place: Place, warnings: list[str]) -> Description:

@@ -43,6 +43,9 @@ def needs(model: Model, pieces: Pieces, gradient_item: int) -> Needs:
     if settings.optimizer_cpu_offload:
         # Whole pieces leave until the fraction is reached, so up to one piece more may leave than is counted here.
         stays = 1 - settings.optimizer_offload_fraction
+        if not settings.use_precision_aware_optimizer:
+            # Only Megatron-Bridge allows this. The main weights and their gradients are then Megatron's, and stay.
+            return Needs(main, rounded(int(2 * floats * stays)), copies)
         return Needs(*(rounded(int(size * stays)) for size in (main, 2 * floats, copies)))
     state, scratch = moments(model, pieces)
     if not keeps_main_weights(model):
