@@ -23,6 +23,13 @@ def test_deepseek_v3(benchmark, deepseek_v3):
     assert len(benchmark(estimate, deepseek_v3).ranks) == 16
 
 
+@pytest.mark.benchmark(group="the largest hybrid, beside DeepSeek-V3")
+@pytest.mark.parametrize("model", ["nemotron3-super-120b-a12b --num-layers 108", "deepseek-v3"])
+def test_a_hybrid(benchmark, model):
+    name, *flags = f"{model} --expert-model-parallel-size 64".split()
+    assert benchmark(estimate, load_job(name, flags=flags, environ={})).ranks
+
+
 FROM_JOB_TO_ANSWER = {
     "Llama 3 70B on 64 GPUs": ("llama3-70b", 64, "", 0.99),
     "DeepSeek-V3 on 16 stages": (

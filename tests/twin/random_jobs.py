@@ -77,6 +77,13 @@ def layers_with_experts(rng, flags):
     return f"--moe-layer-freq {rng.choice(['2', f'[{pattern}]'])}"
 
 
+def hybrid(rng, flags):
+    symbols = "MMM-" + "EE" * (EXPERTS in flags) + "G" * ("--swiglu" in flags) + ("+" if LATENT in flags else "*")
+    count = int(flags["--num-layers"]) if "--pipeline-model-parallel-size" in flags else rng.randint(2, 4)
+    decoder, depth = "M" + "".join(rng.choices(symbols, k=count - 1)), "/" + "".join(rng.choices(symbols, k=2))
+    return f"--num-layers {count} --hybrid-layer-pattern {decoder}{depth * int(flags.get('--mtp-num-layers', 0))}"
+
+
 # --micro-batches, --replicas and --gpu are not Megatron's. They decide the global batch, the world size and the GPU.
 SIZES = (
     "--num-layers {1|2|2|3} --hidden-size {1024|1536|2048} --ffn-hidden-size {2048|4096|5504|8192} "
@@ -93,6 +100,7 @@ REQUIRED = (
 )
 EXPERTS, LATENT, FP8, FSDP = "--num-experts", "--multi-latent-attention", "--fp8-format", "--use-megatron-fsdp"
 DISTRIBUTED, PRECISE = "--use-distributed-optimizer", "--use-precision-aware-optimizer"
+HYBRID, VARIANT = "--hybrid-layer-pattern", "--experimental-attention-variant"
 FEATURES = [
     # The GPU and the parallel sizes
     row(0.3, "--gpu {a100|b200|b200}"),
@@ -153,6 +161,28 @@ FEATURES = [
     row(0.2, "--moe-router-num-groups 4 --moe-router-group-topk 2", needs=EXPERTS),
     row(0.15, "--moe-router-force-load-balancing", needs=EXPERTS),
     row(0.2, "--enable-experimental", needs=EXPERTS),
+    row(0.15, "--moe-latent-size {256|512}", needs=EXPERTS),
+    row(0.4, "--moe-apply-probs-on-input", needs="--moe-router-topk 1"),
+    row(0.5, "--use-fused-weighted-squared-relu", needs=f"--squared-relu.*{EXPERTS}"),
+    row(0.3, "--quick-geglu --glu-linear-offset 1"),
+    row(0.4, "--activation-func-clamp-value 7", needs="--quick-geglu"),
+    row(0.4, "--mtp-use-repeated-layer", needs="--mtp-num-layers"),
+    # Other mixers, and attention's variants
+    row(0.15, hybrid),
+    row(0.5, "--mamba-num-groups {2|4} --mamba-state-dim {64|128} --mamba-num-heads {16|32}", needs=HYBRID),
+    row(0.12, f"{VARIANT} gated_delta_net --linear-attention-freq {{2|4}}", needs=f"^(?!.*{HYBRID})"),
+    row(0.6, "--linear-num-key-heads {8|16} --linear-num-value-heads 16", needs="gated_delta_net|pattern \\S*G"),
+    row(
+        0.3,
+        f"{VARIANT} dsa --dsa-indexer-n-heads {{16|32}} --dsa-indexer-head-dim 128 --dsa-indexer-topk 256 "
+        "--no-rope-fusion --cp-comm-type allgather {|--dsa-indexer-loss-coeff 0.01}",
+        needs=f"^(?!.*{HYBRID}).*--bf16.*{LATENT}",
+    ),
+    row(0.1, "--attention-output-gate"),
+    row(0.08, "--softmax-type {learnable|off-by-one}"),
+    row(0.05, "--qk-l2-norm"),
+    row(0.08, "--no-rope-freq {1|2}"),
+    row(0.05, "--position-embedding-type yarn"),
     # Kernels
     row(
         0.3,
@@ -161,6 +191,7 @@ FEATURES = [
         "--transformer-impl local",
     ),
     row(0.12, "--window-size 128,0"),
+    row(0.5, "--window-attn-skip-freq 2", needs="--window-size"),
     row(0.12, "--sft", "--dataloader-inter-document-masking"),
     row(0.5, "--cross-entropy-loss-fusion {|--cross-entropy-fusion-impl te}"),
     row(0.5, "--no-create-attention-mask-in-dataloader"),
@@ -177,6 +208,7 @@ FEATURES = [
     row(0.8, some("--recompute-modules", "core_attn", "mlp", "layernorm"), needs="selective"),
     row(0.7, some("--recompute-modules", "layernorm", "moe", "moe_act", "shared_experts"), needs="experts.*selective"),
     row(0.5, "--recompute-modules mla_up_proj {|layernorm|core_attn}", needs=f"{LATENT}.*selective"),
+    row(0.6, "--recompute-modules {gdn|gdn_norm_out}", needs="gated_delta_net.*selective"),
     # The optimizer and data parallelism
     row(0.6, DISTRIBUTED),
     row(0.15, "--optimizer sgd", "--optimizer muon {|--muon-nesterov} {|--muon-tp-mode blockwise}"),

@@ -51,6 +51,8 @@ def test_the_allowance_for_routing_is_how_far_the_runs_own_peaks_drift(results):
         for result in results.values()
         for rank in result.measured.ranks
         if kind_of(result.job) == FREE_ROUTING and rank.rank in result.case.recorded.highest_peak_bytes
+        # The allowance comes from GPT-style models. Hybrids drift further, and get no more.
+        if result.case.recorded.group != "architectures"
     ]
     allowance = FREE_ROUTING.tolerance.peak - FIXED_SIZES.tolerance.peak
     assert allowance == pytest.approx(ninetieth_percentile(drifts), abs=0.0025)
@@ -93,6 +95,7 @@ def test_the_runs_have_their_originals_figures_and_jobs(results):
         ("moe-large", "b200-deepseek", 0.25, 0.25),
         # The aim for the 90th percentile is 5. Three small runs with uneven routing lie at 6 to 7.
         ("advanced", "", 1.5, 6),
+        ("architectures", "^(?!gh200-gdn)", 0.5, 2),
         ("", "gh200-3b", 0.25, 0.25),
     ],
 )
@@ -116,6 +119,7 @@ def test_the_peaks_error_in_percent_is_within_the_bars(results, group, names, me
         ("moe-large", "Experts, large"),
         ("moe-small", "Experts, small"),
         ("advanced", "FP8, FSDP, Muon, offload, overlap, graphs"),
+        ("architectures", "Hybrids, Gated DeltaNet, gates and sinks"),
     ],
 )
 def test_the_manuals_table_of_accuracy_is_current(results, group, title, page):

@@ -2,7 +2,7 @@
 
 from memtwin.megatron.twin.module import vector
 from memtwin.tape.autograd import Tape
-from memtwin.tape.folding import FoldingTape, repeat
+from memtwin.tape.folding import FoldingTape, in_turn
 
 SIZE = 1024
 TRAINED, FROZEN = vector(1), vector(1)._replace(requires_grad=False)
@@ -37,6 +37,8 @@ def test_folding_follows_where_gradients_begin():
 
     levels = []
     for tape in (Tape(), FoldingTape({})):
-        _output = repeat(tape, "block", block, range(5), tape.op(SIZE, weights=(FROZEN,)), None)
+        _output = in_turn(
+            lambda run, *inputs: run(*inputs), 1, [block] * 5, tape, 0, tape.op(SIZE, weights=(FROZEN,)), None
+        )
         levels.append(sum(tape.log))
     assert levels == [10 * SIZE] * 2

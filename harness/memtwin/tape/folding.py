@@ -1,13 +1,17 @@
 """Runs a block of layers once, and plays any number of like blocks from its spans."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from memtwin.tape.autograd import Path, Span, Tape, Tensor, rounded
 
 Block = Callable[[Tape, int, Tensor, Tensor | None], Tensor]
 """From the number of its first layer, the hidden states and the mask to new hidden states of the same size."""
+_FEW_RUNS = 4
 
 
 class Summary(NamedTuple):
@@ -34,7 +38,42 @@ class FoldingTape(Tape):
         self.summaries = summaries
 
 
-def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tensor, mask: Tensor | None) -> Tensor:
+def in_turn[T: Hashable](
+    run: Callable[..., Tensor],
+    width: int,
+    blocks: Sequence[T],
+    tape: Tape,
+    first: int,
+    hidden: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
+    """Run blocks of `width` layers each. `run` takes a block, and then a `Block`'s arguments.
+
+    Where kinds alternate, as in a hybrid, the row is cut into stretches that come again, and those are folded whole.
+    """
+    done = 0
+    for stretch, like in groupby(_stretches(blocks)):
+        count, length = len(list(like)), len(stretch)
+        numbers = range(first + done * width, first + (done + count * length) * width, length * width)
+        block = partial(run, stretch[0]) if length == 1 else partial(in_turn, run, width, stretch)
+        done += count * length
+        comes_again = tape.logs_workspaces and set(blocks[done:]).issuperset(stretch)
+        hidden = _repeat(tape, stretch, block, numbers, hidden, mask, comes_again)
+    return hidden
+
+
+def _stretches[T: Hashable](blocks: Sequence[T]) -> list[tuple[T, ...]]:
+    """Each ends in the rarest kind. A row with few changes of kind is best taken block by block."""
+    if len(list(groupby(blocks))) <= _FEW_RUNS:
+        return list(zip(blocks))
+    rarest = Counter(blocks[:-1]).most_common()[-1][0]
+    ends = [number for number, block in enumerate(blocks[:-1], 1) if block == rarest]
+    return [tuple(blocks[start:stop]) for start, stop in pairwise([0, *ends, len(blocks)])]
+
+
+def _repeat(
+    tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tensor, mask: Tensor | None, comes_again: bool
+) -> Tensor:
     """Run `block` at each of `layers`. Blocks of one `kind` must behave alike. A plain tape runs every one."""
     # Until gradients begin to flow, a block saves less than its like do later.
     while layers and not (isinstance(tape, FoldingTape) and hidden.edge.requires_grad):
@@ -42,7 +81,7 @@ def repeat(tape: Tape, kind: Hashable, block: Block, layers: range, hidden: Tens
     if not layers:
         return hidden
     assert isinstance(tape, FoldingTape)
-    if not tape.logs_workspaces:
+    if comes_again or not tape.logs_workspaces:
         return _folded(tape, kind, block, layers, hidden, mask)
     # The last block runs backward first, and has to allocate the workspaces as it goes.
     if len(layers) > 1:
@@ -99,7 +138,7 @@ def _folded(
 
 
 def _shifted(path: Path, layers: int) -> Path:
-    return tuple(part + layers if isinstance(part, int) else part for part in path)
+    return tuple([part + layers if type(part) is int else part for part in path])
 
 
 def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | None) -> Summary:

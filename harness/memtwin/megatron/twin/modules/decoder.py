@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import batched, groupby
+from itertools import batched
 
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, module_list
 from memtwin.megatron.twin.modules.basic import norm
 from memtwin.megatron.twin.modules.offload import layers_with_offload
 from memtwin.tape.autograd import Tape, Tensor
-from memtwin.tape.folding import repeat
+from memtwin.tape.folding import in_turn
 from memtwin.tape.recompute import checkpoint
 
 
@@ -19,16 +19,14 @@ def decoder(model: Model, layers: list[Module], has_final_norm: bool = False, is
 
     def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
         layers = list(self.children["layers"].children.values())
-        start, (recomputed, width) = 0, _full_recompute(model, len(layers))
+        recomputed, width = _full_recompute(model, len(layers))
         if model.settings.cpu_offloading_num_layers:
             calls = [partial(_call, each, tape, number, mask=mask) for number, each in enumerate(layers)]
             hidden = layers_with_offload(tape, model, calls, hidden)
         else:
-            for block, like in groupby(batched(layers[:recomputed], width)):
-                starts = range(start, start + len(list(like)) * width, width)
-                hidden = repeat(tape, block, partial(_recomputed, model, block), starts, hidden, mask)
-                start = starts.stop
-            hidden = _in_turn(layers[recomputed:], tape, recomputed, hidden, mask)
+            blocks = list(batched(layers[:recomputed], width))
+            hidden = in_turn(partial(_recomputed, model), width, blocks, tape, 0, hidden, mask)
+            hidden = in_turn(_call, 1, layers[recomputed:], tape, recomputed, hidden, mask)
         # Expert-parallel overlap runs the final norm with the last layer's experts, and forgets it if there are none.
         is_forgotten = model.runs_in_nodes and layers and "router" not in layers[-1].children.get("mlp", self).children
         if has_final_norm and not is_forgotten:
@@ -56,14 +54,8 @@ def _full_recompute(model: Model, layers: int) -> tuple[int, int]:
 def _recomputed(
     model: Model, layers: Sequence[Module], tape: Tape, first: int, hidden: Tensor, mask: Tensor | None
 ) -> Tensor:
-    return checkpoint(tape, partial(_in_turn, layers, tape, first), hidden, mask, split_over=model.checkpoint_ranks)
-
-
-def _in_turn(layers: Sequence[Module], tape: Tape, first: int, hidden: Tensor, mask: Tensor | None) -> Tensor:
-    for layer, like in groupby(layers):
-        numbers = range(first, first + len(list(like)))
-        hidden, first = repeat(tape, layer, partial(_call, layer), numbers, hidden, mask), numbers.stop
-    return hidden
+    run = partial(in_turn, _call, 1, layers, tape, first)
+    return checkpoint(tape, run, hidden, mask, split_over=model.checkpoint_ranks)
 
 
 def _call(layer: Module, tape: Tape, number: int, hidden: Tensor, mask: Tensor | None) -> Tensor:

@@ -35,10 +35,13 @@ class ParameterList:
 
     def __init__(self, runs: Iterable[Run]):
         self.runs = [run for run in runs if run[0] and run[1]]
-        self._offsets = [
-            [0, *accumulate([-(-each.elements // START_ALIGNMENT) * START_ALIGNMENT for each in part])]
-            for part, _ in self.runs
-        ]
+        self._parts = {id(part): part for part, _ in self.runs}
+        """The runs of a hybrid's like layers lie apart, but share one list."""
+        offsets_of = {
+            key: [0, *accumulate([-(-each.elements // START_ALIGNMENT) * START_ALIGNMENT for each in part])]
+            for key, part in self._parts.items()
+        }
+        self._offsets = [offsets_of[id(part)] for part, _ in self.runs]
         self._firsts = list(accumulate((len(part) * times for part, times in self.runs), initial=0))
         sizes = (offsets[-1] * times for offsets, (_, times) in zip(self._offsets, self.runs, strict=True))
         self._starts = list(accumulate(sizes, initial=0))
@@ -71,13 +74,20 @@ class ParameterList:
 
     def tally(self, first: int, stop: int, counts: Pieces, times: int = 1) -> Pieces:
         """Adds the parameters `first` to `stop` to `counts`, so many times."""
+        wholes: dict[int, int] = {}
         for run in range(bisect_right(self._firsts, first) - 1, bisect_left(self._firsts, stop)):
             part, begin = self.runs[run][0], self._firsts[run]
             low, high = max(first, begin), min(stop, self._firsts[run + 1])
             whole, rest = divmod(high - low, len(part))
-            place = (low - begin) % len(part)
-            for index, each in enumerate(part[place:] + part[:place] if whole else (part * 2)[place : place + rest]):
-                counts[each] = counts.get(each, 0) + times * (whole + (index < rest))
+            if whole:
+                wholes[id(part)] = wholes.get(id(part), 0) + whole
+            if rest:
+                place = (low - begin) % len(part)
+                for each in (part * 2)[place : place + rest]:
+                    counts[each] = counts.get(each, 0) + times
+        for key, whole in wholes.items():
+            for each in self._parts[key]:
+                counts[each] = counts.get(each, 0) + times * whole
         return counts
 
     def add_pieces(self, stop: int, low: int, high: int, counts: Pieces, times: int) -> None:

@@ -149,16 +149,22 @@ class Planner:
         if (chunk, size) in self._known:
             return self._known[chunk, size]
         runs, deals = list(self._runs(self.trees[chunk])), self._deals_matrices
-        groups: dict[tuple[bool, bool, bool, bool], dict[int, Run]] = {}
-        for number, (part, times) in enumerate(runs):
-            for kind, alike in groupby(
-                part, lambda each: (each.requires_grad, each.is_expert, each.is_fp8, deals and each.uses_muon)
-            ):
-                groups.setdefault(kind, {}).setdefault(number, ([], times))[0].extend(alike)
+        groups: dict[tuple[bool, bool, bool, bool], list[Run]] = {}
+        # Like layers have one list of parameters, which is sorted into buffers once.
+        shares: dict[int, dict[tuple[bool, bool, bool, bool], list[Parameter]]] = {}
+        for part, times in runs:
+            if id(part) not in shares:
+                share = shares[id(part)] = {}
+                for kind, alike in groupby(
+                    part, lambda each: (each.requires_grad, each.is_expert, each.is_fp8, deals and each.uses_muon)
+                ):
+                    share.setdefault(kind, []).extend(alike)
+            for kind, parameters in shares[id(part)].items():
+                groups.setdefault(kind, []).append((parameters, times))
         elements = trainable = loose = weights = gradients = excess = 0
         held = Pieces()
         for kind in sorted(groups):
-            own = self._buffer(ParameterList(groups[kind].values()), size, *kind)
+            own = self._buffer(ParameterList(groups[kind]), size, *kind)
             excess = max(excess - (own.gradients + own.weights - own.loose_weights), own.build_excess)
             elements, trainable, loose = elements + own.elements, trainable + own.trainable, loose + own.loose_weights
             weights, gradients = weights + own.weights, gradients + own.gradients
