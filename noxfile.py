@@ -17,6 +17,11 @@ nox.options.reuse_venv = "yes"
 PYTHON = "3.12"
 PROJECT = nox.project.load_toml("pyproject.toml")
 OLDEST_STACK = ["torch==2.11.0", "megatron-core==0.19.2", "transformer-engine==2.16.1"]
+DEEPSPEED_STACKS = {
+    "newest": [],
+    "0.19.6": ["deepspeed==0.19.6", "transformers==5.27.1", "torch==2.16.0"],
+    "0.18.9": ["deepspeed==0.18.9", "transformers==4.57.6", "torch==2.11.0"],
+}
 BASELINE = "reports/baseline.json"
 GATED_CASES = 14
 DISTRIBUTIONS = {"megatron": "megatron-core"}
@@ -186,7 +191,7 @@ def benchmarks(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHON, default=False)
-@nox.parametrize("pins", [[], ["deepspeed==0.18.9", "transformers==4.57.6", "torch==2.11.0"]], ids=["newest", "0.18.9"])
+@nox.parametrize("pins", list(DEEPSPEED_STACKS.values()), ids=list(DEEPSPEED_STACKS))
 def deepspeed(session: nox.Session, pins: list[str]) -> None:
     """Hold the DeepSpeed and FasterTransformer twins against the real packages. Arguments after -- go to pytest."""
     install(session, "-e", ".[deepspeed]", "pytest", *pins)

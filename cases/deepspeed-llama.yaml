@@ -75,3 +75,34 @@ VARIANTS:
         stage3_prefetch_bucket_size: auto
         stage3_param_persistence_threshold: auto
         stage3_max_reuse_distance: 0
+  zero2-default-buckets:
+    WORLD_SIZE: 8
+    HF_CONFIG: {tie_word_embeddings: true, vocab_size: 32768}
+    DS_CONFIG:
+      tensor_parallel: {}
+      zero_optimization: {stage: 2}
+  zero2-fp32-communication:
+    WORLD_SIZE: 8
+    DS_CONFIG:
+      tensor_parallel: {}
+      communication_data_type: fp32
+      zero_optimization: {stage: 2, overlap_comm: true, round_robin_gradients: true, reduce_bucket_size: 5e6}
+  zero2-offload:
+    WORLD_SIZE: 8
+    DS_CONFIG:
+      tensor_parallel: {}
+      train_micro_batch_size_per_gpu: auto
+      gradient_accumulation_steps: 4
+      optimizer: {type: AdamW, params: {lr: auto}}
+      zero_optimization: {stage: 2, reduce_bucket_size: auto, offload_optimizer: {device: cpu}}
+  zero3-offload:
+    WORLD_SIZE: 8
+    DS_CONFIG:
+      tensor_parallel: {}
+      zero_optimization:
+        stage: 3
+        reduce_bucket_size: auto
+        stage3_prefetch_bucket_size: auto
+        stage3_param_persistence_threshold: auto
+        offload_optimizer: {device: cpu}
+        offload_param: {device: cpu}

@@ -33,3 +33,11 @@ VARIANTS:
     HF_CONFIG: {model_type: bloom}
     DS_CONFIG:
       tensor_parallel: {autotp_size: 2, preset_model: bloom}
+  gpt2:
+    HF_CONFIG: {model_type: gpt2}
+    DS_CONFIG:
+      optimizer: {type: AdamW, params: {lr: auto}}
+  falcon:
+    HF_CONFIG: {model_type: falcon, new_decoder_architecture: true, num_kv_heads: 2}
+    DS_CONFIG:
+      zero_optimization: {stage: 2, reduce_bucket_size: auto}

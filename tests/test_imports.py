@@ -95,7 +95,7 @@ def test_no_twin_reaches_a_probe():
 
 def test_no_probe_reaches_a_twin():
     """A probe takes its system's job, and none of its arithmetic."""
-    jobs = {f"deepspeed.{name}" for name in ("__init__", "job", "specs", "tree")}
+    jobs = {f"deepspeed.{name}" for name in ("__init__", "job", "releases", "specs", "tree")}
     jobs |= {"fastertransformer.__init__", "fastertransformer.job"}
     assert {module for module in reached_from("probes") if within(module, *TWINS)} == jobs
 

@@ -64,6 +64,8 @@ class RankProfile:
     """Only where some are frozen."""
     micro_batches_in_flight: float | None = None
     """At the peak. Under interleaving, a micro-batch counts by the share of the stage's chunks that hold it."""
+    host_bytes: int | None = None
+    """What ZeRO-Offload keeps in host memory for this rank."""
 
     def to_dict(self) -> dict[str, Any]:
         known = {item.name: value for item in fields(self) if (value := getattr(self, item.name)) is not None}

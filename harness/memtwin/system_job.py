@@ -13,6 +13,8 @@ class SystemJob:
 
     gpu: str
     gpu_memory_bytes: int
+    host_memory: float = 0
+    """A node's, in GiB; 0 if it is not known."""
     parallel: Parallel
     unmodelled: tuple[str, ...]
     warnings: tuple[str, ...]

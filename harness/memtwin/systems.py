@@ -86,6 +86,7 @@ def _megatron() -> System["Job"]:
 
 def _deepspeed() -> System["DeepSpeedJob"]:
     from memtwin.deepspeed import estimator, job, load
+    from memtwin.fit.others import judge_deepspeed
 
     return System(
         "DeepSpeed",
@@ -93,15 +94,25 @@ def _deepspeed() -> System["DeepSpeedJob"]:
         load.load_case,
         estimator.estimate,
         job.DeepSpeedJob.describe,
+        judge=judge_deepspeed,
         labels=job.DeepSpeedJob.labels,
     )
 
 
 def _fastertransformer() -> System["FasterTransformerJob"]:
     from memtwin.fastertransformer import estimator, job, load
+    from memtwin.fit.others import judge_fastertransformer
 
-    describe = job.FasterTransformerJob.describe
-    return System("FasterTransformer", load.load_job, load.load_case, estimator.estimate, describe)
+    return System(
+        "FasterTransformer",
+        load.load_job,
+        load.load_case,
+        estimator.estimate,
+        job.FasterTransformerJob.describe,
+        own_options=("environ",),
+        judge=judge_fastertransformer,
+        run_kind=lambda job: "whole device",
+    )
 
 
 SYSTEMS: Mapping[str, Callable[[], System[Any]]] = {
@@ -152,6 +163,8 @@ def load_job(
     for name in _VERSION_OPTIONS:
         if name not in row.own_options and options.pop(name, None):
             raise InputError(f"--{name.replace('_', '-')} has no meaning with --system {system}.")
+    if case:
+        options.pop("environ", None)  # A case ignores the shell.
     return load_case(case, **options) if case else row.load_job(source, **options)
 
 

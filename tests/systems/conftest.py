@@ -23,7 +23,7 @@ def deepspeed_files(tmp_path):
 
     def write(family="llama", model=None, tensor=None, zero=None, **keys):
         shape = TINY | {"model_type": family}
-        if family not in ("bloom", "mpt", "codegen", "gpt_bigcode"):
+        if family not in ("bloom", "mpt", "codegen", "gpt_bigcode", "gpt2", "falcon"):
             shape |= {"intermediate_size": 160} | ({} if family == "gpt_neox" else {"num_key_value_heads": 4})
         config = {
             "train_micro_batch_size_per_gpu": 2,
@@ -41,19 +41,19 @@ def deepspeed_files(tmp_path):
 
 @pytest.fixture
 def deepspeed_job(deepspeed_files):
-    def make(*args, flags="", world_size=None, **keys):
+    def make(*args, flags="", world_size=None, host_memory=None, **keys):
         model, config = deepspeed_files(*args, **keys)
         words = ["--deepspeed", str(config), "--seq-length", "16", *flags.split()]
-        return load_job(model, system="deepspeed", flags=words, world_size=world_size)
+        return load_job(model, system="deepspeed", flags=words, world_size=world_size, host_memory=host_memory)
 
     return make
 
 
 @pytest.fixture
 def bloom_job():
-    def make(flags="", **model):
+    def make(flags="", environ=(), gpu="h100", **model):
         shape = {"model_type": "bloom", "hidden_size": 64, "n_head": 8, "n_layer": 4, "vocab_size": 250}
-        return load_job(shape | model, system="fastertransformer", flags=flags.split())
+        return load_job(shape | model, system="fastertransformer", flags=flags.split(), environ=dict(environ), gpu=gpu)
 
     return make
 

@@ -15,8 +15,13 @@ pytestmark = pytest.mark.deepspeed
 BF16 = {"bf16": {"enabled": True}}
 SMALL = {"stage3_param_persistence_threshold": 1000}
 UNEVEN = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 3}
+TIED = {"tie_word_embeddings": True}
+LARGE_BUCKET = {"reduce_bucket_size": 400_000}
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+ALONE = {"tensor": {"autotp_size": 1}, "world_size": 4, **BF16}
+ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}
 CASES = {
-    "plan-gloo": {"model": {"tie_word_embeddings": True}, "flags": "--check-loss"},
+    "plan-gloo": {"model": TIED, "flags": "--check-loss"},
     "mixtral-gloo": {"family": "mixtral", "tensor": {"preset_model": "mixtral"}, "flags": "--check-loss"},
     "bloom-checkpointing": {
         "family": "bloom",
@@ -25,9 +30,25 @@ CASES = {
     },
     "qwen2-zero1": {"family": "qwen2", "zero": {"stage": 1}, "world_size": 64, "rank": 37, **BF16},
     "zero2-eager": {"zero": {"stage": 2}, "world_size": 4, "flags": "--attn-implementation eager", **BF16},
-    "zero3": {"zero": {"stage": 3, **SMALL}, "world_size": 4, "needs_newest": True, **BF16},
-    "uneven": {"model": UNEVEN, "tensor": {"tp": {"tp_grain_size": 64}}, "needs_newest": True, **BF16},
+    "zero3": {"zero": {"stage": 3, **SMALL}, "world_size": 4, **BF16},
+    "uneven": {"model": UNEVEN, "tensor": {"tp": {"tp_grain_size": 64}}, **BF16},
+    "gpt2-adam": {"family": "gpt2", **ALONE, **ADAM},
+    "falcon-zero2": {
+        **{"family": "falcon", "model": {"new_decoder_architecture": True, "num_kv_heads": 2}, **ALONE},
+        "zero": {"stage": 2, "round_robin_gradients": True, **LARGE_BUCKET},
+    },
+    "zero2-fp32-communication": {
+        **{"model": TIED, "zero": {"stage": 2, **LARGE_BUCKET}, **ALONE},
+        **{"communication_data_type": "fp32", "gradient_accumulation_steps": 4},
+    },
+    "zero2-fp32-gradients": {"zero": {"stage": 2, **LARGE_BUCKET}, "data_types": {"grad_accum_dtype": "fp32"}, **ALONE},
+    "zero2-offload": {"zero": {"stage": 2, **OFFLOAD}, "gradient_accumulation_steps": 2, "rank": 3, **ALONE, **ADAM},
+    "zero3-offload": {"zero": {"stage": 3, **SMALL, **OFFLOAD, "offload_param": {"device": "cpu"}}, **ALONE},
+    "gpt2-autotp": {"family": "gpt2"},
+    "falcon-autotp": {"family": "falcon"},
+    "removed-key": {"amp": {"enabled": False}, **ALONE},
 }
+"""Where the twin warns of an upstream failure, the real package must fail, and elsewhere it must run."""
 
 
 @pytest.fixture(scope="module")
@@ -53,11 +74,10 @@ def kept_by_type(rank):
 @pytest.mark.parametrize("name", CASES)
 def test_the_twin_meets_its_bars(prober, job, name):
     options = dict(CASES[name])
-    ranks, needs_newest = [options.pop("rank", 1)], options.pop("needs_newest", False)
+    ranks = [options.pop("rank", 1)]
     case = job(**options)
     estimated = estimate(case, ranks)
-    if needs_newest and case.older:
-        assert any("Upstream failure" in warning for warning in estimated.warnings)
+    if any("Upstream failure" in warning for warning in estimated.warnings):
         with pytest.raises(ProbeError, match="Upstream failure"):
             prober.measure(case, ranks)
         return
@@ -67,7 +87,8 @@ def test_the_twin_meets_its_bars(prober, job, name):
     # These models are so small that `compare` would let any difference in bytes pass.
     (twin,), (real,) = estimated.ranks, measured.ranks
     assert twin.resident_bytes == pytest.approx(real.resident_bytes, rel=0.005)
-    assert twin.peak_bytes == pytest.approx(real.peak_bytes, rel=0.1 if case.zero.stage == 3 else 0.05)
+    assert twin.peak_bytes == pytest.approx(real.peak_bytes, rel=0.1 if case.zero.stage == 3 else 0.02, abs=16 * 1024)
+    assert (twin.host_bytes or 0) == pytest.approx(real.host_bytes or 0, rel=0.005)
     # Where experts run one by one, each tensor's rounding to 512 bytes depends on the routing.
     rounding = 8 * 1024 if "mixtral" in name and not case.model.transformers_5 else 0
     assert kept_by_type(twin) == pytest.approx(kept_by_type(real), rel=0.02, abs=rounding)
@@ -79,7 +100,15 @@ def test_the_hybrid_engines_relayout(prober, job, stage):
     zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
     options = {"family": "gpt_neox", "tensor": {"autotp_size": 1}, "hybrid_engine": {"enabled": True}, **BF16}
     case = job(zero=zero, world_size=2, **options)
-    assert estimate(case).ranks[0].phase_peak_bytes == prober.measure(case).ranks[0].phase_peak_bytes
+    if stage == 3 and case.deepspeed < (0, 19):
+        with pytest.raises(ProbeError, match="Upstream failure"):
+            prober.measure(case)
+        return
+    estimated, measured = estimate(case), prober.measure(case)
+    assert estimated.ranks[0].phase_peak_bytes == measured.ranks[0].phase_peak_bytes
+    assert estimated.ranks[0].resident_bytes == pytest.approx(measured.ranks[0].resident_bytes, rel=0.005)
+    assert any("deepspeed.initialize fails: 'GPTNeoXAttention'" in warning for warning in measured.warnings)
+    assert any("deepspeed.initialize fails with the hybrid engine" in warning for warning in estimated.warnings)
 
 
 def test_a_sharding_that_changes_the_loss_is_an_upstream_failure(prober, job):

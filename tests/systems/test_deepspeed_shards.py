@@ -1,9 +1,10 @@
-"""Each rank's shards against DeepSpeed's real sharding, for models and layouts that need not be able to train."""
+"""The twin's shards and tables against DeepSpeed's own, for models and layouts that need not be able to train."""
 
 import gc
 import inspect
 import multiprocessing
 import os
+import re
 from collections import Counter
 from functools import cache
 from importlib.metadata import version
@@ -12,7 +13,10 @@ from unittest import mock
 
 import pytest
 
+from memtwin.deepspeed.families import FAMILIES
+from memtwin.deepspeed.keys import keys_of
 from memtwin.deepspeed.layouts import Dealer, fused
+from memtwin.deepspeed.releases import KEYS_REMOVED, KEYS_SINCE, WHOLE_HEADS, release
 from memtwin.deepspeed.sharding import Sharder
 
 pytestmark = [pytest.mark.deepspeed, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -26,6 +30,7 @@ SHAPED = [
     {"patterns": [".*gate_up_proj"], "shape": [2, -1, 64], "model_types": ["llama"]},
     {"patterns": [".*embed_tokens"]},
 ]
+REMOTE = ("chatglm", "qwen", "yuan", "baichuan")
 MODELS = {
     "deepseek_v2": ("deepseek_v2", LATENT, {"preset_model": "deepseek_v2"}),
     "phi3": ("phi3", {"num_key_value_heads": 8}, {"preset_model": "phi3"}),
@@ -40,6 +45,9 @@ MODELS = {
     "gpt_bigcode": ("gpt_bigcode", {}, {}),
     "chatglm": ("chatglm", CHATGLM, {}),
     "qwen": ("qwen", {"num_key_value_heads": 8}, {}),
+    "falcon": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}, {}),
+    "falcon-one-kv-head": ("falcon", {}, {}),
+    "baichuan": ("baichuan", {"num_key_value_heads": 8}, {}),
     "yuan": ("yuan", {"num_key_value_heads": 8}, {}),
 }
 
@@ -92,7 +100,7 @@ def real_shapes(job, rank):
     from memtwin.probes.huggingface.model import build
 
     with group.joined(rank, job.world_size, real=False):
-        if job.model.family in ("chatglm", "qwen", "yuan"):
+        if job.model.family in REMOTE:
             model = stand_in(job.model.tree)
             model.config = SimpleNamespace(**{key: value for key, value in job.hf_config.items() if value is not None})
         else:
@@ -107,7 +115,7 @@ def test_every_parameter_has_its_real_shape(apart, deepspeed_job, name):
 
     stack = " ".join(f"--{package}-version {version(package)}" for package in ("deepspeed", "transformers"))
     job = deepspeed_job(*MODELS[name], flags=stack)
-    if job.model.family not in ("chatglm", "qwen", "yuan"):
+    if job.model.family not in REMOTE:
         model_class(job.hf_config)
     (tree,) = Sharder(job, [1]).trees()
     shapes = Counter((path, shape) for path, module in tree.each() for shape in module.shapes[module.tied :])
@@ -153,7 +161,7 @@ def real_cuts():
                     shard = fusedqkv_utils.shard_value_with_share_qk(weight, None, 1, 2, True, *meta)[0]
                 elif layout != "chunked":
                     shard = fusedqkv_utils.prepare_tp_fused_qkvw(owner, weight, 2, 1, *meta)
-                elif meta:
+                elif hasattr(layers, "_subparam_shard_widths"):
                     widths = layers._subparam_shard_widths((160, 160), 2, *meta, "mlp")
                     shard = layers._partition_logical_tensor(weight, 0, 2, 1, widths, (160, 160))
                 else:
@@ -163,6 +171,76 @@ def real_cuts():
 
 
 def test_each_fused_layout_costs_what_its_real_function_does(apart):
-    older = version("deepspeed").startswith("0.18.")
+    older = release(version("deepspeed")) < WHOLE_HEADS
     cuts = [fused(layout, rows, 64, 8, Dealer(2, kv_heads, 1, older), 1) for layout, _, rows, kv_heads in LAYOUTS]
     assert cuts == apart(real_cuts)
+
+
+@pytest.mark.usefixtures("apart")
+def test_every_block_with_a_fused_layout_is_a_familys(deepspeed_job):
+    from deepspeed.module_inject import fusedqkv_utils
+
+    named = set(re.findall(r"""['"](\w*(?:Block|Layer))['"]: ['"]\w+type['"]""", inspect.getsource(fusedqkv_utils)))
+    jobs = [deepspeed_job(family, {"num_key_value_heads": 8}) for family in FAMILIES]
+    ours = {module.type.lower() for job in jobs for _, module, _ in job.model.tree.walk()}
+    # Baichuan 7B calls its block DecoderLayer, and 13B BaichuanLayer.
+    assert "baichuandecoderlayer" in ours
+    assert {name for name in named if name.lower() not in ours} == {"DecoderLayer", "BaichuanLayer"}
+
+
+class Asked(dict):
+    """A config that notes each key that DeepSpeed looks for."""
+
+    def __init__(self, **keys):
+        super().__init__(keys)
+        self.asked = set()
+
+    def __contains__(self, key):
+        self.asked.add(key)
+        return super().__contains__(key)
+
+    def get(self, key, default=None):
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def keys(self):
+        return self
+
+    def __copy__(self):
+        return self
+
+
+@pytest.mark.usefixtures("apart")
+def test_the_table_has_every_key_of_deepspeeds_config_classes():
+    from deepspeed.runtime import config, precision_config
+    from deepspeed.runtime.tensor_parallel.config import TPConfig, TPTrainingConfig
+    from deepspeed.runtime.zero import offload_config
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    installed = release(version("deepspeed"))
+    removed = {key for key, since in KEYS_REMOVED.items() if installed >= since}
+    absent = removed | {key for key, since in KEYS_SINCE.items() if installed < since}
+    refused = {
+        *getattr(config, "_REMOVED_TOP_LEVEL_CONFIG_KEYS", ()),
+        *getattr(config, "_REMOVED_ZERO_CONFIG_KEYS", ()),
+    }
+    assert removed == refused
+    config.DeepSpeedConfig(top := Asked(train_batch_size=1))
+    assert "zero_optimization" in top.asked
+    assert top.asked - keys_of("").keys() == set()
+    for path, kind in {
+        "zero_optimization": DeepSpeedZeroConfig,
+        "zero_optimization.offload_optimizer": offload_config.DeepSpeedZeroOffloadOptimizerConfig,
+        "zero_optimization.offload_param": offload_config.DeepSpeedZeroOffloadParamConfig,
+        "bf16": precision_config.DeepSpeedBF16Config,
+        "fp16": precision_config.DeepSpeedFP16Config,
+        "tensor_parallel": TPTrainingConfig,
+        "tensor_parallel.tp": TPConfig,
+        "hybrid_engine": config.HybridEngineConfig,
+    }.items():
+        fields = {key: field for name, field in kind.model_fields.items() for key in (name, field.alias or name)}
+        # The hybrid engine's newer keys are for generation, which is unsure in every release.
+        newer = {"enable_cuda_graph", "enable_graph_capture"} - fields.keys()
+        assert keys_of(path).keys() - absent - newer == fields.keys(), path
+        for key, idle in keys_of(path, "unsure").items():
+            if key in fields and not fields[key].default_factory:
+                assert fields[key].default in (idle, None), key

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from memtwin import estimate
+from memtwin import assess, estimate
 from memtwin.deepspeed import estimator, zero
 from memtwin.deepspeed.forward.ops import Pass
 from memtwin.deepspeed.sharding import Sharder
@@ -33,6 +33,10 @@ def custom(*specs, **keys):
         ("llama", {}, {}, OLD, [76_096] * 2),
         ("llama", {"tie_word_embeddings": True}, {}, "", [51_520] * 2),
         ("llama", {"tie_word_embeddings": True}, {}, OLD, [59_712] * 2),
+        ("llama", {}, {}, "--deepspeed-version 0.19.4", [76_096] * 2),
+        ("llama", {}, {}, "--deepspeed-version 0.19.6", [67_904] * 2),
+        ("llama", {"tie_word_embeddings": True}, {}, "--deepspeed-version 0.19.6", [59_712] * 2),
+        ("llama", {"tie_word_embeddings": True}, {}, "--deepspeed-version 0.19", [51_520] * 2),
         ("qwen2", {}, preset("qwen2"), "", [76_224] * 2),
         ("bloom", {}, preset("bloom"), "", [67_008] * 2),
         ("mixtral", MIXTRAL, preset("mixtral"), "", [291_648] * 2),
@@ -64,11 +68,11 @@ def test_custom_specs_come_before_the_preset_or_replace_it(deepspeed_job, merged
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_splits_the_optimizer_over_the_replicas(deepspeed_job, stage):
     job = deepspeed_job(tensor=preset("llama"), zero={"stage": stage}, world_size=4, **BF16)
-    state = zero.state(job, zero.sizes_of(Sharder(job, [0]).trees()[0]))
+    state = zero.state(job, Sharder(job, [0]).trees()[0].sizes(), 0)
     assert (state.master, state.moments) == pytest.approx((152_192, 304_384), rel=0.005)
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "bloom", "gpt2", "falcon"])
 @pytest.mark.parametrize("flags", ["", "--gradient-checkpointing", OLD])
 @pytest.mark.parametrize("length", [4, 512])
 def test_leaving_out_like_layers_changes_no_figure(deepspeed_job, monkeypatch, family, flags, length):
@@ -90,7 +94,14 @@ def test_auto_is_filled_in_as_the_trainer_does(deepspeed_job):
         world_size=8,
     )
     assert (automatic.zero, automatic.ds_config) == (stated.zero, stated.ds_config)
-    assert estimate(automatic) == estimate(stated)
+    assert estimate(automatic).ranks == estimate(stated).ranks
+    (assumed,) = automatic.warnings
+    assert all(f"{key} as {size:,}" in assumed for key, size in sizes.items())
+
+
+def test_an_open_micro_batch_is_the_trainers_default(deepspeed_job):
+    job = deepspeed_job(train_micro_batch_size_per_gpu="auto")
+    assert (job.micro_batch_size, "taken as 8" in job.warnings[0]) == (8, True)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +117,11 @@ def test_auto_is_filled_in_as_the_trainer_does(deepspeed_job):
         ({"tensor": {"dtype": "fp16"}}, "no effect in training"),
         ({"family": "bloom"}, "Upstream failure"),
         ({"zero": {"stage": 3}, "flags": OLD}, "refuses ZeRO 3"),
+        ({"zero": {"stage": 3}, "flags": "--deepspeed-version 0.19.3"}, "refuses ZeRO 3"),
+        ({"tensor": {"vocab_parallel_lm_head": True}, "flags": "--deepspeed-version 0.19.6"}, "refuses a config"),
+        ({"zero": {"stage": 2, "offload_param": {"device": "cpu"}}}, "moves nothing to the host below ZeRO 3"),
+        ({"family": "gpt2"}, "AutoTP does not support GPT-2"),
+        ({"family": "falcon", "model": {"multi_query": False}}, "adds in place"),
     ],
 )
 def test_surprises_are_told(deepspeed_job, options, words):
@@ -123,7 +139,17 @@ def test_the_default_bucket_stays_under_zero_3(deepspeed_job):
     [
         ({"tensor": {"replace_with_kernel_inject": True}}, "tensor_parallel.replace_with_kernel_inject"),
         ({"tensor": {"injection_policy_tuple": ["o_proj"]}}, "tensor_parallel.injection_policy_tuple"),
-        ({"zero": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, "zero_optimization.offload_optimizer"),
+        ({"zero": {"stage": 3, "offload_param": {"device": "nvme"}}}, "zero_optimization.offload_param(nvme)"),
+        ({"zero": {"zero_hpz_partition_size": 8, "mics_shard_size": -1}}, "zero_optimization.zero_hpz_partition_size"),
+        ({"zero": {"memory_efficient_linear": False}}, "zero_optimization.memory_efficient_linear"),
+        ({"torch_autocast": {"enabled": True}, "compile": {"deepcompile": False}}, "torch_autocast"),
+        ({"something_new": 1, "_comment": "ours", "wandb": {"enabled": True}}, "something_new"),
+        (
+            {"tensor": custom({"patterns": [".*q_proj"], "Shape": [2, -1]})},
+            "tensor_parallel.partition_config.layer_specs.Shape",
+        ),
+        ({"flags": "--optim adafactor --learning_rate 1e-5"}, "--optim"),
+        ({"flags": "--deepspeed-version 0.14.4"}, "--deepspeed-version"),
         ({"family": "gpt_neox"}, "activations(gpt_neox)"),
         ({"family": "mistral", "model": {"sliding_window": 8}}, "sliding_window"),
     ],
@@ -195,6 +221,8 @@ def test_the_command_reports_every_tensor_rank_without_torch(deepspeed_files):
     ("keys", "status", "message"),
     [
         ({"zero": {"stages": 3}}, 2, "Did you mean stage?"),
+        ({"zero": {"stag": 2}}, 2, "zero_optimization.stag in"),
+        ({"zero": {"Stage": 2}}, 2, "Did you mean stage?"),
         ({"bf16": {"enable": True}}, 2, "Did you mean enabled?"),
         ({"zero_optimisation": {"stage": 3}}, 0, "Did you mean zero_optimization?"),
         ({"zero": {"stage": "auto"}}, 0, "has no number"),
@@ -205,3 +233,91 @@ def test_a_slip_in_the_config_is_named(command, deepspeed_files, keys, status, m
     model, config = deepspeed_files(**keys)
     result = command("estimate", model, "--system", "deepspeed", "--", "--deepspeed", config, "--seq-length", 16)
     assert (result.exit_code, message in result.stderr) == (status, True)
+
+
+def test_a_section_in_other_letters_is_not_seen_and_makes_the_verdict_unsure(deepspeed_job):
+    job = deepspeed_job(ZeRO_optimization={"stage": 3})
+    assert (job.zero.stage, assess(job).verdict.answer, job.unmodelled) == (0, "unsure", ("ZeRO_optimization",))
+    assert "Did you mean zero_optimization?" in job.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [('{"model_type": "llama"}', "is not a DeepSpeed config"), ('{"bf16": {}, "bf16": {}}', "bf16 more than once")],
+)
+def test_a_file_that_deepspeed_cannot_take_is_refused(command, deepspeed_files, text, words):
+    model, config = deepspeed_files()
+    config.write_text(text)
+    result = command("estimate", model, "--system", "deepspeed", "--", "--deepspeed", config, "--seq-length", 16)
+    assert (result.exit_code, words in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("version", "words", "phases"),
+    [("4.44.2", None, True), ("4.48.3", "does nothing", False), ("4.57.6", "deepspeed.initialize fails", True)],
+)
+def test_the_hybrid_engine_starts_only_with_older_transformers(deepspeed_job, version, words, phases):
+    options = {"hybrid_engine": {"enabled": True}, "flags": f"--transformers-version {version}"}
+    profile = estimate(deepspeed_job("gpt_neox", {}, {"autotp_size": 1}, **options))
+    failures = [warning for warning in profile.warnings if "Upstream" in warning]
+    assert [words in failure for failure in failures] == ([True] if words else [])
+    assert bool(profile.ranks[0].phase_peak_bytes) == phases
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "falcon", "baichuan", "gpt_neox", "deepseek_v2"])
+def test_every_family_has_rows_for_its_modules(command, deepspeed_files, family):
+    model, config = deepspeed_files(family, {"num_key_value_heads": 8}, {"autotp_size": 1})
+    arguments = ["estimate", model, "--system", "deepspeed", "--modules"]
+    flags = ["--", "--deepspeed", config, "--seq-length", 16]
+    assert "(x2)" in command(*arguments, *flags).stdout
+    (rank,) = json.loads(command(*arguments, "--json", *flags).stdout)["ranks"]
+    assert sum(row["parameters"] for row in rank["modules"]) == rank["parameters"]
+    assert all(sum(row["activation_bytes"] for row in rank["modules"] if f".{n}" in row["path"]) for n in (0, 1))
+
+
+LLAMA_8B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_8B |= {"intermediate_size": 14336, "vocab_size": 128_256}
+
+
+@pytest.fixture
+def large(deepspeed_job):
+    def make(zero, world_size=8, length=2048, **options):
+        flags = f"--seq-length {length} --gradient-checkpointing"
+        zero = {"reduce_bucket_size": "auto", **zero}
+        return deepspeed_job(
+            "llama", LLAMA_8B, {"autotp_size": 1}, zero, flags=flags, world_size=world_size, **BF16, **options
+        )
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("zero", "host_memory", "answer", "fails_in"),
+    [
+        ({"stage": 0}, None, "does not fit", "resident state"),
+        ({"stage": 2}, None, "fits", None),
+        ({"stage": 2, "zero_quantized_gradients": True}, None, "unsure", None),
+        ({"stage": 2, "cpu_offload": True}, 512, "fits", None),
+        ({"stage": 2, "cpu_offload": True}, 128, "does not fit", "host"),
+    ],
+)
+def test_the_verdict(large, zero, host_memory, answer, fails_in):
+    verdict = assess(large(zero, host_memory=host_memory)).verdict
+    assert (verdict.answer, verdict.fails_in) == (answer, fails_in)
+
+
+def test_a_node_holds_18_bytes_of_each_parameter_under_offload(large):
+    """Master weights, their gradients and two moments in fp32, and the bf16 gradients. The weights add 2 more."""
+    offload = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    for settings, each in ((offload, 18), (offload | {"offload_param": {"device": "cpu"}}, 20)):
+        assert assess(large(settings)).verdict.host.bytes_per_node == pytest.approx(each * 8_030_261_248, rel=1e-4)
+
+
+def test_the_verdict_rests_on_the_fullest_replica(large):
+    job = large({"stage": 2}, world_size=32, length=128)
+    peaks = [rank.peak_bytes for rank in estimate(job, range(32)).ranks]
+    assert assess(job).verdict.highest.allocated == max(peaks) > peaks[0]
+
+
+def test_a_job_that_deepspeed_cannot_run_is_never_said_to_fit(deepspeed_job):
+    assert assess(deepspeed_job("gpt2")).verdict.answer == "unsure"

@@ -9,12 +9,13 @@ from statistics import median
 import h5py
 import pytest
 
-from memtwin import compare, estimate, load_job
+from memtwin import assess, compare, estimate, load_job
 from memtwin.errors import InputError, ProbeError
 from memtwin.fastertransformer.checkpoint import import_checkpoint
 from memtwin.fastertransformer.job import RUNTIME_BYTES
 from memtwin.probes import Prober
 from memtwin.probes.targets import FASTERTRANSFORMER
+from memtwin.validation.cases import recorded_cases
 
 RECORDED = Path(__file__).parents[3] / "shared/recorded/fastertransformer.csv"
 BLOOM_7B = {"hidden_size": 4096, "n_head": 32, "n_layer": 30, "vocab_size": 250_880}
@@ -88,26 +89,78 @@ def test_the_cache_is_split_by_tp_and_pp_and_grows_with_beams(bloom_job):
 @pytest.mark.parametrize("stages", [1, 2, 3])
 def test_the_largest_batch_is_the_largest_that_fits(bloom_job, stages):
     job = bloom_job(f"--pipeline-para-size {stages} --input-len 1024 --output-len 64", **BLOOM_7B)
-    peaks = {batch: estimate(replace(job, batch_size=batch)).ranks[0].peak_bytes for batch in range(1, 500)}
-    fitting = [batch for batch, peak in peaks.items() if peak + RUNTIME_BYTES <= job.gpu_memory_bytes]
+    fitting = [batch for batch in range(1, 500) if assess(replace(job, batch_size=batch)).verdict.answer == "fits"]
     assert 1 < max(fitting) == estimate(job).largest_batch < 400
     assert estimate(replace(job, gpu_memory_bytes=2**32)).largest_batch == 0
 
 
-@pytest.mark.skipif(not RECORDED.exists(), reason="the published runs are not at hand in ../shared/recorded")
-def test_published_runs_with_the_constant_fitted_on_one_model():
-    runs = []
-    for row in csv.DictReader(RECORDED.read_text().splitlines()):
-        shape = {"n_head": row["head_num"], "n_embd": int(row["head_num"]) * int(row["size_per_head"])}
-        shape |= {"model_type": "gpt2", "n_layer": row["num_layer"], "vocab_size": row["vocab_size"]}
-        flags = [f"--{key}={row[key]}" for key in ("batch_size", "input_len", "output_len")]
-        job = load_job(shape | {"tie_word_embeddings": False}, system="fastertransformer", flags=flags)
-        runs.append((row["model"], estimate(job).ranks[0].peak_bytes, float(row["device_memory_gb"]) * 2**30))
-    fitted = median(device - peak for model, peak, device in runs if model == "GPT-350M")
+def parts(job):
+    return estimate(job).ranks[0].at_peak
+
+
+@pytest.mark.parametrize(("flags", "answer"), [("8", "fits"), ("256", "does not fit"), ("8 --lora on", "unsure")])
+def test_the_verdict(command, tmp_path, flags, answer):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bloom", **BLOOM_7B}))
+    words = f"estimate config.json --system fastertransformer -- --input-len 512 --output-len 512 --batch-size {flags}"
+    last = command(*words.split()).stdout.splitlines()[-1]
+    assert (f"): {answer}." in last, "None" in last) == (True, False)
+
+
+def test_context_log_probabilities_take_logits_for_every_token_of_every_beam(tmp_path):
+    def activations(line):
+        (tmp_path / "config.ini").write_text(f"{BELLE_INI}[request]\nrequest_batch_size=3\nbeam_width=2\n{line}")
+        return parts(load_job(tmp_path, system="fastertransformer"))["activations"]
+
+    more = 3 * 2 * 128 * (8 * 256 + 2 * 64 + 4)
+    assert activations("context_log_probs=true") == activations("context_log_probs=false") + more
+    assert activations("return_cum_log_probs=2") == activations("") + more
+
+
+def test_the_samplers_hold_seven_tables_as_wide_as_the_vocabulary(bloom_job):
+    assert parts(bloom_job("--batch-size 10"))["workspace"] == 32 * 2**20 + 7 * 4 * 10 * 256
+
+
+def test_the_beams_of_a_prompt_share_its_attention(bloom_job):
+    shared, apart = (
+        parts(bloom_job(f"--batch-size 2 --beam-width 4 --shared-contexts-ratio {ratio}")) for ratio in (1, 0.5)
+    )
+    assert apart["activations"] - shared["activations"] == (8 - 2) * 128 * (12 * 2 * 64 + (2 + 4) * 8 * 128)
+
+
+@pytest.mark.parametrize(("family", "gpu", "unsure"), [("gpt2", "a100", ()), ("bloom", "a100", ("FMHA_ENABLE",))])
+def test_fused_attention_has_no_scores(bloom_job, family, gpu, unsure):
+    plain, fused = (bloom_job("", {"FMHA_ENABLE": value}, gpu, model_type=family) for value in ("OFF", "ON"))
+    assert parts(plain)["activations"] - parts(fused)["activations"] == (2 + 4) * 8 * 128**2
+    assert fused.unmodelled == unsure
+
+
+@pytest.mark.parametrize(("dtype", "copy"), [("fp32", 0), ("fp16", 2 * 64 * 256)])
+def test_only_16_bit_heads_are_padded_to_8(bloom_job, dtype, copy):
+    flags = f"--tensor-para-size 2 --data-type {dtype}"
+    odd, even = (parts(bloom_job(flags, vocab_size=size))["activations"] for size in (250, 256))
+    assert odd - even == (copy or -8 * 6)
+
+
+def test_the_runtimes_constant_is_fitted_on_one_model_and_holds_for_the_others():
+    runs = [
+        (case.family, estimate(case.job()).ranks[0].peak_bytes, case.recorded.measured.ranks[0].peak_bytes)
+        for case in recorded_cases(["fastertransformer-*"])
+    ]
+    fitted = median(device - peak for model, peak, device in runs if model.endswith("350m"))
     assert fitted == pytest.approx(RUNTIME_BYTES, abs=2**20)
-    errors = [abs((peak + RUNTIME_BYTES) / device - 1) for model, peak, device in runs if model != "GPT-350M"]
-    assert len(errors) == 28
-    assert median(errors) <= 0.03
+    errors = [abs((peak + RUNTIME_BYTES) / device - 1) for model, peak, device in runs if not model.endswith("350m")]
+    assert (len(runs), len(errors)) == (42, 28)
+    assert median(errors) <= 0.0152
+
+
+@pytest.mark.skipif(not RECORDED.exists(), reason="the published runs are not at hand in ../shared/recorded")
+def test_the_recorded_runs_are_the_published_ones():
+    shipped = recorded_cases(["fastertransformer-*"])
+    for row, case in zip(csv.DictReader(RECORDED.read_text().splitlines()), shipped, strict=True):
+        job, device = case.job(), case.recorded.measured.ranks[0].peak_bytes
+        sizes = job.model.heads, job.model.head_size, job.model.layers, job.model.vocabulary
+        ours = [*sizes, job.batch_size, job.input_len, job.output_len, round(device / 2**30, 2)]
+        assert ours == [float(value) for value in list(row.values())[1:]]
 
 
 @pytest.mark.parametrize("text", [BELLE_INI, "\ufeff" + BELLE_INI.upper().replace("\n", " ; a note\r\n  ")])
@@ -118,12 +171,11 @@ def test_a_config_ini_gives_the_same_model(tmp_path, bloom_job, text):
 
 def test_the_examples_ini_names_its_model_and_its_request(tmp_path):
     sizes = "head_num=12\nsize_per_head=64\nvocab_size=50257\ndecoder_layers="
-    run = (
-        "[ft_instance_hyperparameter]\nmodel_name=gpt_124M\nmax_seq_len=1024\nsparse=1\n[request]\nrequest_batch_size=8"
-    )
+    run = "[ft_instance_hyperparameter]\nmodel_name=gpt_124M\nmax_seq_len=1024\nsparse=1\nmemory_len=64\n"
+    run += "[request]\nrequest_batch_size=8"
     (path := tmp_path / "gpt_config.ini").write_text(f"{run}\n[gpt_124M]\n{sizes}12\n[other]\n{sizes}2")
     job = load_job(path, system="fastertransformer")
-    assert (job.batch_size, job.unmodelled) == (8, ("--sparse",))
+    assert (job.batch_size, job.unmodelled) == (8, ("--sparse", "memory_len"))
     assert estimate(job).ranks[0].parameters == 124_439_808 + 50_257 * 768
 
 
@@ -134,6 +186,7 @@ def test_the_examples_ini_names_its_model_and_its_request(tmp_path):
         ("-- --pipeline-para-size 3", "--pipeline-para-size"),
         ("--world-size 8 -- --pipeline-para-size 2", "--world-size"),
         ("-- --data-type fp8", "--data-type"),
+        ("-- --data-type fp32 --int8-mode 1", "no int8 with fp32"),
         ("-- --batch-size 0", "--batch-size"),
         ("-- --expert-num 4 --moe-layers 9", "--moe-layers"),
         ("-- --expert-num 4", "--moe-layers"),

@@ -52,7 +52,7 @@ def test_a_stored_case_needs_no_file():
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [("SYSTEM: deepsped", "SYSTEM must be"), ("HF_CONFIG: &a {again: [*a]}", "beyond the limit")]
+    ("text", "words"), [("SYSTEM: deepsped", "system must be"), ("HF_CONFIG: &a {again: [*a]}", "beyond the limit")]
 )
 def test_a_bad_case_says_why(tmp_path, text, words):
     (path := tmp_path / "case.yaml").write_text(f"MODEL_ARGS: {{}}\n{text}")

@@ -12,11 +12,11 @@ class Dealer:
     groups: int
     """Attention is dealt out in this many whole groups of heads."""
     grain: int
-    older: bool
+    chunks: bool
 
     def plain(self, total: int, by_heads: bool) -> list[int]:
-        """Each rank's share of a plain weight. 0.18 cuts it with `torch.chunk`, through a head if need be."""
-        if not self.older:
+        """Each rank's share of a plain weight. Older releases cut it with `torch.chunk`."""
+        if not self.chunks:
             return self.deal(total, by_heads)
         most = -(-total // self.ranks)
         return [max(min(most, total - rank * most), 0) for rank in range(self.ranks)]
@@ -70,7 +70,7 @@ def fused(layout: str, rows: int, hidden: int, heads: int, dealer: Dealer, rank:
             return concatenated(share(rows - 2 * keys, keys, keys))
         case "shared_qk":
             _need(groups % ranks == 0, f"shared QK needs heads in multiples of {ranks}")
-            _need(dealer.older or 2 * ranks <= groups, f"shared QK needs at least {2 * ranks} heads")
+            _need(dealer.chunks or 2 * ranks <= groups, f"shared QK needs at least {2 * ranks} heads")
             # Value heads go in pairs.
             return concatenated((groups // ranks + 1) // 2 * 2 * (rows // groups))
         case _:

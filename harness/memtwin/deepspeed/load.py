@@ -1,16 +1,21 @@
 """From a Hugging Face config, a DeepSpeed config and flags to a checked `DeepSpeedJob`."""
 
+import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from memtwin.deepspeed import specs
+from memtwin.deepspeed import keys, releases, specs
 from memtwin.deepspeed.families import read_model
 from memtwin.deepspeed.job import AutoTP, DeepSpeedJob, Zero
 from memtwin.errors import InputError
 from memtwin.gpus import capacity, gpu_named
+from memtwin.inputs.argv import group_flags, respell
+from memtwin.inputs.files import read_json, read_text
 from memtwin.inputs.limits import MAX_WORLD_SIZE
 from memtwin.inputs.values import Source, Values, case_flags, model_source, read_file, read_flags, typed
 from memtwin.parallel import Parallel
@@ -21,25 +26,15 @@ _BATCH_FLAGS = ("--per-device-train-batch-size", "--micro-batch-size")
 _FLAGS = (
     *("--deepspeed", "--deepspeed-config", "--seq-length", *_BATCH_FLAGS, "--gradient-accumulation-steps"),
     *("--bf16", "--fp16", "--gradient-checkpointing", "--attn-implementation", "--vocab-size", "--check-loss"),
-    *(f"--{package}-version" for package in NEWEST),
+    *("--host-memory", *(f"--{package}-version" for package in NEWEST)),
 )
-_TENSOR_KEYS = (
-    *("autotp_size", "tp", "tensor_parallel", "dtype", "tp_overlap_comm", "keep_module_on_host", "preset_model"),
-    *("partition_config", "injection_policy_tuple", "replace_with_kernel_inject", "kernel_inject"),
-    *("vocab_parallel_lm_head", "vocab_parallel_embedding", "vocab_parallel_ce_backend"),
+_HARMLESS_FLAGS = re.compile(
+    r"--(adam|data|dataloader|dataset|hub|logging|lr|overwrite|run|save|warmup)-.*|--(do-train|learning-rate|local-rank"
+    r"|max-grad-norm|max-steps|model-name-or-path|num-train-epochs|output-dir|report-to|seed|tf32|weight-decay)"
 )
-_TOP_KEYS = (
-    *("zero_optimization", "tensor_parallel", "optimizer", "hybrid_engine", "data_types"),
-    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
-)
-_STAGE_3_KEYS = (
-    *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold"),
-    *("max_live_parameters", "max_reuse_distance"),
-)
-_ZERO_KEYS = (
-    *("stage", "reduce_bucket_size", "overlap_comm", "contiguous_gradients", "sub_group_size"),
-    *("offload_optimizer", "offload_param", *_STAGE_3_KEYS, *(f"stage3_{key}" for key in _STAGE_3_KEYS)),
-)
+"""The Trainer's, and the usual ones of its scripts. Any other flag makes the verdict unsure."""
+_DTYPES = ("fp32", "fp16", "bf16")
+_TRAINER_BATCH = 8
 
 
 def load_job(
@@ -50,77 +45,81 @@ def load_job(
     gpu: str = "h100",
     gpu_memory: float | None = None,
 ) -> DeepSpeedJob:
-    warnings: list[str] = []
-    given = read_flags(flags, _FLAGS, warnings)
-    found = model_source(source, "config.json")
+    named = read_flags(flags, _FLAGS, [])
+    found, path = model_source(source, "config.json"), named.content.get(named.first(*_FLAGS[:2]))
     model = read_file(found) if isinstance(found, Path) else found
-    named = given.content.get(given.first("--deepspeed", "--deepspeed-config"))
-    if not isinstance(named, str):
+    if not isinstance(path, str):
         raise InputError("Name the DeepSpeed config after a lone '--', as in `-- --deepspeed ds_config.json`.")
-    return _job(model, read_file(Path(named)), given, world_size, gpu_named(gpu).name, gpu_memory, warnings)
+    config = read_json(Path(path))
+    json.loads(read_text(Path(path)), object_pairs_hook=partial(_refuse_repeats, path))
+    return _job(model, config, path, flags, world_size, gpu_named(gpu).name, gpu_memory)
 
 
 def load_case(
     case: Mapping[str, Any], *, world_size: int | None, gpu: str, versions: Mapping[str, str]
 ) -> DeepSpeedJob:
-    warnings: list[str] = []
-    measured_with = [f"--{package}-version={versions[package]}" for package in NEWEST if package in versions]
-    given = read_flags([*case_flags(case), *measured_with], _FLAGS, warnings)
-    model, config = (Values(typed(case.get(key, {})), key) for key in ("HF_CONFIG", "DS_CONFIG"))
-    return _job(model, config, given, world_size, gpu_named(gpu).name, None, warnings)
+    flags = case_flags(case) + [f"--{package}-version={versions[package]}" for package in NEWEST if package in versions]
+    model, config = (typed(case.get(key, {})) for key in ("HF_CONFIG", "DS_CONFIG"))
+    return _job(Values(model, "HF_CONFIG"), config, "DS_CONFIG", flags, world_size, gpu_named(gpu).name, None)
+
+
+def _refuse_repeats(path: str, pairs: list[tuple[str, Any]]) -> None:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise InputError(f"{path} has the key {repeated[0]} more than once in one section, which DeepSpeed refuses.")
 
 
 def _job(
-    hf: Values,
-    config: Values,
-    flags: Values,
-    world_size: int | None,
-    gpu: str,
-    memory: float | None,
-    warnings: list[str],
+    hf: Values, written: Any, origin: str, words: Sequence[str], world_size: int | None, gpu: str, memory: float | None
 ) -> DeepSpeedJob:
+    warnings: list[str] = []
+    flags = read_flags(words, _FLAGS, warnings)
+    names = [respell(name) for name, _ in group_flags(words, "Start with a flag.")]
+    unsure = [name for name in names if name not in _FLAGS and not _HARMLESS_FLAGS.fullmatch(name)]
     if "--vocab-size" in flags:
         hf.content["vocab_size"] = flags.count("--vocab-size")
     versions = {package: _version(flags, package) for package in NEWEST}
-    model = read_model(hf, transformers_5=int(versions["transformers"].split(".")[0]) >= 5)
-    tensor = config.section("tensor_parallel")
-    tensor.only([*_TENSOR_KEYS, "tp_grain_size", "tp_size"])
-    warnings += _slips(config)
+    release, transformers = map(releases.release, versions.values())
+    model = read_model(hf, transformers_5=transformers >= (5,))
+    config = Values(keys.sift(written, origin, release, unsure, warnings), origin)
+    tensor, zero_config = config.section("tensor_parallel"), config.section("zero_optimization")
+    warnings += _slips(zero_config, tensor)
     parallel = _parallel(tensor, world_size, warnings)
     dtype = _dtype(config, flags, warnings)
     micro_batch_size, micro_batches = _batches(config, flags, parallel.data, warnings)
-    zero_config = _with_auto_sizes(config.section("zero_optimization"), model.hidden)
+    sizes = _auto_sizes(zero_config, model.hidden, warnings)
+    zero_config.content |= sizes
     zero = _zero(zero_config)
-    accumulation = config.section("data_types").choice("grad_accum_dtype", ("fp32", "fp16", "bf16"), dtype)
+    accumulation = config.section("data_types").choice("grad_accum_dtype", _DTYPES, dtype)
     if accumulation != dtype and not zero.stage:
         raise InputError(f"{config.name('data_types.grad_accum_dtype')} can differ from the model's only under ZeRO.")
-    parameters = config.section("optimizer").section("params")
-    torch_adam = "fused" if parameters.switch("fused") else "foreach"
+    bf16 = config.section(config.first("bf16", "bfloat16"))
     filled = {
         "train_micro_batch_size_per_gpu": micro_batch_size,
         "gradient_accumulation_steps": micro_batches,
-        "bf16": {"enabled": dtype == "bf16"},
-        "fp16": {"enabled": dtype == "fp16"},
-        "zero_optimization": _without_auto(zero_config.content),
+        "bf16": _without_auto(bf16.content) | {"enabled": dtype == "bf16"},
+        "fp16": _without_auto(config.section("fp16").content) | {"enabled": dtype == "fp16"},
+        "zero_optimization": _without_auto(written.get("zero_optimization") or {}) | sizes,
     }
     attention = flags.choice("--attn-implementation", ("sdpa", "eager", "flash_attention_2"), "sdpa")
     return DeepSpeedJob(
         gpu=gpu,
         gpu_memory_bytes=capacity(gpu, memory),
+        host_memory=flags.number("--host-memory", 0),
         parallel=parallel,
         hf_config=hf.content,
-        ds_config=_without_auto(config.content) | filled,
+        ds_config=_without_auto(written) | filled,
         versions=versions,
+        deepspeed=release,
+        transformers=transformers,
         model=model,
         autotp=_autotp(tensor, model.family),
         zero=zero,
         dtype=dtype,
         fp32_accumulation=accumulation == "fp32",
-        optimizer="fused"
-        if "optimizer" not in config
-        else torch_adam
-        if parameters.switch("torch_adam")
-        else "deepspeed",
+        communication=config.choice("communication_data_type", _DTYPES, dtype),
+        checks_overflow=dtype == "fp16"
+        or (dtype == "bf16" and bf16.switch("check_grad_overflow", release >= releases.BF16_OVERFLOW_CHECK)),
+        optimizer=_optimizer(config),
         micro_batch_size=micro_batch_size,
         micro_batches=micro_batches,
         seq_length=flags.count("--seq-length"),
@@ -128,18 +127,15 @@ def _job(
         checkpointing=flags.switch("--gradient-checkpointing"),
         hybrid=config.section("hybrid_engine").switch("enabled"),
         check_loss=flags.switch("--check-loss"),
-        unmodelled=tuple(_unmodelled(config)),
+        unmodelled=(*unsure, *_unmodelled(config, release)),
         warnings=tuple(warnings),
     )
 
 
-def _slips(config: Values) -> Iterator[str]:
-    """DeepSpeed passes over a misspelt key at the top level, and refuses one inside these sections."""
-    zero, tensor = config.section("zero_optimization"), config.section("tensor_parallel")
-    precisions = [(config.section(name), ("enabled",)) for name in ("bf16", "fp16")]
-    if refused := [line for section, keys in ((zero, _ZERO_KEYS), *precisions) for line in section.misspellings(keys)]:
-        raise InputError("\n".join(refused))
-    yield from config.misspellings(_TOP_KEYS)
+def _slips(zero: Values, tensor: Values) -> Iterator[str]:
+    for key, stage in (("offload_optimizer", 1), ("offload_param", 3)):
+        if _device(zero, key) != "none" and zero.count("stage", 0, least=0, most=3) < stage:
+            yield f"{zero.name(key)} moves nothing to the host below ZeRO {stage}."
     for section, key in ((zero, "stage"), (tensor, "autotp_size")):
         if key in section.content and key not in section:
             yield f"{section.name(key)} has no number, and nothing fills one in. It is taken as 0."
@@ -154,11 +150,8 @@ def _version(flags: Values, package: str) -> str:
 
 
 def _parallel(tensor: Values, world_size: int | None, warnings: list[str]) -> Parallel:
-    for key in tensor.content.keys() & {"tp_grain_size", "tp_size"}:
-        raise InputError(f"{tensor.name(key)} belongs one level down, in tensor_parallel.tp.")
     size = max(tensor.count("autotp_size", 0, least=0, most=MAX_TENSOR_RANKS), 1)
     inner = tensor.section(tensor.first("tp", "tensor_parallel"))
-    inner.only(("tp_size", "tp_grain_size", "mpu", "tp_group"))
     if (stated := inner.count("tp_size", 1)) not in (1, size):
         if size > 1:
             raise InputError(f"{inner.name('tp_size')} is {stated}, and autotp_size is {size}. They must agree.")
@@ -170,7 +163,8 @@ def _parallel(tensor: Values, world_size: int | None, warnings: list[str]) -> Pa
         raise InputError(f"{tensor.name('autotp_size')} is {size}, which does not divide --world-size {world_size}.")
     if "dtype" in tensor:
         warnings.append(
-            f"{tensor.name('dtype')} has no effect in training: bf16.enabled and fp16.enabled set the type."
+            f"{tensor.name('dtype')} has no effect in training: bf16.enabled and fp16.enabled set the type. "
+            "DeepSpeed refuses it unless your script turns it into a torch.dtype."
         )
     return Parallel(tensor=size, data=world_size // size)
 
@@ -183,7 +177,6 @@ def _autotp(tensor: Values, family: str) -> AutoTP:
         uses_preset=partition.switch("use_default_specs", True),
         strict=partition.switch("strict_mode"),
         grain=tensor.section(tensor.first("tp", "tensor_parallel")).count("tp_grain_size", 1),
-        overlaps=tensor.switch("tp_overlap_comm"),
         keeps_on_host=tensor.switch("keep_module_on_host"),
         splits_head=tensor.switch("vocab_parallel_lm_head") if "vocab_parallel_lm_head" in tensor else None,
         splits_embedding=tensor.switch("vocab_parallel_embedding"),
@@ -223,19 +216,25 @@ def _batches(config: Values, flags: Values, data: int, warnings: list[str]) -> t
                 f"accumulation steps times the {data} data-parallel ranks."
             )
     if not size:
-        warnings.append(f"The micro-batch size is taken as 1. {_BATCH_FLAGS[0]} sets it.")
-    return size or 1, steps or 1
+        warnings.append(
+            f"The micro-batch size is taken as {_TRAINER_BATCH}, the Hugging Face Trainer's default. "
+            f"{_BATCH_FLAGS[0]} sets it."
+        )
+    if not steps and config.is_auto("gradient_accumulation_steps"):
+        warnings.append("gradient_accumulation_steps is taken as 1. --gradient-accumulation-steps sets it.")
+    return size or _TRAINER_BATCH, steps or 1
 
 
-def _with_auto_sizes(zero: Values, hidden: int) -> Values:
-    """What the Hugging Face Trainer puts in place of "auto"."""
-    sizes = {
-        "reduce_bucket_size": hidden * hidden,
-        "stage3_prefetch_bucket_size": 9 * hidden * hidden // 10,
-        "stage3_param_persistence_threshold": 10 * hidden,
-    }
-    zero.content |= {key: size for key, size in sizes.items() if zero.is_auto(key)}
-    return zero
+def _auto_sizes(zero: Values, hidden: int, warnings: list[str]) -> dict[str, int]:
+    """What the Hugging Face Trainer puts in place of "auto". Any other key that says so takes DeepSpeed's default."""
+    sizes = {"reduce_bucket_size": hidden * hidden, "stage3_prefetch_bucket_size": 9 * hidden * hidden // 10}
+    sizes["stage3_param_persistence_threshold"] = 10 * hidden
+    sizes = {key: size for key, size in sizes.items() if zero.is_auto(key)}
+    taken = [f"{key} as {size:,}" for key, size in sizes.items()]
+    taken += [f"{key} as DeepSpeed's default" for key in zero.content if zero.is_auto(key) and key not in sizes]
+    if taken:
+        warnings.append(f'For "auto", as under the Hugging Face Trainer, memtwin takes {", ".join(taken)}.')
+    return sizes
 
 
 def _without_auto(content: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
@@ -251,10 +250,18 @@ def _zero(zero: Values) -> Zero:
         return zero.count(zero.first(f"stage3_{name}", name), default, least=0, most=2**63)
 
     stage = zero.count("stage", 0, least=0, most=3)
+    offloads_optimizer = stage > 0 and _device(zero, "offload_optimizer") != "none"
     return Zero(
         stage=stage,
-        reduce_bucket=zero.count("reduce_bucket_size", 500_000_000) * zero.switch("contiguous_gradients", True),
+        reduce_bucket=zero.count("reduce_bucket_size", 500_000_000),
+        contiguous=zero.switch("contiguous_gradients", True) or (offloads_optimizer and stage < 3),
         overlaps=zero.switch("overlap_comm", stage == 3),
+        scatters=zero.switch("reduce_scatter", True),
+        all_reduces=zero.switch("use_multi_rank_bucket_allreduce", True),
+        round_robin=zero.switch("round_robin_gradients"),
+        offloads_optimizer=offloads_optimizer,
+        offloads_parameters=stage == 3 and _device(zero, "offload_param") != "none",
+        pins=zero.section("offload_optimizer").switch("pin_memory", True),
         prefetch=size("prefetch_bucket_size", 50_000_000),
         persistence=size("param_persistence_threshold", 100_000),
         model_persistence=size("model_persistence_threshold", sys.maxsize),
@@ -264,34 +271,27 @@ def _zero(zero: Values) -> Zero:
     )
 
 
-def _unmodelled(config: Values) -> Iterator[str]:
-    """The keys that are set, move memory, and are not modelled."""
-    tensor, zero = config.section("tensor_parallel"), config.section("zero_optimization")
-    injection = ("replace_with_kernel_inject", "kernel_inject", "injection_policy_tuple")
-    quantized = ("zero_quantized_weights", "zero_quantized_gradients", "cpu_offload", "cpu_offload_param", "zenflow")
-    features = ("sparse_attention", "sparse_gradients", "compression_training", "expert_parallel", "pipeline")
-    for section, keys in ((tensor, injection), (zero, quantized), (config, (*injection, *features))):
-        yield from (section.prefix + key for key in keys if key in section and section.content[key])
+def _device(zero: Values, key: str) -> str:
+    older_key = {"offload_optimizer": "cpu_offload", "offload_param": "cpu_offload_param"}[key]
+    return "cpu" if zero.switch(older_key) else zero.section(key).choice("device", ("none", "cpu", "nvme"), "none")
+
+
+def _optimizer(config: Values) -> str:
+    """Without one in the config, the Trainer brings torch's fused AdamW."""
+    parameters = config.section("optimizer").section("params")
+    if "optimizer" in config and not parameters.switch("torch_adam"):
+        return "deepspeed"
+    return "fused" if parameters.switch("fused", "optimizer" not in config) else "foreach"
+
+
+def _unmodelled(config: Values, release: releases.Release) -> Iterator[str]:
+    """The keys that are followed, but not with the value that they have."""
     for key in ("offload_optimizer", "offload_param"):
-        if zero.section(key).choice("device", ("none", "cpu", "nvme"), "none") != "none":
-            yield zero.prefix + key
-    for section, key in (
-        (zero, "zero_hpz_partition_size"),
-        (zero, "mics_shard_size"),
-        (config, "sequence_parallel_size"),
-    ):
-        if section.count(key, 1, least=-1) > 1:
-            yield section.prefix + key
-    for key, switch in (("amp", "enabled"), ("torch_autocast", "enabled"), ("compile", "deepcompile")):
-        if config.section(key).switch(switch):
-            yield key
-    for precision in ("bf16", "fp16"):
-        for key in (f"{precision}_master_weights_and_grads", f"{precision}_optimizer_states"):
-            if config.section(precision).switch(key):
-                yield f"{precision}.{key}"
+        if _device(config.section("zero_optimization"), key) == "nvme":
+            yield f"zero_optimization.{key}(nvme)"
     if config.section("hybrid_engine").switch("enabled"):
         yield "hybrid_engine(generation)"
-    if tensor.content.get("vocab_parallel_ce_backend", "torch") != "torch":
-        yield "tensor_parallel.vocab_parallel_ce_backend"
     if str(config.section("optimizer").content.get("type", "adam")).strip().lower() not in ("adam", "adamw"):
         yield "optimizer.type"
+    if not releases.OLDEST <= release < releases.NEXT:
+        yield "--deepspeed-version"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from math import prod
 
-from memtwin.deepspeed import layouts, specs
+from memtwin.deepspeed import layouts, releases, specs
 from memtwin.deepspeed.job import DeepSpeedJob
 from memtwin.deepspeed.layouts import Cut, Dealer
 from memtwin.deepspeed.specs import Spec
@@ -13,15 +13,9 @@ from memtwin.errors import InputError
 
 _ROWS = ("o_proj", "out_proj", "down_proj", "dense", "dense_4h_to_h", "fc_out", "c_proj")
 _WHOLE = ("gate", "q_a_proj", "kv_a_proj_with_mqa")
-_FUSED = ("qkv_proj", "query_key_value", "Wqkv", "c_attn")
-_LAYOUTS = {
-    "codegen": "codegen",
-    "chatglm": "glm",
-    "mpt": "glm",
-    "qwen": "qwen",
-    "gpt_bigcode": "bigcode",
-    "phi3": "phi3",
-}
+_FUSED = ("qkv_proj", "query_key_value", "Wqkv", "c_attn", "W_pack")
+_LAYOUTS = {"codegen": "codegen", "qwen": "qwen", "gpt_bigcode": "bigcode", "phi3": "phi3"}
+_LAYOUTS |= dict.fromkeys(("chatglm", "mpt", "baichuan"), "glm")
 _HEADS = ("lm_head", "embed_out")
 _NOT_ATTENTION = ("mlp", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
@@ -35,7 +29,7 @@ class Sharder:
     def __init__(self, job: DeepSpeedJob, ranks: Sequence[int]) -> None:
         self.job, self.ranks = job, ranks
         model, autotp = job.model, job.autotp
-        self.splits_head = bool(autotp.splits_head) and not job.older
+        self.splits_head = bool(autotp.splits_head) and job.has(releases.SPLIT_VOCABULARY)
         self.specs: list[Spec] = []
         if autotp.preset or autotp.custom is not None:
             self.source = "preset_model" if autotp.custom is None else "partition_config"
@@ -43,10 +37,10 @@ class Sharder:
             self.specs = [*(autotp.custom or ()), *preset]
         else:
             self.source = self._take_plan()
-        groups = model.heads if model.family == "gpt_bigcode" else model.kv_heads
-        if model.family == "gpt_bigcode" and job.older and model.config.switch("multi_query", True):
-            groups = 1
-        self.dealer = Dealer(job.parallel.tensor, groups, autotp.grain, job.older)
+        groups = model.heads if model.family == "gpt_bigcode" and job.has(releases.KV_COPIES) else model.kv_heads
+        if model.family == "falcon" and not (model.transformers_5 and job.has(releases.FALCON_KV_HEADS)):
+            groups = model.config.count("num_kv_heads", model.heads)
+        self.dealer = Dealer(job.parallel.tensor, groups, autotp.grain, chunks=not job.has(releases.WHOLE_HEADS))
         # Only a user's own pattern can tell one layer or expert from the next.
         self._by_number = bool(autotp.custom) or "base_model_tp_plan" in model.config
         head = model.tree.children[-1]
@@ -54,9 +48,9 @@ class Sharder:
 
     def _take_plan(self) -> str:
         job = self.job
-        plan = specs.base_plan(job.model) if job.older else specs.full_plan(job.model)
-        unknown = sorted(set(plan.values()) - set(("colwise", "rowwise") if job.older else specs.STYLES))
-        if unknown and not job.older and job.parallel.tensor > 1:
+        plan = specs.full_plan(job.model) if job.has(releases.GATHERED_OUTPUTS) else specs.base_plan(job.model)
+        unknown = sorted(set(plan.values()) - {style for style, (_, since) in specs.STYLES.items() if job.has(since)})
+        if unknown and job.has(releases.STRICT_PLANS) and job.parallel.tensor > 1:
             raise InputError(
                 f"DeepSpeed refuses the tp_plan of {job.model.family}, since it does not know the style {unknown[0]}. "
                 "Set tensor_parallel.preset_model or tensor_parallel.partition_config."
@@ -65,7 +59,7 @@ class Sharder:
             return "names"
         self.specs = specs.from_plan(plan)
         if job.autotp.splits_head is None and job.model.tied and "embedding_rowwise" in plan.values():
-            self.splits_head = True
+            self.splits_head = job.has(releases.SPLIT_VOCABULARY)
         return "tp_plan"
 
     def trees(self) -> Shards:
@@ -114,10 +108,11 @@ class Sharder:
         if spec.shape is not None:
             return self._shaped(module, path, spec, by_heads)
         if spec.kind == "row":
-            head = path in _HEADS and not self.job.older
+            head = path in _HEADS and self.job.has(releases.SPLIT_VOCABULARY)
             return self._plain(module, 1, by_heads, "LinearAllreduceWithReplicatedInput" if head else "LinearAllreduce")
-        gathers = tuple(self.dealer.plain(module.shapes[0][0], by_heads)) if spec.gathers and not self.job.older else ()
-        return self._plain(module._replace(gathers=gathers), 0, by_heads, "LinearLayer")
+        if spec.gathers and self.job.has(releases.GATHERED_OUTPUTS):
+            module = module._replace(gathers=tuple(self.dealer.plain(module.shapes[0][0], by_heads)))
+        return self._plain(module, 0, by_heads, "LinearLayer")
 
     def _embedding(self, module: Module, path: str) -> Shards | None:
         job, head = self.job, self._head_spec
@@ -126,19 +121,24 @@ class Sharder:
             if self.splits_head:
                 return self._plain(module, 0, False, "VocabParallelEmbedding")
             if head and head.kind == "row":
-                return self._plain(module, 1, False, "Embedding" if job.older else "HiddenParallelEmbedding")
+                type = "HiddenParallelEmbedding" if job.has(releases.SPLIT_VOCABULARY) else "Embedding"
+                return self._plain(module, 1, False, type)
             if head and head.kind == "column":
                 return None if head.gathers else self._plain(module, 0, False, "Embedding")
         if (spec := self._spec(path)) and spec.kind != "skip":
             return self._plain(module, 1, True, "Embedding")
-        if module.name != "wpe" and job.autotp.splits_embedding and not job.older:
+        if (
+            module.name != "wpe"
+            and job.autotp.splits_embedding
+            and job.has(releases.KEYS_SINCE["vocab_parallel_embedding"])
+        ):
             return self._plain(module, 0, False, "VocabParallelEmbedding")
         return None
 
     def _guess(self, module: Module, path: str, by_heads: bool) -> Shards | None:
         family, name = self.job.model.family, module.name
         in_block = any(part.isdecimal() for part in path.split("."))
-        if not in_block or module.type != "Linear" or name in _WHOLE:
+        if not in_block or not module.is_linear or name in _WHOLE:
             return None
         if family == "yuan" and name in ("v_proj", "o_proj"):
             return self._fused(module, "shared_qk", int(name == "o_proj"))
@@ -157,7 +157,7 @@ class Sharder:
     def _fused(self, module: Module, layout: str, dimension: int = 0) -> Shards:
         model, rows = self.job.model, module.shapes[0][dimension]
         cuts = [layouts.fused(layout, rows, model.hidden, model.heads, self.dealer, rank) for rank in self.ranks]
-        if layout in ("glm", "qwen") and not self.job.older:
+        if layout in ("glm", "qwen") and not self.dealer.chunks:
             # The engine no longer goes through that function, and makes this rank's shard alone.
             cuts = [layouts.concatenated(cut.shard) for cut in cuts]
         shared = "Yuan_LinearAllreduce" if dimension else "Yuan_LinearLayer"
@@ -166,7 +166,7 @@ class Sharder:
 
     def _shaped(self, module: Module, path: str, spec: Spec, by_heads: bool) -> Shards:
         parts, is_last = _parts(spec, module.shapes[0], path)
-        if self.job.older and any(part % self.dealer.ranks for part in parts):
+        if self.dealer.chunks and any(part % self.dealer.ranks for part in parts):
             raise InputError(f"{spec.key}: autotp_size does not divide the parts of {path}.weight, {parts}.")
         shares = [self.dealer.plain(part, by_heads) for part in parts]
         scale = module.shapes[0][is_last] // sum(parts)

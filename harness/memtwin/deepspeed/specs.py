@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from memtwin.deepspeed.releases import GATHERED_OUTPUTS, STRICT_PLANS, Release
 from memtwin.deepspeed.tree import Model
 from memtwin.errors import InputError
 from memtwin.inputs.values import Values
@@ -145,20 +146,23 @@ def full_plan(model: Model) -> dict[str, str]:
     plan = base_plan(model)
     if model.transformers_5 and plan and any(child.name == "embed_tokens" for child in model.tree.children[0].children):
         plan = {"embed_tokens": "embedding_rowwise"} | plan
-    planless = ("bloom", "gpt_bigcode", "mpt", "chatglm", "qwen", "yuan")
+    planless = ("bloom", "gpt_bigcode", "mpt", "chatglm", "qwen", "yuan", "baichuan", "falcon", "gpt2")
     if model.family in planless or (model.family == "codegen" and not model.transformers_5):
         return plan
     return plan | {model.tree.children[-1].name: "colwise_gather_output"}
 
 
-STYLES = {"colwise": "column", "colwise_rep": "column", "colwise_gather_output": "column", "rowwise": "row"} | (
-    dict.fromkeys(("embedding_rowwise", "replicated", "replicated_with_grad_allreduce"), "skip")
-)
+STYLES: Mapping[str, tuple[str, Release]] = {
+    # What DeepSpeed makes of each style of a plan, and since when.
+    **{"colwise": ("column", ()), "rowwise": ("row", ()), "replicated": ("skip", (0, 20, 3))},
+    **dict.fromkeys(("colwise_rep", "colwise_gather_output"), ("column", GATHERED_OUTPUTS)),
+    **dict.fromkeys(("embedding_rowwise", "replicated_with_grad_allreduce"), ("skip", STRICT_PLANS)),
+}
 
 
 def from_plan(plan: Mapping[str, str]) -> list[Spec]:
     specs = []
     for name, style in plan.items():
         pattern = ".*" + ".*".join(map(re.escape, re.split(r"\*+", name.removesuffix(".weight")))) + r"\.weight$"
-        specs.append(Spec(re.compile(pattern), STYLES[style], gathers=style.startswith("colwise_")))
+        specs.append(Spec(re.compile(pattern), STYLES[style][0], gathers=style.startswith("colwise_")))
     return specs

@@ -35,9 +35,21 @@ class Module(NamedTuple):
         """The elements of each parameter that no earlier module holds."""
         return [prod(shape) for shape in self.shapes[self.tied :]]
 
+    def sizes(self) -> list[int]:
+        """The elements of all its parameters, in the order of `parameters()`."""
+        sizes = self.own
+        for child in self.children:
+            sizes += child.sizes() * child.repeats
+        return sizes
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is a linear layer as the model built it."""
+        return self.type in ("Linear", "FalconLinear")
+
     @property
     def is_split(self) -> bool:
-        return self.type != "Linear" and ("Linear" in self.type or "ParallelEmbedding" in self.type)
+        return not self.is_linear and ("Linear" in self.type or "ParallelEmbedding" in self.type)
 
     def walk(self, path: str = "", times: int = 1) -> Iterator[tuple[str, "Module", int]]:
         """Each distinct module with its path, and how many it stands for."""
@@ -102,4 +114,4 @@ def stack(name: str, model: Model, type: str, *children: Module) -> Module:
 
 
 def rotary(brand: str, model: Model) -> Module:
-    return Module("rotary_emb", f"{brand}RotaryEmbedding", buffers=(2 * model.head_size,) * (1 + model.transformers_5))
+    return Module("rotary_emb", f"{brand}RotaryEmbedding", buffers=(2 * model.head_size,) * 2)

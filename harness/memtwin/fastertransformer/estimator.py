@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-from memtwin.fastertransformer.job import ITEM_BYTES, RUNTIME_BYTES, FasterTransformerJob
+from memtwin.fastertransformer.job import ITEM_BYTES, FasterTransformerJob
 from memtwin.profile import Place, Profile, RankProfile
 from memtwin.version import __version__
 
@@ -32,11 +32,9 @@ def estimate(job: FasterTransformerJob, ranks: Sequence[int] | None = None) -> P
                 at_peak=parts,
             )
         )
-    room = job.gpu_memory_bytes - RUNTIME_BYTES - max(weights for _, weights in stages)
+    largest = _largest(job, max(weights for _, weights in stages))
     versions = {"memtwin": __version__}
-    return Profile(
-        "twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings, job.system, _largest(job, room)
-    )
+    return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings, job.system, largest)
 
 
 def _weights(job: FasterTransformerJob, stage: int) -> tuple[int, int]:
@@ -67,21 +65,28 @@ def _buffers(job: FasterTransformerJob, batch: int) -> dict[str, int]:
     model, item, tensor = job.model, ITEM_BYTES[job.dtype], job.parallel.tensor
     hidden, prompt, length = model.hidden, job.input_len, job.input_len + job.output_len
     sequences = batch * job.beam_width
-    padded = -(-model.vocabulary // (8 * tensor)) * 8 * tensor
+    unit = tensor * (8 if item == 2 else 1)
+    padded = -(-model.vocabulary // unit) * unit
     cache = 2 * item * model.layers // job.parallel.pipeline * sequences * length * hidden // tensor
     # Beams look their history up in two tables of cache positions.
     cache += 2 * 4 * sequences * length * (job.beam_width > 1)
 
     # Hidden states and the mask are not split by TP. Shared contexts take a compacted copy of some.
     context = item * sequences * prompt * (6 * hidden + prompt)
-    context += item * sequences * prompt * (3 * hidden + prompt) * (job.shares_contexts and batch > 1)
-    at_once = _context_batch(job, sequences) * prompt
+    ratio = job.shared_contexts_ratio if batch > 1 else 0
+    context += item * sequences * prompt * (3 * hidden + prompt) * (ratio > 0)
+    # A prompt's beams are duplicates, and run once. Below a ratio of 1, that takes prompts which are alike as well.
+    at_once = _context_batch(job, batch if ratio >= 1 else sequences) * prompt
     scratch = item * at_once * (8 * hidden + max(model.ffn, model.adapter)) // tensor
-    scores = (item + 4) * at_once * model.heads // tensor * prompt
+    scores = 0 if job.fused_attention else (item + 4) * at_once * model.heads // tensor * prompt
     logits = 2 * 4 * sequences * padded
+    if job.context_log_probs:
+        # Two sets of fp32 logits, a normed hidden state and a log-probability for every token of the prompt.
+        logits += sequences * prompt * (2 * 4 * padded + item * hidden + 4)
 
-    # The top-k and top-p samplers each copy the logits, and top-p numbers them. Beam search uses neither.
-    samplers = 3 * 4 * batch * padded * (job.beam_width == 1)
+    # Both samplers are set up whichever is used, and each copies the logits. Top-p also has their ids, a sorted copy
+    # of both, and as much again as the sort's scratch. Beam search uses neither.
+    samplers = (2 + 1 + 2 + 2) * 4 * batch * padded * (job.beam_width == 1)
     padded_head = item * hidden * padded * (padded != model.vocabulary)
     return {
         "kv_cache": cache,
@@ -100,17 +105,22 @@ def _context_batch(job: FasterTransformerJob, sequences: int) -> int:
     return batch
 
 
-def _largest(job: FasterTransformerJob, room: int) -> int:
-    """The largest batch whose buffers fit `room`.
+def _largest(job: FasterTransformerJob, weights: int) -> int:
+    """The largest batch for which the verdict is "fits".
 
     A pipeline halves a batch only while it is even, so a batch can fit where a smaller one does not. Each power of
     two is therefore searched on its own, over its odd multiples, among which the buffers do grow with the batch.
     """
+    room = job.gpu_memory_bytes - job.most_outside
+
+    def is_too_large(batch: int) -> bool:
+        return job.most_reserved(weights + sum(_buffers(job, batch).values())) > room
+
     most, stages = max(room, 0) // _buffers(job, 1)["kv_cache"], job.parallel.pipeline
     steps = [1] if stages == 1 else [unit << power for unit in {1, stages} for power in range(most.bit_length())]
     best = 0
     for step in steps:
         batches = range(step, most + 1, 1 if stages == 1 else 2 * step)
-        if fitting := bisect_left(batches, True, key=lambda batch: sum(_buffers(job, batch).values()) > room):
+        if fitting := bisect_left(batches, True, key=is_too_large):
             best = max(best, batches[fitting - 1])
     return best

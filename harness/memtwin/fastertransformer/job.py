@@ -8,8 +8,11 @@ from memtwin.profile import Profile
 from memtwin.system_job import SystemJob
 
 ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-RUNTIME_BYTES = 2_696 * 2**20
+RUNTIME_BYTES = 2_694 * 2**20
 """The CUDA context and the libraries' code, fitted on the published GPT-350M runs. The docs say how."""
+_POOL_PERCENT, _POOL_BYTES = 5, 256 * 2**20
+"""The published runs took up to 4.6% more than the buffers and that constant, but for one that looks misprinted."""
+_COMMUNICATOR_BYTES = 700 * 10**6
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +49,17 @@ class FasterTransformerJob(SystemJob):
     beam_width: int
     input_len: int
     output_len: int
-    shares_contexts: bool
+    shared_contexts_ratio: float
+    context_log_probs: bool
+    fused_attention: bool
+
+    def most_reserved(self, allocated: int) -> int:
+        return allocated * (100 + _POOL_PERCENT) // 100 + _POOL_BYTES
+
+    @property
+    def most_outside(self) -> int:
+        """With NCCL's buffers for the tensor and the pipeline group."""
+        return RUNTIME_BYTES + _COMMUNICATOR_BYTES * ((self.parallel.tensor > 1) + (self.parallel.pipeline > 1))
 
     def describe(self, profile: Profile) -> Iterator[str]:
         beams = f", {self.beam_width} beams" if self.beam_width > 1 else ""
@@ -59,4 +72,4 @@ class FasterTransformerJob(SystemJob):
         yield "Resident is the weights and the KV cache."
         if (largest := profile.largest_batch) is not None:
             fits = f"the largest batch that fits is {largest:,}" if largest else "no batch fits"
-            yield f"With about {RUNTIME_BYTES / 2**30:.1f} GiB for the CUDA context and libraries, {fits}."
+            yield f"With about {self.most_outside / 2**30:.1f} GiB for the CUDA context and libraries, {fits}."

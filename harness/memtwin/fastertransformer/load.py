@@ -1,13 +1,15 @@
 """From a model's config and flags to a checked `FasterTransformerJob`."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.fastertransformer.job import ITEM_BYTES, FasterTransformerJob, Model
 from memtwin.fastertransformer.model_files import from_hugging_face, layer_numbers, read_ini
-from memtwin.gpus import capacity, gpu_named
+from memtwin.gpus import GPUS, capacity, gpu_named
+from memtwin.inputs.argv import FALSE, group_flags, respell
 from memtwin.inputs.values import MAX_LAYERS, Source, Values, case_flags, model_source, read_file, read_flags, typed
 from memtwin.parallel import Parallel
 
@@ -30,7 +32,22 @@ _FLAGS = {
     "--moe-layers": "moe_layers",
     "--sparse": "sparse",
     "--return-cum-log-probs": "return_cum_log_probs",
+    "--top-k": "top_k",
+    "--top-p": "top_p",
+    "--host-memory": "host_memory",
 }
+_OTHER_KEYS = """
+    activation_type context_log_probs decoder_layers gpt_with_moe has_adapters has_positional_encoding
+    has_post_decoder_layernorm has_pre_decoder_layernorm head_num inter_size max_seq_len model_name model_variant
+    moe_layer_index num_layer num_layers size_per_head use_attention_linear_bias
+""".split()  # noqa: SIM905
+"""The keys that are read, and have no flag."""
+_HARMLESS = """
+    beam_search_diversity_rate end_id layernorm_eps layernorm_type len_penalty max_batch_size min_length model_dir
+    presence_penalty random_seed remove_padding repetition_penalty return_log_probs start_id temperature
+    weight_data_type
+""".split()  # noqa: SIM905
+"""These move no memory to speak of. Any other key or flag makes the verdict unsure."""
 _HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256)
 
 
@@ -53,6 +70,7 @@ def load_job(
     world_size: int | None = None,
     gpu: str = "h100",
     gpu_memory: float | None = None,
+    environ: Mapping[str, str] | None = None,
 ) -> FasterTransformerJob:
     found, warnings = model_source(source, "config.ini", "config.json"), list[str]()
     if isinstance(found, Path) and found.suffix.lower() != ".json":
@@ -68,16 +86,26 @@ def load_job(
     input_len, output_len = (settings.count(key, default) for key, default in lengths.items())
     dtype = settings.choice("data_type", [*ITEM_BYTES, "int8"], "fp16")
     int8_mode = settings.count("int8_mode", int(dtype == "int8"), least=0, most=2)
+    if int8_mode and dtype == "fp32":
+        raise InputError(f"{settings.name('int8_mode')} needs fp16 or bf16: FasterTransformer has no int8 with fp32.")
     if model.head_size not in _HEAD_SIZES:
         warnings.append(f"FasterTransformer has no kernel for heads of size {model.head_size}, and would not run this.")
     if model.positions and input_len + output_len > model.positions:
         warnings.append(f"{input_len} + {output_len} tokens are more than the position table's {model.positions}.")
     if int8_mode and parallel.pipeline > 1:
         warnings.append("The Python loader hands other stages' empty layers to the int8 quantiser, which refuses them.")
+    is_fused = (os.environ if environ is None else environ).get("FMHA_ENABLE") == "ON"
+    has_kernel = dtype in ("fp16", "int8") and model.positions and GPUS[gpu_named(gpu).name].capability[0] < 9
+    if is_fused and not has_kernel:
+        warnings.append(
+            "FMHA_ENABLE=ON is taken to remove the attention scores. With ALiBi, outside fp16, or on a GPU newer than "
+            "Ada, FasterTransformer may fall back to unfused attention."
+        )
     unmodelled = {
+        "FMHA_ENABLE": is_fused and not has_kernel,
         "--sparse": settings.switch("sparse"),
         "--int8-mode=2": int8_mode == 2,
-        "--return-cum-log-probs": settings.count("return_cum_log_probs", 0, least=0) > 1,
+        "activation_type": "glu" in str(settings.content.get("activation_type")).lower(),
         "buffers(moe)": bool(model.expert_layers),
     }
     return FasterTransformerJob(
@@ -92,8 +120,11 @@ def load_job(
         beam_width=settings.count("beam_width", 1),
         input_len=input_len,
         output_len=output_len,
-        shares_contexts=settings.number("shared_contexts_ratio", 1) > 0,
-        unmodelled=tuple(name for name, present in unmodelled.items() if present),
+        shared_contexts_ratio=settings.number("shared_contexts_ratio", 1),
+        context_log_probs=settings.switch("context_log_probs")
+        or settings.count("return_cum_log_probs", 0, least=0) > 1,
+        fused_attention=is_fused,
+        unmodelled=(*(name for name, present in unmodelled.items() if present), *_unknown(file, flags)),
         warnings=tuple(warnings),
     )
 
@@ -101,7 +132,18 @@ def load_job(
 def load_case(
     case: Mapping[str, Any], *, world_size: int | None, gpu: str, versions: Mapping[str, str]
 ) -> FasterTransformerJob:
-    return load_job(typed(case.get("HF_CONFIG", {})), flags=case_flags(case), world_size=world_size, gpu=gpu)
+    model, environ = typed(case.get("HF_CONFIG", {})), case.get("ENV_VARS", {})
+    return load_job(model, flags=case_flags(case), world_size=world_size, gpu=gpu, environ=environ)
+
+
+def _unknown(file: Values, flags: Sequence[str]) -> Iterator[str]:
+    known = {*_FLAGS.values(), *_OTHER_KEYS, *_HARMLESS}
+    yield from (
+        key for key in file.content if key in file and key not in known and str(file.content[key]).lower() not in FALSE
+    )
+    for name, _ in group_flags(flags, "Start with a flag."):
+        if respell(name) not in _FLAGS and respell(name).removeprefix("--").replace("-", "_") not in _HARMLESS:
+            yield name
 
 
 def _model(settings: _Settings) -> Model:

@@ -198,14 +198,19 @@ def with_imbalance(job: Job, imbalance: float) -> Job:
 def reserved_band(job: Job, rank: int, allocated: int) -> Band:
     """Where `torch.cuda.max_memory_reserved()` lies for this allocated peak."""
     settings, parallel = job.settings, job.parallel
-    share = _CACHE_WITH_EXPERTS if settings.num_experts else _CACHE
-    high = allocated * (100 + share.high) // 100 + _PARTLY_USED_SEGMENTS
     # Tensors as wide as the vocabulary dwarf all others. Once those have split their cached blocks, they need new ones.
     stage, vocabulary = parallel.stage_of(rank), settings.padded_vocab_size // parallel.tensor
     logits = settings.micro_batch_size * settings.seq_length // parallel.context * vocabulary * (2 + 4)
     embedding_gradient = settings.hidden_size * vocabulary * 2
-    high += max(logits if stage == parallel.pipeline - 1 else 0, embedding_gradient if stage == 0 else 0)
-    return Band(allocated if uses_expandable_segments(job) else allocated * (100 + share.low) // 100, high)
+    largest = max(logits if stage == parallel.pipeline - 1 else 0, embedding_gradient if stage == 0 else 0)
+    low, high = cache_band(allocated, largest, bool(settings.num_experts))
+    return Band(allocated if uses_expandable_segments(job) else low, high)
+
+
+def cache_band(allocated: int, largest: int, sizes_vary: bool) -> Band:
+    """With the allocator's cache, and room for one more block of the `largest` size."""
+    low, high = (allocated * (100 + share) // 100 for share in (_CACHE_WITH_EXPERTS if sizes_vary else _CACHE))
+    return Band(low, high + _PARTLY_USED_SEGMENTS + largest)
 
 
 def outside_allocator(job: Job) -> Band:
@@ -219,6 +224,9 @@ def outside_allocator(job: Job) -> Band:
     # These carry only sums and counts, or exist only in some jobs: all model ranks, the embedding's two stages,
     # data with context, and the experts' own data, tensor and joint groups.
     quiet = (tensor and pipeline) + pipeline + (context and data) + 3 * (experts and job.world_size > 1)
-    cuda = _CONTEXT_ON_BLACKWELL if GPUS[job.gpu].capability[0] == 10 else _CONTEXT
-    own = outside_bytes(job)
+    return outside_band(job.gpu, busy, quiet, outside_bytes(job))
+
+
+def outside_band(gpu: str, busy: int, quiet: int, own: int = 0) -> Band:
+    cuda = _CONTEXT_ON_BLACKWELL if GPUS[gpu].capability[0] == 10 else _CONTEXT
     return Band(cuda.low + own + busy * _COMMUNICATOR.low, cuda.high + own + (busy + quiet) * _COMMUNICATOR.high)

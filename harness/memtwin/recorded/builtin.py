@@ -48,6 +48,8 @@ class RecordedRun:
     scored: bool
     """False for a repeat of another run's figures and for figures since replaced, which that table leaves out."""
     expected_failure: ExpectedFailure | None
+    whole_device: bool = False
+    """Its peaks include what lies outside the allocator."""
 
 
 def expected_failures() -> list[ExpectedFailure]:
@@ -79,6 +81,7 @@ def _runs(stored: Mapping[str, Any], failures: Sequence[ExpectedFailure]) -> Ite
             name, setup = run["name"], run["setup"]
             config = {"SYSTEM": system, "MODEL_ARGS": flags, "ENV_VARS": env}
             config |= {"WORLD_SIZE": str(setup["world_size"]), "GPU": setup["gpu"]}
+            config |= {"HF_CONFIG": model["config"]} if "config" in model else {}
             ranks = [dict(rank) for rank in run["ranks"]]
             highest = {rank["rank"]: rank.pop("highest_peak_bytes") for rank in ranks if "highest_peak_bytes" in rank}
             figures = tuple(map(RankProfile.from_dict, ranks))
@@ -96,6 +99,7 @@ def _runs(stored: Mapping[str, Any], failures: Sequence[ExpectedFailure]) -> Ite
                 group=job["group"],
                 scored=run.get("scored", True),
                 expected_failure=next((each for each in failures if _names(each, name)), None),
+                whole_device=stored.get("whole_device", False),
             )
 
 

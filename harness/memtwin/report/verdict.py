@@ -7,7 +7,7 @@ from memtwin.fit.layouts import Change
 from memtwin.fit.routing import Routing
 from memtwin.fit.savings import Saving
 from memtwin.fit.verdict import DOES_NOT_FIT, FITS, TIGHT, USUAL_IMBALANCE, Band, HostNeed, Verdict
-from memtwin.systems import AnyJob
+from memtwin.systems import DEFAULT, AnyJob
 from memtwin.text import GIB, Block, Table
 
 _FAILURES = {
@@ -15,6 +15,7 @@ _FAILURES = {
     "load": "it runs out of memory as it loads its checkpoint",
     "evaluation": "it trains, and runs out of memory in evaluation",
     "save": "it trains, and runs out of memory as it saves a checkpoint",
+    "request": "the weights and the buffers of this request are too large",
     "step 1": "it runs out of memory in step 1",
     "step 2": "it passes step 1 and runs out of memory in step 2",
 }
@@ -60,7 +61,7 @@ def _closing(job: AnyJob, verdict: Verdict) -> Iterator[str]:
         yield "The verdict is on the chosen ranks only: another pipeline stage may need more."
     if answer == TIGHT and not verdict.expandable_segments:
         yield "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True keeps the allocator's cache small."
-    if answer != FITS:
+    if answer != FITS and job.system == DEFAULT:
         yield "`memtwin fit` searches the layouts for one with room."
     least, most = verdict.headroom
     detail = {

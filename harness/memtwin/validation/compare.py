@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from memtwin.errors import InputError
 from memtwin.profile import ModuleRow, Profile, RankProfile
@@ -134,6 +135,10 @@ def tolerance_of(measured: Profile) -> Tolerance:
 
 def compare_within(estimate: Profile, measured: Profile, tolerance: Tolerance) -> Comparison:
     ours, theirs = ({rank.rank: rank for rank in profile.ranks} for profile in (estimate, measured))
+    if any(name.startswith("activations(") for name in estimate.unmodelled):
+        # The activations are those of a stand-in for the model, so only the lasting state can be judged.
+        unknown: dict[str, Any] = dict.fromkeys(("modules", "peak_bytes", "first_step_peak_bytes"))
+        ours = {number: replace(rank, **unknown) for number, rank in ours.items()}
     checks: list[Check] = []
     for rank in sorted(ours.keys() | theirs.keys()):
         rule = _recorded_checks if measured.evidence == "recorded" else _rank_checks
@@ -171,6 +176,7 @@ def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> 
         "peak_bytes": tolerance.others if tolerance.resident else tolerance.peak,
         "first_step_peak_bytes": tolerance.others,
         "resident_bytes": tolerance.resident or tolerance.others,
+        "host_bytes": tolerance.resident,
         "parameters": 0.0,
     }
     if problem:
@@ -179,8 +185,7 @@ def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> 
     for quantity, limit in limits.items():
         if getattr(twin, quantity) is not None and getattr(real, quantity) is not None:
             yield Check(real.rank, quantity, getattr(twin, quantity), getattr(real, quantity), limit)
-    # The twin of another system has no module rows for a family whose activations it reports as unmodelled.
-    # And a probe has none where the schedule runs the layers' parts itself.
+    # A probe has no module rows where the schedule runs the layers' parts itself.
     if real.modules is not None and (twin.modules is not None or not tolerance.resident):
         yield from _module_checks(real.rank, twin.modules or (), real.modules or (), tolerance)
 

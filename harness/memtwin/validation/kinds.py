@@ -20,7 +20,9 @@ FIXED_SIZES = RunKind("fixed sizes", TOLERANCES["cuda"])
 SMALL_TENSORS = RunKind("small tensors", Tolerance(peak=0.02, activations=0.02))
 # The data decide how many tokens a rank gets. In nine runs of ten, that moves the run's own peak by up to 1.5%.
 FREE_ROUTING = RunKind("free routing", Tolerance(peak=0.025, activations=0.02))
-_KINDS = {kind.name: kind for kind in (FIXED_SIZES, SMALL_TENSORS, FREE_ROUTING)}
+# The figure includes the CUDA context and the libraries' code, which vary with the driver and the build.
+WHOLE_DEVICE = RunKind("whole device", Tolerance(peak=0.05, activations=0.02))
+_KINDS = {kind.name: kind for kind in (FIXED_SIZES, SMALL_TENSORS, FREE_ROUTING, WHOLE_DEVICE)}
 
 
 def kind_of(job: AnyJob) -> RunKind:

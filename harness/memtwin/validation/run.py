@@ -230,6 +230,9 @@ def _run_case(result: CaseResult, prober: Probers | None) -> None:
         if case.recorded:
             # There are no measured modules to set the twin's beside, and they would be most of the time and the file.
             estimate = replace(estimate, ranks=[replace(rank, modules=None) for rank in estimate.ranks])
+            if case.recorded.whole_device and (verdict := system_of(job).judge(job, estimate)):
+                ranks = zip(estimate.ranks, verdict.needs, strict=True)
+                estimate = replace(estimate, ranks=[replace(rank, peak_bytes=need.total.low) for rank, need in ranks])
             result.comparison = _compare_recorded(job, estimate, measured)
         else:
             _require_room(job, estimate, measured)

@@ -13,7 +13,7 @@ from memtwin.inputs.values import MAX_LAYERS, Values
 FAMILIES = {**llama_like.FAMILIES, **gpt_like.FAMILIES}
 _KV_HEADS = {"mistral": 8, "mixtral": 8, "qwen2": 32, "qwen3": 32, "glm": 2}
 """What `transformers` takes where the config is silent and it is not the number of heads."""
-_TIED = ("bloom", "gpt_bigcode", "mpt")
+_TIED = ("bloom", "gpt_bigcode", "mpt", "falcon", "gpt2")
 
 
 def read_model(config: Values, transformers_5: bool) -> Model:
@@ -24,13 +24,17 @@ def read_model(config: Values, transformers_5: bool) -> Model:
     kv_heads = config.count("num_key_value_heads", _KV_HEADS.get(family, heads))
     if family == "chatglm" and config.switch("multi_query_attention"):
         kv_heads = config.count("multi_query_group_num", 1)
+    if family == "falcon" and config.switch("new_decoder_architecture"):
+        kv_heads = config.count("num_kv_heads", heads)
+    elif family in ("falcon", "gpt_bigcode"):
+        kv_heads = 1 if config.switch("multi_query", True) else heads
     if heads % kv_heads:
         raise InputError(f"{config.name(heads_key)} is {heads}, which num_key_value_heads {kv_heads} does not divide.")
     size_key = config.first("head_dim", "kv_channels")
     if hidden % heads and size_key not in config and family not in ("qwen3", "glm"):
         raise InputError(f"{config.name(heads_key)} is {heads}, which does not divide the hidden size {hidden}.")
     ffn_key = config.first("intermediate_size", "ffn_hidden_size", "n_inner")
-    four_wide = family in ("bloom", "codegen", "gpt_bigcode", "mpt")
+    four_wide = family in ("bloom", "codegen", "gpt_bigcode", "mpt", "falcon", "gpt2")
     model = Model(
         family=family,
         config=config,

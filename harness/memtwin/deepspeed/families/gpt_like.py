@@ -10,6 +10,10 @@ def _pair(name: str, type: str, first: str, second: str, hidden: int, wide: int,
     return group(name, type, linear(first, hidden, wide, bias), linear(second, narrow, hidden, bias))
 
 
+def _dropout(name: str) -> Module:
+    return Module(name, "Dropout")
+
+
 def _bloom(model: Model) -> Module:
     hidden = model.hidden
     fused, dense = linear("query_key_value", hidden, 3 * hidden, True), linear("dense", hidden, hidden, True)
@@ -19,7 +23,7 @@ def _bloom(model: Model) -> Module:
         model,
         "BloomBlock",
         norm("input_layernorm", hidden),
-        group("self_attention", "BloomAttention", fused, dense, Module("attention_dropout", "Dropout")),
+        group("self_attention", "BloomAttention", fused, dense, _dropout("attention_dropout")),
         norm("post_attention_layernorm", hidden),
         group("mlp", "BloomMLP", up, Module("gelu_impl", "BloomGelu"), down),
     )
@@ -52,13 +56,50 @@ def _codegen(model: Model) -> Module:
 
 def _bigcode(model: Model) -> Module:
     hidden, ffn, positions = model.hidden, model.ffn, model.config.count("n_positions", 1024)
-    keys = model.head_size if model.config.switch("multi_query", True) else hidden
+    keys = model.kv_heads * model.head_size
     attention = _pair("attn", "GPTBigCodeAttention", "c_attn", "c_proj", hidden, hidden + 2 * keys, hidden, True)
     mlp = _pair("mlp", "GPTBigCodeMLP", "c_fc", "c_proj", hidden, ffn, ffn, True)
     blocks = stack("h", model, "GPTBigCodeBlock", norm("ln_1", hidden), attention, norm("ln_2", hidden), mlp)
     table = embedding("wpe", positions, hidden)._replace(buffers=(positions**2,))
     words = embedding("wte", model.vocabulary, hidden)
     return causal("GPTBigCode", model, "transformer", words, table, blocks, norm("ln_f", hidden))
+
+
+def _gpt2(model: Model) -> Module:
+    hidden, ffn, positions = model.hidden, model.ffn, model.config.count("n_positions", 1024)
+
+    def conv(name: str, inputs: int, outputs: int) -> Module:
+        return Module(name, "Conv1D", ((inputs, outputs), (outputs,)))
+
+    projections = conv("c_attn", hidden, 3 * hidden), conv("c_proj", hidden, hidden)
+    attention = group("attn", "GPT2Attention", *projections, _dropout("attn_dropout"), _dropout("resid_dropout"))
+    attention = attention._replace(buffers=() if model.transformers_5 else (positions**2, 4))
+    pair = conv("c_fc", hidden, ffn), conv("c_proj", ffn, hidden)
+    mlp = group("mlp", "GPT2MLP", *pair, Module("act", "NewGELUActivation"), _dropout("dropout"))
+    blocks = stack("h", model, "GPT2Block", norm("ln_1", hidden), attention, norm("ln_2", hidden), mlp)
+    tables = embedding("wte", model.vocabulary, hidden), embedding("wpe", positions, hidden)
+    gpt2 = causal("GPT2", model, "transformer", *tables, _dropout("drop"), blocks, norm("ln_f", hidden))
+    return gpt2._replace(type="GPT2LMHeadModel")
+
+
+def _falcon(model: Model) -> Module:
+    hidden, config = model.hidden, model.config
+
+    def own(name: str, inputs: int, outputs: int) -> Module:
+        return linear(name, inputs, outputs, config.switch("bias"))._replace(type="FalconLinear")
+
+    fused = own("query_key_value", hidden, hidden + 2 * model.kv_heads * model.head_size)
+    dropout = [] if model.transformers_5 else [_dropout("attention_dropout")]
+    attention = group("self_attention", "FalconAttention", fused, own("dense", hidden, hidden), *dropout)
+    up, down = own("dense_h_to_4h", hidden, model.ffn), own("dense_4h_to_h", model.ffn, hidden)
+    mlp = group("mlp", "FalconMLP", up, Module("act", "GELUActivation"), down)
+    norms = ["post_attention_layernorm", "input_layernorm"]
+    if config.switch("parallel_attn", True):
+        count = config.count("num_ln_in_parallel_attn", 2 if config.switch("new_decoder_architecture") else 1)
+        norms = ["ln_attn", "ln_mlp"] if count == 2 else ["input_layernorm"]
+    blocks = stack("h", model, "FalconDecoderLayer", attention, mlp, *(norm(name, hidden) for name in norms))
+    words = embedding("word_embeddings", model.vocabulary, hidden)
+    return causal("Falcon", model, "transformer", words, blocks, norm("ln_f", hidden), rotary("Falcon", model))
 
 
 def _mpt(model: Model) -> Module:
@@ -104,6 +145,8 @@ FAMILIES: Mapping[str, Callable[[Model], Module]] = {
     "gpt_neox": _gpt_neox,
     "codegen": _codegen,
     "gpt_bigcode": _bigcode,
+    "gpt2": _gpt2,
+    "falcon": _falcon,
     "mpt": _mpt,
     "chatglm": _chatglm,
     "qwen": _qwen,

@@ -50,6 +50,11 @@ def _phi3_attention(brand: str, model: Model) -> Module:
     return group("self_attn", "Phi3Attention", output, fused)
 
 
+def _baichuan_attention(brand: str, model: Model) -> Module:
+    packed, output = linear("W_pack", model.hidden, 3 * model.hidden), linear("o_proj", model.hidden, model.hidden)
+    return group("self_attn", "BaichuanAttention", packed, output)
+
+
 def _latent_attention(brand: str, model: Model) -> Module:
     count, hidden, heads = model.config.count, model.hidden, model.heads
     plain, rotary, values = count("qk_nope_head_dim", 128), count("qk_rope_head_dim", 64), count("v_head_dim", 128)
@@ -137,5 +142,6 @@ FAMILIES: Mapping[str, Callable[[Model], Module]] = {
     "phi3": partial(_llama_like, "Phi3", _phi3_attention, _chunked),
     "glm": partial(_llama_like, "Glm", _attention, _chunked),
     "deepseek_v2": partial(_llama_like, "DeepseekV2", _latent_attention, _deepseek_block),
+    "baichuan": partial(_llama_like, "Baichuan", _baichuan_attention, _dense),
     "yuan": partial(_llama_like, "Yuan", _yuan_attention, _dense),
 }

@@ -3,20 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from memtwin.deepspeed.forward.ops import Pass, embedding, head_and_loss, linear
+from memtwin.deepspeed.forward.ops import Pass, embedding, layer_norm, linear
 from memtwin.deepspeed.tree import Module
 from memtwin.tape.autograd import Tensor
 
 
-def causal_lm(run: Pass, module: Module) -> tuple[Tensor, Tensor]:
-    body, head = module.children
-    return head_and_loss(run, head, run.call(body, _body))
-
-
-def _body(run: Pass, module: Module) -> Tensor:
+def body(run: Pass, module: Module) -> Tensor:
     words, first_norm, blocks, last_norm = module.children
     embedded = run.call(words, embedding)
-    carried = [run.call(first_norm, _layer_norm, embedded)]
+    carried = [run.call(first_norm, layer_norm, embedded)]
     heads = blocks.children[0].child("self_attention").child("dense").shapes[0][1] // run.model.head_size
     alibi, mask = (run.tape.new(run.tokens * width * run.item) for width in (heads, run.length))
     if run.job.checkpointing:
@@ -24,30 +19,24 @@ def _body(run: Pass, module: Module) -> Tensor:
         positions = run.tape.new(8 * run.length * (not run.model.transformers_5))
         run.tape.record((), (), (alibi, mask, positions), None)
     run.stack(blocks, _block, carried)
-    output: Tensor = run.call(last_norm, _layer_norm, carried[0])
-    return output
-
-
-def _layer_norm(run: Pass, module: Module, source: Tensor) -> Tensor:
-    statistics = run.tape.new(4 * run.tokens), run.tape.new(4 * run.tokens)
-    return run.weighted(module, source.size, source, saves=(source, *statistics))
+    return run.call(last_norm, layer_norm, carried[0])
 
 
 def _block(run: Pass, module: Module, hidden: Tensor) -> Tensor:
     first_norm, attention, second_norm, mlp = module.children
     after_norm = run.model.config.switch("apply_residual_connection_post_layernorm")
-    normed = run.call(first_norm, _layer_norm, hidden)
+    normed = run.call(first_norm, layer_norm, hidden)
     hidden, _weights = run.call(attention, _attention, normed, normed if after_norm else hidden)
-    normed = run.call(second_norm, _layer_norm, hidden)
-    output: Tensor = run.call(mlp, _mlp, normed, normed if after_norm else hidden)
-    return output
+    normed = run.call(second_norm, layer_norm, hidden)
+    return run.call(mlp, _mlp, normed, normed if after_norm else hidden)
 
 
 def _attention(run: Pass, module: Module, source: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     tape, (query_key_value, dense, dropout) = run.tape, module.children
     fused = run.call(query_key_value, linear, source)
     size, heads = fused.size // 3, query_key_value.shapes[0][0] // (3 * run.model.head_size)
-    query, key, value = (_third(run, fused, copied=run.batch > 1 and heads > 1) for _ in range(3))
+    is_copied = run.batch > 1 and heads > 1
+    query, key, value = (tape.op(size, fused) if is_copied else run.views(fused, size)[0] for _ in range(3))
     scores = tape.op(run.tokens * heads * run.length * run.item, query, key, saves=(query, key))
     masked = tape.copy(scores)
     weights = run.softmax(masked)
@@ -55,12 +44,6 @@ def _attention(run: Pass, module: Module, source: Tensor, residual: Tensor) -> t
     context = tape.op(size, weights, value, saves=(weights, value))
     context = tape.copy(context) if heads > 1 else context
     return run.add(residual, run.dropout(run.call(dense, linear, context), "hidden_dropout")), weights
-
-
-def _third(run: Pass, fused: Tensor, copied: bool) -> Tensor:
-    part = run.tape.new(fused.size // 3) if copied else Tensor(fused.storage, fused.size // 3)
-    run.tape.record((part,), (fused,), (), None)
-    return part
 
 
 def _mlp(run: Pass, module: Module, source: Tensor, residual: Tensor) -> Tensor:

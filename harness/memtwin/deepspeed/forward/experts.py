@@ -13,8 +13,7 @@ def sparse_block(run: Pass, module: Module, source: Tensor) -> Tensor:
     if not run.model.transformers_5:
         return _looped(run, experts, source, run.narrow(_choose(run, run.call(gate, linear, source), routed)), routed)
     weights = run.call(gate, lambda *_: _choose(run, linear(run, gate, source), routed))
-    output: Tensor = run.call(experts, _grouped, source, weights, routed)
-    return output
+    return run.call(experts, _grouped, source, weights, routed)
 
 
 def _choose(run: Pass, logits: Tensor, routed: int) -> Tensor:
@@ -30,8 +29,7 @@ def _grouped(run: Pass, module: Module, source: Tensor, weights: Tensor, routed:
     order, offsets = tape.new(8 * routed), tape.new(4 * count)
     rows = tape.op(routed * hidden * run.item, source, saves=(tape.new(8 * routed),))
     both = run.weighted(module._replace(shapes=(gate_up,)), 2 * routed * ffn * run.item, rows, saves=(rows, offsets))
-    gate, up = Tensor(both.storage, both.size // 2), Tensor(both.storage, both.size // 2)
-    tape.record((gate, up), (both,), (), None)
+    gate, up = run.views(both, both.size // 2, both.size // 2)
     product = run.times(gated(run, gate, module.children[0]), up)
     output = run.weighted(module._replace(shapes=(down,)), rows.size, product, saves=(product, offsets))
     output = tape.op(rows.size, output, saves=(order, output))
@@ -61,5 +59,4 @@ def _looped(run: Pass, experts: Module, source: Tensor, weights: Tensor, routed:
 def _expert(run: Pass, module: Module, rows: Tensor, tokens: int) -> Tensor:
     w1, w2, w3, act_fn = module.children
     product = run.times(gated(run, run.call(w1, linear, rows, tokens), act_fn), run.call(w3, linear, rows, tokens))
-    output: Tensor = run.call(w2, linear, product, tokens)
-    return output
+    return run.call(w2, linear, product, tokens)

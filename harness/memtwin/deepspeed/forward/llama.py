@@ -1,33 +1,27 @@
 """Llama, Mistral, Qwen and Mixtral."""
 
 from memtwin.deepspeed.forward.experts import sparse_block
-from memtwin.deepspeed.forward.ops import Pass, embedding, gated, head_and_loss, linear
+from memtwin.deepspeed.forward.ops import Pass, embedding, gated, linear
 from memtwin.deepspeed.tree import Module
 from memtwin.tape.autograd import Tensor
 
 Angles = tuple[Tensor, Tensor]
 
 
-def causal_lm(run: Pass, module: Module) -> tuple[Tensor, Tensor]:
-    body, head = module.children
-    return head_and_loss(run, head, run.call(body, _body))
-
-
-def _body(run: Pass, module: Module) -> Tensor:
+def body(run: Pass, module: Module) -> Tensor:
     words, layers, norm, rotary = module.children
     carried = [run.call(words, embedding)]
     _embedded, positions = carried[0], run.tape.new(8 * run.length)
     mask = run.tape.new(run.tokens * run.length * run.item * (run.job.attention == "eager"))
-    angles = run.call(rotary, _angles)
+    angles = run.call(rotary, rotary_angles)
     if run.job.checkpointing:
         # Each layer's replay holds on to its other arguments.
         run.tape.record((), (), (positions, mask, *angles), None)
     run.stack(layers, _layer, carried, angles)
-    output: Tensor = run.call(norm, _rms_norm, carried[0])
-    return output
+    return run.call(norm, _rms_norm, carried[0])
 
 
-def _angles(run: Pass, module: Module) -> Angles:
+def rotary_angles(run: Pass, module: Module) -> Angles:
     size = run.length * run.model.head_size
     _angles = run.tape.storage(2 * size), run.tape.storage(4 * size)
     unscaled = run.tape.storage(4 * size)
@@ -49,36 +43,37 @@ def _rms_norm(run: Pass, module: Module, source: Tensor) -> Tensor:
     tape, wide = run.tape, run.widen(source)
     rows = wide.size // module.shapes[0][0]
     variance = tape.op(rows, tape.op(wide.size, wide, saves=(wide,)))
-    scaled = run.times(wide, run.kept(rows, tape.copy(variance)))
-    normed = run.narrow(scaled)
+    wide = run.times(wide, run.kept(rows, tape.copy(variance)))
+    normed = run.narrow(wide)
     return run.weighted(module, source.size, normed, saves=(normed,))
 
 
 def _mlp(run: Pass, module: Module, source: Tensor) -> Tensor:
     gate, up, down, act_fn = module.children
     product = run.times(gated(run, run.call(gate, linear, source), act_fn), run.call(up, linear, source))
-    output: Tensor = run.call(down, linear, product)
-    return output
+    return run.call(down, linear, product)
 
 
 def _attention(run: Pass, module: Module, source: Tensor, angles: Angles) -> tuple[Tensor, Tensor | None]:
-    tape, (q_proj, k_proj, v_proj, o_proj, *norms) = run.tape, module.children
+    q_proj, k_proj, v_proj, o_proj, *norms = module.children
     query, key, value = (run.call(part, linear, source) for part in (q_proj, k_proj, v_proj))
     if norms:
         query, key = run.call(norms[0], _rms_norm, query), run.call(norms[1], _rms_norm, key)
-    query, key = _rotated(run, query, angles), _rotated(run, key, angles)
-    heads = q_proj.shapes[0][0] // run.model.head_size
-    if run.job.attention == "sdpa":
-        context, weights = tape.new(query.size), None
-        tape.record(
-            (context,), (query, key, value), (query, key, value, context, tape.new(4 * run.tokens * heads)), None
-        )
-    else:
-        context, weights = _eager(run, query, key, value, heads)
+    query, key = rotated(run, query, angles), rotated(run, key, angles)
+    context, weights = attend(run, query, key, value)
     return run.call(o_proj, linear, context), weights
 
 
-def _rotated(run: Pass, tensor: Tensor, angles: Angles) -> Tensor:
+def attend(run: Pass, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
+    tape, heads = run.tape, query.size // (run.tokens * run.model.head_size * run.item)
+    if run.job.attention == "eager":
+        return _eager(run, query, key, value, heads)
+    context = tape.new(query.size)
+    tape.record((context,), (query, key, value), (query, key, value, context, tape.new(4 * run.tokens * heads)), None)
+    return context, None
+
+
+def rotated(run: Pass, tensor: Tensor, angles: Angles) -> Tensor:
     tape, (cosines, sines) = run.tape, angles
     first = tape.op(tensor.size, tensor, saves=(cosines,))
     second = tape.op(tensor.size, tape.op(tensor.size, tape.op(tensor.size // 2, tensor), tensor), saves=(sines,))

@@ -7,7 +7,7 @@ from typing import Any
 
 from memtwin.deepspeed.job import DeepSpeedJob
 from memtwin.deepspeed.tree import Module
-from memtwin.tape.autograd import Tape, Tensor, pass_on, rounded
+from memtwin.tape.autograd import Storage, Tape, Tensor, pass_on, rounded
 from memtwin.tape.recompute import checkpoint
 
 Layer = Callable[..., Any]
@@ -20,26 +20,39 @@ class Pass:
     def __init__(self, tape: Tape, job: DeepSpeedJob, folds: bool) -> None:
         self.tape, self.job, self.model, self.folds = tape, job, job.model, folds
         self.item, self.batch, self.length = job.item, job.micro_batch_size, job.seq_length
-        self.tokens = self.batch * self.length
-        self.gradients: list[tuple[int, int, int]] = []
-        """For each moment when weight gradients are made: the place in the log, their elements, and the largest's."""
+        self.tokens, self.before_head = self.batch * self.length, 0
+        self.gradients: list[tuple[int, int]] = []
+        """For each moment when DeepSpeed is handed weight gradients: the place in the log, and their elements."""
+        self.tied: list[Storage] = []  # A tied head's gradient, which waits for the embedding's.
 
-    def call(self, module: Module, layer: Layer, *inputs: Any) -> Any:
+    def call[T](self, module: Module, layer: Callable[..., T], *inputs: Any) -> T:
         return self.tape.call(module.name, lambda _: layer(self, module, *inputs))
 
     def weighted(self, module: Module, size: int, *inputs: Tensor, saves: Sequence[Any] = ()) -> Tensor:
         """An op whose backward also makes the gradients of the module's parameters."""
-        sizes = [tensor.size for tensor in inputs]
+        tape, sizes = self.tape, [tensor.size for tensor in inputs]
 
         def backward(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
-            made = [self.tape.storage(size) for size in sizes]
-            own = [prod(shape) for shape in module.shapes]
-            # The gradient of packed experts comes out transposed, and is copied.
-            copies = 2 if len(module.shapes[0]) == 3 else 1
-            self.gradients.append((len(self.tape.log), sum(own), own[0] * copies))
-            return made
+            made = [tape.storage(size) for size in sizes]
+            weight = tape.storage(prod(module.shapes[0]) * self.item)
+            if module.tied:
+                self.tied.append(weight)
+            elif len(module.shapes[0]) == 3:
+                # The gradient of packed experts comes out transposed, and is copied.
+                tape.scratch(weight.bytes)
+            elif self.tied and "Embedding" in module.type and module.name != "wpe":
+                grads.clear()
+                tape.scratch(weight.bytes)
+                self.tied.clear()
+            return [*made, weight]
 
-        return self.tape.op(size, *inputs, saves=saves, backward=backward)
+        tape.before_backward(lambda: self.gradients.append((len(tape.log), sum(module.own))))
+        return tape.op(size, *inputs, saves=saves, backward=backward)
+
+    def views(self, whole: Tensor, *sizes: int) -> list[Tensor]:
+        parts = [Tensor(whole.storage, size) for size in sizes]
+        self.tape.record(parts, (whole,), (), None)
+        return parts
 
     def add(self, one: Tensor, other: Tensor) -> Tensor:
         return self.tape.op(one.size, one, other, backward=pass_on)
@@ -63,9 +76,9 @@ class Pass:
         """In fp32, and back."""
         return self.narrow(self.kept(scores.size * 4 // self.item, self.widen(scores)))
 
-    def dropout(self, tensor: Tensor, key: str) -> Tensor:
+    def dropout(self, tensor: Tensor, key: str, default: float = 0) -> Tensor:
         """A GPU's kernel keeps a mask of one byte an element."""
-        if not self.model.config.number(key, 0):
+        if not self.model.config.number(key, default):
             return tensor
         return self.tape.op(tensor.size, tensor, saves=(self.tape.new(tensor.size // self.item),))
 
@@ -75,28 +88,31 @@ class Pass:
         tape.move_to((*parent, layers.name))
         for module in layers.children:
             names = module.names()
-            # Memory changes evenly from layer to layer, so the peak falls at one end of the run.
+            # The first and the last layer can differ from those between.
             left_out = max(len(names) - 3, 0) * self.folds
             for index, name in enumerate([names[0], *names[1 + left_out :]]):
                 self._repeat(module._replace(name=name), layer, carried, shared, left_out * (index == 1))
         tape.move_to(parent)
 
     def _repeat(self, module: Module, layer: Layer, carried: list[Tensor], shared: Sequence[Any], more: int) -> None:
-        """Run one layer, and charge what it keeps for `more` like layers before it, which are not run."""
-        tape, start = self.tape, len(self.tape.log)
-        kept = 0
+        """Run one layer, and play it again for `more` like layers before it.
 
-        def release(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
-            sizes = [(sum(part.own) * times) for _, part, times in module.walk()] if more else []
-            tape.log.append(-kept)
-            self.gradients.append((len(tape.log), more * sum(sizes), 0))
-            return ()
+        `tape.folding` keeps only a block's peak. ZeRO's buckets fill across layers, so here every moment is needed.
+        """
+        tape, start, begun = self.tape, len(self.tape.log), list[int]()
+
+        def replay() -> None:
+            stretch, gradients = tape.log[begun[0] :], self.gradients[begun[1] :]
+            for count in range(1, more + 1):
+                self.gradients += [(place + count * len(stretch), elements) for place, elements in gradients]
+            tape.log += stretch * more
 
         tape.log.append(0)
-        tape.record((), (), (), release)
+        tape.before_backward(replay)
         run = partial(self._checkpointed, layer) if self.job.checkpointing else layer
         carried[0] = self.call(module, run, carried[0], *shared)
-        tape.log[start] = kept = more * sum(tape.log[start:])
+        tape.before_backward(lambda: begun.extend((len(tape.log), len(self.gradients))))
+        tape.log[start] = more * sum(tape.log[start:])
 
     def _checkpointed(self, layer: Layer, _: "Pass", module: Module, hidden: Tensor, *shared: Any) -> Tensor:
         return checkpoint(self.tape, lambda again: layer(self, module, again, *shared), hidden)
@@ -104,14 +120,19 @@ class Pass:
 
 def linear(run: Pass, module: Module, source: Tensor, tokens: int | None = None) -> Tensor:
     tape, tokens = run.tape, run.tokens if tokens is None else tokens
-    outputs, inputs = module.shapes[0]
+    outputs, inputs = reversed(module.shapes[0]) if module.type == "Conv1D" else module.shapes[0]
     if module.type == "LinearAllreduceWithReplicatedInput":
         source = tape.op(tokens * inputs * run.item, source)
     output = run.weighted(module, tokens * outputs * run.item, source, saves=(source,))
-    if len(module.shapes) > 1 and module.type != "Linear":
-        # DeepSpeed's layers add the bias in an op of its own.
+    if len(module.shapes) > 1 and module.type not in ("Linear", "Conv1D"):
+        # DeepSpeed's and Falcon's layers add the bias in an op of its own.
         output = tape.copy(output)
     return gathered(run, output, module.gathers) if module.gathers else output
+
+
+def layer_norm(run: Pass, module: Module, source: Tensor) -> Tensor:
+    statistics = run.tape.new(4 * run.tokens), run.tape.new(4 * run.tokens)
+    return run.weighted(module, source.size, source, saves=(source, *statistics))
 
 
 def gathered(run: Pass, shard: Tensor, widths: Sequence[int]) -> Tensor:
@@ -164,8 +185,7 @@ def _split_loss(run: Pass, logits: Tensor) -> Tensor:
 
 
 def gated(run: Pass, gate: Tensor, act_fn: Module) -> Tensor:
-    activated: Tensor = run.call(act_fn, lambda *_: run.tape.op(gate.size, gate, saves=(gate,)))
-    return activated
+    return run.call(act_fn, lambda *_: run.tape.op(gate.size, gate, saves=(gate,)))
 
 
 def inputs_bytes(job: DeepSpeedJob) -> int:

@@ -17,6 +17,9 @@ from memtwin.probes import peers
 
 MAX_REAL_RANKS = 8
 
+# Otherwise DeepSpeed compiles a C++ op as it starts, and hangs for good if that is ever interrupted.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
 
 def _all_gather(output_tensor: Any, input_tensor: Any, group: Any = None, async_op: bool = False) -> peers.Work:
     """ZeRO 3 gathers in place into fresh memory, so the absent peers' parts need values even then."""
@@ -29,8 +32,6 @@ def _all_gather(output_tensor: Any, input_tensor: Any, group: Any = None, async_
 @contextmanager
 def joined(rank: int, world_size: int, real: bool) -> Iterator[None]:
     """With `real`, every other rank is a fork of this process, which runs the same block and ends with it."""
-    # Otherwise DeepSpeed compiles a C++ op as it starts, and hangs for good if that is ever interrupted.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     os.environ.update(WORLD_SIZE=str(world_size), RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     if not real:
         peers.install()

@@ -9,38 +9,36 @@ from dataclasses import replace
 from typing import Any
 
 import deepspeed
-import networkx  # noqa: F401  (DeepSpeed imports it late, which would cost every fork a second.)
+import deepspeed.runtime.zero.muon.original_muon  # DeepSpeed imports it late, which would cost every fork a second.
 import torch
 from deepspeed.module_inject import layers
-from deepspeed.module_inject.containers.gptneox import DS_GPTNEOXContainer
+from deepspeed.module_inject.containers.gptneox import GPTNEOXLayerPolicy
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
 
 from memtwin.deepspeed.job import DeepSpeedJob
 from memtwin.errors import MemtwinError, ProbeError
-from memtwin.probes.deepspeed import group
+from memtwin.probes.deepspeed import cpu, group
 from memtwin.probes.deepspeed.recorder import EngineRecorder, highest_rise, stretches
 from memtwin.probes.huggingface import model as models
 from memtwin.probes.huggingface.meter import StorageMeter
 from memtwin.probes.meter import Meter
 from memtwin.profile import RankProfile
 
-_MEMORY_KEYS = ("tensor_parallel", "zero_optimization", "data_types", "bf16", "fp16", "gradient_clipping")
-"""The rest of a user's config logs, writes files, compiles ops or moves no memory."""
-_LEFT_OUT = {
-    "zero_optimization": ("offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_param", "zenflow"),
-    "tensor_parallel": ("dtype", "injection_policy_tuple", "replace_with_kernel_inject", "kernel_inject"),
-}
+_REPORTING = ("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "autotuning", "scheduler")
+"""The only keys that the probe drops. They write files, reach the network, or need the Trainer's count of steps."""
 _MAX_MICRO_BATCHES = 2
 _UPSTREAM = "Upstream failure, not an error of the twin:"
 
 
 def run(job: DeepSpeedJob, rank: int, probe: str) -> tuple[RankProfile, list[str]]:
-    warnings = [f"The probe leaves out {' '.join(job.unmodelled)}."] if job.unmodelled else []
+    warnings: list[str] = []
     checks_loss = job.check_loss and probe == "cpu"
     if job.check_loss and not checks_loss:
         warnings.append("--check-loss needs --probe cpu, and is ignored.")
     with group.joined(rank, job.world_size, real=checks_loss), _upstream():
         meter, device = models.start(probe)
+        if isinstance(meter, StorageMeter):
+            cpu.install(job.hybrid)
         state = 20 * (job.world_size if checks_loss else 1) if probe == "cpu" else 4
         model = models.build(job.hf_config, job.dtype, job.attention, state)
         tokens = torch.randint(model.config.vocab_size, (job.micro_batch_size, job.seq_length), device=device)
@@ -49,7 +47,8 @@ def run(job: DeepSpeedJob, rank: int, probe: str) -> tuple[RankProfile, list[str
         if job.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": True})
         cuts = [stretches(meter, kind, "_tp_partition") for kind in _sharded_layers()]
-        engine = _engine(job, model, real=checks_loss)
+        warnings += _mend_for_hybrid_engine(job, model)
+        engine = _engine(job, _config(job, warnings), model, real=checks_loss)
         phases = {}
         if isinstance(meter, StorageMeter):
             if job.parallel.tensor > 1:
@@ -57,16 +56,20 @@ def run(job: DeepSpeedJob, rank: int, probe: str) -> tuple[RankProfile, list[str
             warnings += _move_views(job, model)
             gc.collect()
             meter.restart()
+            if job.zero.offloads_optimizer or job.zero.offloads_parameters:
+                cpu.find_host(engine, meter)
+                cpu.copy_from_host(meter)
         recorder = EngineRecorder(meter, rank)
         recorder.watch_engine(engine)
         try:
             _train(engine, batch, recorder, expected)
-            if job.hybrid and job.model.family == "gpt_neox":
-                phases |= _relayout(model, meter, recorder)
+            if job.relayouts:
+                phases |= _relayout(engine, meter, recorder)
         except torch.OutOfMemoryError:
             return recorder.out_of_memory(), warnings
         figures = recorder.finish()
-    return replace(figures, phase_peak_bytes=phases or None), warnings
+        host = meter.host_bytes() if isinstance(meter, StorageMeter) else 0
+    return replace(figures, phase_peak_bytes=phases or None, host_bytes=host or None), warnings
 
 
 @contextmanager
@@ -96,20 +99,38 @@ def _loss(model: Any, batch: dict[str, Any]) -> float:
         return model(**batch).loss.item()
 
 
-def _engine(job: DeepSpeedJob, model: Any, real: bool) -> Any:
-    config = {key: copy.deepcopy(value) for key, value in job.ds_config.items() if key in _MEMORY_KEYS}
-    for section, keys in _LEFT_OUT.items():
-        config[section] = {key: value for key, value in config.get(section, {}).items() if key not in keys}
-    # DeepSpeed's own Adam has to be compiled. torch's fused one holds the same tensors.
-    kernel = "foreach" if job.optimizer == "foreach" else "fused"
-    config |= {
-        "train_micro_batch_size_per_gpu": job.micro_batch_size,
-        "gradient_accumulation_steps": min(job.micro_batches, _MAX_MICRO_BATCHES),
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-6, "torch_adam": True, kernel: True}},
-    }
+def _config(job: DeepSpeedJob, warnings: list[str]) -> dict[str, Any]:
+    """The user's, for a run of two steps that leaves nothing behind."""
+    config = {key: copy.deepcopy(value) for key, value in job.ds_config.items() if key not in _REPORTING}
+    config.pop("train_batch_size", None)
+    config["gradient_accumulation_steps"] = min(job.micro_batches, _MAX_MICRO_BATCHES)
+    # The first steps would be skipped while the scale settles.
     config["fp16"]["loss_scale"] = 1
-    # DeepSpeed refuses fp16 on a CPU that would be slow at it.
-    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    if "dtype" in (config.get("tensor_parallel") or {}):
+        # JSON cannot hold a torch.dtype.
+        config["tensor_parallel"]["dtype"] = models.DTYPES[job.dtype]
+    for key in ("offload_optimizer", "offload_param"):
+        if (config["zero_optimization"].get(key) or {}).get("device") == "nvme":
+            config["zero_optimization"][key]["device"] = "cpu"
+            warnings.append(f"The probe writes nothing to NVMe, and gives zero_optimization.{key} the host's memory.")
+    # The Trainer brings torch's fused AdamW, which Accelerate swaps for DeepSpeed's under offload.
+    kernel = {} if job.zero.offloads_optimizer else {"torch_adam": True, "fused": True}
+    return {"optimizer": {"type": "AdamW", "params": {"lr": 1e-6, **kernel}}} | config
+
+
+def _mend_for_hybrid_engine(job: DeepSpeedJob, model: Any) -> list[str]:
+    if not job.relayouts:
+        return []
+    try:
+        GPTNEOXLayerPolicy(model.gpt_neox.layers[0]).get_hidden_heads()
+    except AttributeError as problem:
+        for layer in model.gpt_neox.layers:
+            vars(layer.attention).update(hidden_size=job.model.hidden, num_attention_heads=job.model.heads)
+        return [f"{_UPSTREAM} deepspeed.initialize fails: {problem}. The probe added what it lacks, and went on."]
+    return []
+
+
+def _engine(job: DeepSpeedJob, config: dict[str, Any], model: Any, real: bool) -> Any:
     if job.zero.stage == 3 and config["zero_optimization"].get("memory_efficient_linear", True):
         # The Trainer builds the model under `zero.Init`, which leaves this in place.
         torch.nn.functional.linear = zero3_linear_wrap
@@ -147,10 +168,14 @@ def _train(engine: Any, batch: dict[str, Any], recorder: EngineRecorder, expecte
             recorder.phase("backward")
             engine.backward(loss)
             del loss
+            if isinstance(recorder.meter, StorageMeter):
+                cpu.find_host(engine, recorder.meter)
             recorder.phase("optimizer")
             # DeepSpeed 0.18 writes into a view of its flat weights, which autograd allows only without gradients.
             with torch.no_grad():
                 engine.step()
+        if isinstance(recorder.meter, StorageMeter):
+            cpu.find_host(engine, recorder.meter)
         if engine.skipped_steps:
             raise ProbeError("The optimizer skipped a step, since the gradients overflowed.")
         if step and engine.device.type == "cuda":
@@ -158,22 +183,14 @@ def _train(engine: Any, batch: dict[str, Any], recorder: EngineRecorder, expecte
         recorder.end_step()
 
 
-def _relayout(model: Any, meter: Meter, recorder: EngineRecorder) -> dict[str, int]:
-    """The hybrid engine's two transforms. The whole engine needs compiled kernels, so its container runs alone."""
-    containers = []
-    for layer in model.gpt_neox.layers:
-        container, fused = object.__new__(DS_GPTNEOXContainer), layer.attention.query_key_value
-        container.qkvw, container.qkvb = fused.weight, fused.bias
-        container.num_attention_heads = getattr(fused.weight, "ds_shape", fused.weight.shape)[0] // (
-            3 * layer.attention.head_size
-        )
-        containers.append(container)
+def _relayout(engine: Any, meter: Meter, recorder: EngineRecorder) -> dict[str, int]:
+    """The hybrid engine's two transforms, without the generation between them."""
     rises = {}
     for phase, transform in (("to_inference", "transform_for_inference"), ("to_training", "transform_for_training")):
         recorder.phase(phase)
         start = meter.position()
         with torch.no_grad():
-            for container in containers:
+            for container in engine._inference_containers:
                 getattr(container, transform)()
         rises[phase] = highest_rise(meter, [(start, meter.position())])
     return rises
