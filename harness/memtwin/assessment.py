@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memtwin.profile import Profile
+from memtwin.system_job import SystemJob
 from memtwin.systems import AnyJob, system_of
 
 if TYPE_CHECKING:
+    from memtwin.fit.diagnosis import Diagnosis
     from memtwin.fit.routing import Routing
     from memtwin.fit.savings import Reload, Saving
     from memtwin.fit.verdict import Verdict
@@ -23,6 +25,8 @@ class Assessment(NamedTuple):
     """What would help a job that does not fit for certain."""
     routing: "Routing | None"
     calibrated: "Calibrated | None"
+    diagnosis: "Diagnosis | None" = None
+    """For the job of a log that ends with an out-of-memory error."""
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `estimate --json` prints."""
@@ -31,6 +35,8 @@ class Assessment(NamedTuple):
             content["fit"] = self.verdict.to_dict() | {"savings": [saving.to_dict() for saving in self.savings]}
         if self.routing:
             content["routing"] = self.routing.to_dict()
+        if self.diagnosis:
+            content["out_of_memory"] = self.diagnosis.to_dict()
         return content
 
 
@@ -60,4 +66,9 @@ def assess(
     if verdict and not verdict.has_room:
         every_stage = system.estimate(job, None) if ranks else raw
         savings = system.savings(job, every_stage, reload)
-    return Assessment(profile, verdict, savings, system.routing(job, raw), calibrated)
+    diagnosis = None
+    if verdict and not isinstance(job, SystemJob) and job.failure:
+        from memtwin.fit.diagnosis import diagnose, in_view_of
+
+        diagnosis, verdict = diagnose(job.failure, job), in_view_of(job.failure, verdict)
+    return Assessment(profile, verdict, savings, system.routing(job, raw), calibrated, diagnosis)

@@ -14,9 +14,9 @@ def test_a_built_in_model(benchmark, model, flags, gpus):
     assert benchmark(load_job, model, flags=flags.split(), world_size=gpus).world_size == gpus
 
 
-@pytest.mark.benchmark(group="reading a job, by layers of mixed kinds and MTP depth")
-@pytest.mark.parametrize("layers", [100, 1000, 10000])
+@pytest.mark.benchmark(group="reading a job, by layers of mixed kinds")
+@pytest.mark.parametrize("layers", [10, 100, 1000])
 def test_many_layers(benchmark, layers):
-    flags = f"--num-layers {layers} --moe-layer-freq [0,1]*{layers // 2} --mtp-num-layers {layers}"
-    flags += f" --pipeline-model-parallel-layout Et*{layers}m*{layers}L"
+    flags = f"--num-layers {layers} --moe-layer-freq [0,1]*{layers // 2} --mtp-num-layers 32"
+    flags += f" --pipeline-model-parallel-layout Et*{layers}m*32L"
     assert benchmark(load_job, "deepseek-v3", flags=flags.split()).layers == ((layers,),)

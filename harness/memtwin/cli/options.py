@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,10 @@ class JobCommand(click.Command):
             if name in own and name not in flag_table():
                 raise click.UsageError(f"{name} is memtwin's own option. Put it before the lone '--'.", ctx)
         ctx.params["flags"] = args[split + 1 :]
+        if (script_args := ctx.params.pop("script_args", None)) is not None:
+            from memtwin.megatron.readers.source import read_source
+
+            ctx.params["source"] = read_source(ctx.params["source"], script_args=script_args)
         if case := single_case(ctx.params.get("source")):
             _take_case(ctx, case)
         return rest
@@ -96,7 +101,7 @@ def with_options(flags: Sequence[str], vocab_size: int | None, expert_imbalance:
 def require_job(source: Path | None, flags: Sequence[str]) -> None:
     if source is None and not flags:
         raise click.UsageError(
-            "Name a model_config.yaml, a log, a config.json or a model such as llama3-8b, "
+            "Name a launch script, a log, a model_config.yaml, a config.json or a model such as llama3-8b, "
             "or give Megatron's flags after a lone '--'."
         )
 
@@ -107,8 +112,9 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 # A built-in model's name is no path, and the job's reader says best what is wrong with a file.
-source_argument = click.argument(
-    "source", metavar="[JOB]", required=False, type=click.Path(path_type=Path, readable=False)
+source_argument = _together(
+    click.argument("source", metavar="[JOB]", required=False, type=click.Path(path_type=Path, readable=False)),
+    click.option("--script-args", type=shlex.split, metavar="TEXT", help="The arguments of JOB, if that is a script."),
 )
 world_size_option = click.option("--world-size", type=_POSITIVE, metavar="N", help="GPUs in the job.")
 gpu_memory_option = click.option(

@@ -11,12 +11,14 @@ import click
 from memtwin import systems
 from memtwin.assessment import assess
 from memtwin.cli import options
+from memtwin.profile import Profile
 from memtwin.report import terminal
 from memtwin.report.profile import estimate_report, measurement_report
 from memtwin.text import printable
 
-_JOB_HELP = """JOB is a model_config.yaml, a training log, a pasted command, a Megatron-Bridge run config, a Hugging
-Face config.json or a model's name, such as llama3-70b. FLAGS are Megatron's, and override it.
+_JOB_HELP = """JOB is a launch script or command (- for standard input), a training log, a model_config.yaml, a
+Megatron-Bridge or W&B config, a config.json, or a name such as llama3-70b or Qwen/Qwen3-8B.
+FLAGS are Megatron's, and override it.
 
 With --system deepspeed or fastertransformer, JOB is the model's config and FLAGS are that system's."""
 
@@ -24,6 +26,7 @@ With --system deepspeed or fastertransformer, JOB is the model's config and FLAG
 @click.command(cls=options.JobCommand, epilog=_JOB_HELP)
 @options.job_options
 @options.calibration_options
+@click.option("--snapshot", type=options.FILE, help="Write the fullest rank's step for PyTorch's memory_viz.")
 @click.option("--check", is_flag=True, help="Exit with 1 unless the verdict is 'fits'.")
 def estimate(
     ranks: Sequence[int],
@@ -32,6 +35,7 @@ def estimate(
     calibration: Path | None,
     all_factors: bool,
     check: bool,
+    snapshot: Path | None,
     **description: Any,
 ) -> None:
     """Predict each GPU's memory and say whether the job fits, without torch or a GPU."""
@@ -46,9 +50,11 @@ def estimate(
     )
     if check and not assessment.verdict:
         raise click.UsageError(f"--check needs a verdict, and memtwin gives none for {job.system}.")
+    if snapshot:
+        _write_timeline(snapshot, job, assessment.profile)
     options.warn(assessment.profile.warnings)
     if flags := " ".join(assessment.profile.unmodelled):
-        message = f"WARNING: THE ESTIMATE MAY BE WRONG. These flags affect memory and are not modelled: {flags}"
+        message = f"WARNING: THE ESTIMATE MAY BE WRONG. These may affect memory and are not modelled: {flags}"
         click.secho(printable(message), err=True, fg="red", bold=True)
     if as_json:
         click.echo(json.dumps(assessment.to_dict()))
@@ -81,6 +87,15 @@ def measure(
         click.echo(json.dumps(profile.to_dict()))
     else:
         terminal.show(measurement_report(job, profile, modules))
+
+
+def _write_timeline(path: Path, job: Any, profile: Profile) -> None:
+    from memtwin.megatron.twin.timeline import timeline
+    from memtwin.memory_viz import write_snapshot
+
+    if job.system != systems.DEFAULT:
+        raise click.UsageError("--snapshot is for Megatron jobs only.")
+    write_snapshot(path, timeline(job, max(profile.ranks, key=lambda rank: rank.peak_bytes or 0).rank))
 
 
 def _loader(

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import click
 from memtwin.cli import options
 from memtwin.errors import InputError
 from memtwin.history.imported import Given, import_recording, store
+from memtwin.megatron.readers.source import read_source
 from memtwin.recorded.find import find_recordings
 from memtwin.report import terminal
 from memtwin.report.checkpoint import checkpoint_report
@@ -20,7 +22,8 @@ from memtwin.text import first_of
 
 
 @click.command("import", cls=options.JobCommand)
-@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.argument("path", type=click.Path(exists=True, allow_dash=True, path_type=Path))
+@click.option("--job", metavar="JOB", help="The run's job, as `estimate` takes it, where PATH does not hold it.")
 @options.world_size_option
 @options.gpu_option(default=None)
 @options.megatron_options
@@ -37,7 +40,13 @@ from memtwin.text import first_of
 @click.option("--out", type=options.FOLDER, help="Store the run in the history of this reports folder.")
 @options.json_option
 def import_run(
-    path: Path, flags: Sequence[str], date: datetime | None, out: Path | None, as_json: bool, **said: Any
+    path: Path,
+    job: str | None,
+    flags: Sequence[str],
+    date: datetime | None,
+    out: Path | None,
+    as_json: bool,
+    **said: Any,
 ) -> None:
     """Compare the memory that a run recorded with the estimate.
 
@@ -52,6 +61,11 @@ def import_run(
 
     warnings: list[str] = []
     recordings = find_recordings(path, warnings)
+    if job:
+        given_job = read_source(job)
+        recordings = [
+            replace(each, description=given_job._replace(failure=each.description.failure)) for each in recordings
+        ]
     many = len(recordings) > 1
     if many and said["name"]:
         raise InputError(f"{path} holds {len(recordings)} runs, and --name can name only one. Drop it.")

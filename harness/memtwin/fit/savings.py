@@ -24,7 +24,7 @@ class Saving(NamedTuple):
         return {**self.change.to_dict(), "saving_bytes": self.bytes, "verdict": self.verdict}
 
 
-def savings(job: Job, profile: Profile, reload: Reload | None) -> list[Saving]:
+def savings(job: Job, profile: Profile, reload: Reload | None, most: int | None = MOST_SHOWN) -> list[Saving]:
     """The largest first. `profile` covers every stage."""
     found = []
     for flags, replaced in _changes(job):
@@ -38,7 +38,7 @@ def savings(job: Job, profile: Profile, reload: Reload | None) -> list[Saving]:
         estimate = twin.estimate(changed)
         if (saved := profile.highest_peak_bytes - estimate.highest_peak_bytes) > 0:
             found.append(Saving(change, saved, judge(changed, estimate).answer))
-    return sorted(found, key=lambda saving: -saving.bytes)[:MOST_SHOWN]
+    return sorted(found, key=lambda saving: -saving.bytes)[:most]
 
 
 def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from memtwin.errors import InputError
+from memtwin.fit.diagnosis import Diagnosis, diagnose
 from memtwin.history.records import CaseRecord, RunRecord
 from memtwin.history.store import History, add_run
 from memtwin.megatron import twin
@@ -52,6 +53,11 @@ class Imported:
     problem: str | None = None
     """Why there is no job, and so no estimate."""
 
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        failure = self.recording.description.failure
+        return failure and diagnose(failure, self.job)
+
     def to_dict(self) -> dict[str, Any]:
         content = self.measured.to_dict() | {"name": self.name}
         if self.recording.peak_by_module:
@@ -59,6 +65,8 @@ class Imported:
         if self.estimate:
             totals = [replace(rank, modules=None) for rank in self.estimate.ranks]
             content["estimate"] = replace(self.estimate, ranks=totals).to_dict()
+        if diagnosis := self.diagnosis:
+            content["out_of_memory"] = diagnosis.to_dict()
         return content
 
 
@@ -85,7 +93,7 @@ def import_recording(recording: Recording, given: Given) -> Imported:
     job, problem = None, None
     try:
         if not (description.flags or description.gaps or given.flags):
-            raise InputError("The recording does not hold the job. Give Megatron's flags after a lone '--'.")
+            raise InputError("The recording does not hold the job. Give --job, or Megatron's flags after a lone '--'.")
         # The shell that imports a run is not the one that started it.
         job = load_job(
             description,

@@ -5,6 +5,9 @@ MAX_FLAGS = 5_000
 MAX_VALUES = 200_000
 """Values of all flags together. YAML aliases can repeat a long list far beyond the size of the file."""
 MAX_LAYERS = 100_000
+MAX_UNLIKE_LAYERS = 1_000
+"""Where layers differ, or the twin has to run each of them."""
+MAX_MTP_LAYERS = 32
 MAX_LAYOUT_LENGTH = 400_000
 """Characters of a pipeline layout once its repetitions are written out."""
 MAX_WORLD_SIZE = 10_000_000

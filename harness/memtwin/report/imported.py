@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from memtwin import text
-from memtwin.fit.verdict import judge, reserved_band
+from memtwin.fit.verdict import reserved_band
 from memtwin.history.imported import Imported
 from memtwin.megatron.traits import describe
 from memtwin.profile import RankProfile
-from memtwin.report.profile import out_of_memory, source_lines
+from memtwin.report.diagnosis import diagnosis_report
+from memtwin.report.profile import source_lines
 from memtwin.text import MIB, UNKNOWN, Block, Table
 
 _FIGURES = {"Resident": "resident_bytes", "Step-1 peak": "first_step_peak_bytes", "Peak": "peak_bytes"}
@@ -16,6 +17,8 @@ _MOST_MODULES = 20
 
 def imported_report(imported: Imported) -> Iterator[Block]:
     measured, job, estimate = imported.measured, imported.job, imported.estimate
+    if diagnosis := imported.diagnosis:
+        yield from diagnosis_report(diagnosis)
     head = [text.evidence("recorded"), f"Run: {imported.name}. " + text.stack([measured.gpu], measured.versions)]
     yield "\n".join([*head, *(describe(job, measured) if job else ())])
     if rows := [row for real, ours in _pairs(imported) for row in _rows(imported, real, ours)]:
@@ -25,12 +28,7 @@ def imported_report(imported: Imported) -> Iterator[Block]:
         yield Table("Who holds the memory at the peak, by the stack frames", held, left=["Module"])
     yield from (source_lines(rank) for rank in measured.ranks if rank.peak_lines)
 
-    closing = out_of_memory(measured)
-    if closing and job and estimate:
-        verdict = judge(job, estimate)
-        closing.append(
-            f"The twin's verdict: {verdict.answer}" + (f" ({verdict.fails_in})." if verdict.fails_in else ".")
-        )
+    closing = []
     if all(rank.peak_bytes is None for rank in measured.ranks) and estimate:
         peak = estimate.highest_peak_bytes
         closing.append(f"The record ends before step 2, for which the twin predicts a peak of {text.size(peak)}.")
@@ -62,6 +60,8 @@ def _pairs(imported: Imported) -> list[tuple[RankProfile, RankProfile]]:
 
 def _rows(imported: Imported, real: RankProfile, ours: RankProfile) -> Iterator[dict[str, str]]:
     rows = [_row(name, size, getattr(ours, key)) for name, key in _FIGURES.items() if (size := getattr(real, key))]
+    for phase, size in (real.phase_peak_bytes or {}).items():
+        rows.append(_row(f"Peak of {phase}, with no step", size, (ours.phase_peak_bytes or {}).get(phase)))
     if real.reserved_peak_bytes:
         rows.append(_row("Reserved peak", real.reserved_peak_bytes, None))
         if imported.job and ours.peak_bytes:

@@ -25,6 +25,10 @@ _MERGING = (
 
 
 def estimate_report(job: AnyJob, assessment: Assessment, modules: bool) -> Iterator[Block]:
+    if assessment.diagnosis:
+        from memtwin.report.diagnosis import diagnosis_report
+
+        yield from diagnosis_report(assessment.diagnosis)
     yield from _figures(job, assessment.profile, modules)
     if assessment.routing:
         yield routing_report(assessment.routing)

@@ -44,7 +44,7 @@ def verdict_report(job: AnyJob, verdict: Verdict, savings: Sequence[Saving]) -> 
     )
     if savings:
         changes = [
-            {"Saves GiB": _gib(saving.bytes), "Then": saving.verdict, "Change": _change(saving.change)}
+            {"Saves GiB": _gib(saving.bytes), "Then": saving.verdict, "Change": change_in_words(saving.change)}
             for saving in savings
         ]
         yield Table("The single changes that lower the highest peak most", changes, left=["Then", "Change"])
@@ -77,8 +77,8 @@ def _closing(job: AnyJob, verdict: Verdict) -> Iterator[str]:
         detail += f", with routing from balanced to {USUAL_IMBALANCE:g} times the mean"
     gpu = f"{job.gpu} ({text.size(verdict.capacity)})"
     if verdict.unmodelled:
-        yield f"NOT MODELLED, so the figures may be wrong: {' '.join(verdict.unmodelled)}"
-        yield f"Verdict for {gpu}: unsure. Without those flags: {detail}."
+        yield f"NOT MODELLED, so the figures may be wrong: {', '.join(verdict.doubts)}"
+        yield f"Verdict for {gpu}: unsure. Without that: {detail}."
     else:
         yield f"Verdict for {gpu}: {answer}. {detail[0].upper()}{detail[1:]}."
 
@@ -114,7 +114,7 @@ def routing_report(routing: Routing) -> str:
     return line
 
 
-def _change(change: Change) -> str:
+def change_in_words(change: Change) -> str:
     removal = f"remove {' '.join(change.remove)}" if change.remove else ""
     return "; ".join(filter(None, [" ".join(change.flags), removal]))
 

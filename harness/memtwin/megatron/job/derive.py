@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import lcm
 
 from memtwin.errors import InputError
-from memtwin.inputs.limits import MAX_LAYERS, MAX_WORLD_SIZE
+from memtwin.inputs.limits import MAX_LAYERS, MAX_MTP_LAYERS, MAX_UNLIKE_LAYERS, MAX_WORLD_SIZE
 from memtwin.megatron.job.arguments import Args, refusal
 from memtwin.megatron.job.experts import derive_experts
 from memtwin.megatron.job.flags import Flag, flags_by_dest
@@ -15,6 +15,10 @@ from memtwin.megatron.job.overlap import derive_graphs
 from memtwin.megatron.job.versions import NULL_TOKENIZER_ADDS_ONE, Version
 
 GPT2_VOCAB_SIZE = 50257
+# With these, layers differ from one another, or the twin runs each by itself.
+_UNFOLDED = {"moe_layer_freq", "hybrid_layer_pattern", "hybrid_override_pattern", "linear_attention_freq"}
+_UNFOLDED |= {"window_attn_skip_freq", "no_rope_freq", "use_megatron_fsdp", "cuda_graph_impl"}
+_UNFOLDED |= {"cpu_offloading_num_layers", "fine_grained_activation_offloading", "overlap_moe_expert_parallel_comm"}
 
 
 def derive(args: Args, given: Sequence[Flag], world_size: int | None, version: Version) -> None:
@@ -83,6 +87,10 @@ def _require_sizes(args: Args, given: Sequence[Flag]) -> None:
         raise InputError(f"The job lacks {', '.join(missing)}. Add {'them' if len(missing) > 1 else 'it'}.")
     if args.num_layers > MAX_LAYERS:
         raise refusal(args, f"<num_layers> is beyond the limit of {MAX_LAYERS:,}.")
+    if (args.mtp_num_layers or 0) > MAX_MTP_LAYERS:
+        raise refusal(args, f"<mtp_num_layers> is beyond the limit of {MAX_MTP_LAYERS}.")
+    if args.num_layers > MAX_UNLIKE_LAYERS and (names := [flag.name for flag in given if flag.dest in _UNFOLDED]):
+        raise refusal(args, f"<num_layers> is beyond the limit of {MAX_UNLIKE_LAYERS:,} for a job with {names[0]}.")
 
 
 def _derive_parallel_sizes(args: Args, world_size: int | None) -> None:

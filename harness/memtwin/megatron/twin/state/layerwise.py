@@ -29,13 +29,19 @@ def padded(
     The costliest to orthogonalize go first, each to the least busy rank that it leaves within 130% of an even share.
     """
     total, own, multiple = 0, Counter[Parameter](), lcm(START_ALIGNMENT, alignment // ranks)
+    if matrices and ranks >= 2 * len(matrices):
+        # They make one bucket, in which each has a rank to itself.
+        longest = round_up(max(matrix.elements for matrix in set(matrices)), multiple)
+        return ranks * longest, Counter(sorted(matrices, key=_cost, reverse=True)[rank : rank + 1])
     # Ties go to the lowest rank, so those past the number of matrices get none.
     work = [0] * min(ranks, len(matrices))
     least_busy = [(0, each) for each in range(len(work))]
     for bucket in _buckets(matrices, size, multiple, ranks):
         ends, most = [0] * len(work), 13 * sum(matrix.elements for matrix in bucket) // (10 * ranks)
+        shortest = [(0, each) for each in range(len(work))]
         for matrix in sorted(bucket, key=_cost, reverse=True):
-            owner = ends.index(min(ends))
+            while shortest[0][0] != ends[owner := shortest[0][1]]:
+                heapreplace(shortest, (ends[owner], owner))
             if ends[owner] + matrix.elements <= most:
                 owner = next(each for _, each in least_busy if ends[each] + matrix.elements <= most)
             del least_busy[bisect_left(least_busy, (work[owner], owner))]
