@@ -10,9 +10,10 @@ from memtwin.probes import Prober
 
 
 def pytest_collection_modifyitems(config, items):
-    if "rehearsal" not in config.getoption("markexpr"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("rehearsal")])
-        items[:] = [item for item in items if not item.get_closest_marker("rehearsal")]
+    for marker in ("rehearsal", "long_script"):
+        if marker not in config.getoption("markexpr"):
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 def pytest_runtest_setup(item):

@@ -11,18 +11,18 @@ PACKAGE = Path(__file__).parents[1] / "harness" / "memtwin"
 
 # A part may import those on earlier lines, and none on its own line or a later one.
 LAYERS = [
-    "version errors text",
+    "version errors text git",
     "profile gpus stack parallel memory_viz",
     "inputs tape system_job",
     "megatron.job",
     "megatron.readers megatron.traits megatron.twin deepspeed fastertransformer",
     "megatron.load",
-    "case_file",
+    "case_file megatron.script",
     "fit probes recorded",
     "systems",
     "validation",
     "history",
-    "assessment planning",
+    "assessment measurement planning",
     "report",
     "explore",
     "cli __init__",

@@ -26,7 +26,7 @@ SCHEMA = 2
 MAX_CASES = 5_000
 _SECTIONS = ("MODEL_ARGS", "ENV_VARS")
 _CONFIGS = ("HF_CONFIG", "DS_CONFIG")
-JOB_KEYS = ("SYSTEM", "WORLD_SIZE", "GPU", *_SECTIONS, *_CONFIGS)
+JOB_KEYS = ("SYSTEM", "SCRIPT", "WORLD_SIZE", "GPU", *_SECTIONS, *_CONFIGS)
 """All that bears on a case's job, once its BASE is written out."""
 _CASE_KEYS = (*JOB_KEYS, "BASE", "GRID", "TOLERANCES")
 _FILE_KEYS = ("SCHEMA", "VARIANTS", *_CASE_KEYS)
@@ -84,12 +84,24 @@ class WrittenCase:
             raise InputError(f"WORLD_SIZE is {text!r}. Give the number of GPUs, such as `WORLD_SIZE: 8`.")
         return int(text) if text else None
 
+    @property
+    def script(self) -> tuple[str, ...]:
+        """Its training script, which the file names from its own folder, and the words that go with it."""
+        name, *words = _script_words(self.config) or [""]
+        return (str((self.path.parent if self.path else Path()) / name), *words) if name else ()
+
     def description(self) -> Description:
         """For a case of Megatron."""
         if self.system != "megatron":
             raise InputError(f"{self.name} is a case of another system than Megatron.")
         read = read_model_config({"MODEL_ARGS": {}, **self.definition}, list(self.warnings))
-        return read._replace(world_size=self.world_size, ignores_shell=True)
+        unknown = {"SCRIPT": f"{self.name} names a script, which only `memtwin measure` runs."} if self.script else {}
+        return read._replace(world_size=self.world_size, ignores_shell=True, unknown=unknown)
+
+
+def _script_words(config: Mapping[str, Any]) -> list[str]:
+    script = config.get("SCRIPT") or []
+    return list(map(str, script)) if isinstance(script, list) else [str(script)]
 
 
 def builtin_folder() -> Path:
@@ -136,7 +148,9 @@ def single_case(source: object) -> WrittenCase | None:
 def _is_case(keys: Sequence[str]) -> bool:
     upper = {key.strip().upper() for key in keys}
     further = [key for key in upper if key not in _SECTIONS and not _MEGATRONS_OWN.fullmatch(key)]
-    return bool(further) and ("MODEL_ARGS" in upper or not {"BASE", "HF_CONFIG", "GRID", "VARIANTS"}.isdisjoint(keys))
+    return bool(further) and (
+        "MODEL_ARGS" in upper or not {"BASE", "HF_CONFIG", "GRID", "VARIANTS", "SCRIPT"}.isdisjoint(keys)
+    )
 
 
 def _is_case_file(path: Path) -> bool:
@@ -210,7 +224,13 @@ class _Reader:
             if (path := base.path) and path.resolve() in seen:
                 raise InputError(f"The BASE of {case.name} leads back to {path}. Start from a case of another file.")
             seen.append(path and path.resolve())
-            config = _merged({key: value for key, value in base.config.items() if key in _CASE_KEYS}, config)
+            inherited = {key: value for key, value in base.config.items() if key in _CASE_KEYS}
+            if base.script:
+                inherited["SCRIPT"] = [
+                    os.path.relpath(base.script[0], case.path and case.path.parent),
+                    *base.script[1:],
+                ]
+            config = _merged(inherited, config)
             warnings += base.warnings
         return replace(case, config=config, warnings=warnings)
 
@@ -252,7 +272,7 @@ class _Reader:
                 if self._strict and (key.startswith("--") or _nearest(key, _KEYS_OF_SCHEMA_1)):
                     raise InputError(_unknown(key, where, keys))
                 warnings.append(f"{_unknown(key, where, keys)} It is ignored.")
-        if config.keys().isdisjoint(("MODEL_ARGS", "BASE", "GRID")):
+        if config.keys().isdisjoint(("MODEL_ARGS", "BASE", "GRID", "SCRIPT")):
             missing = f"{where} has no MODEL_ARGS. Put Megatron's flags under that key, as in `--num-layers: 32`."
             raise InputError(" ".join([missing, *warnings]))
         config |= {section: {} for section in _SECTIONS if config.get(section) in (None, "null", "~")}
@@ -353,7 +373,7 @@ def _unknown(key: str, where: str, keys: Sequence[str]) -> str:
 
 
 def _check_values(config: Mapping[str, Any], where: str) -> None:
-    nested = [config.get(key) for key in (*_CONFIGS, "GRID", "TOLERANCES", "BASE", "WORLD_SIZE", "GPU")]
+    nested = [config.get(key) for key in (*_CONFIGS, "GRID", "TOLERANCES", "BASE", "WORLD_SIZE", "GPU", "SCRIPT")]
     if len(list(islice(_values(nested), MAX_VALUES))) == MAX_VALUES:
         raise InputError(f"{where} has values beyond the limit of {MAX_VALUES:,}.")
     for key in _MAPPINGS:

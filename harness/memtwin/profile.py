@@ -87,6 +87,18 @@ class RankProfile:
 
 
 @dataclass(frozen=True, slots=True)
+class ScriptRun:
+    """The user's own training script, what stood in for parts of its job, and the sizes that it came to."""
+
+    path: str
+    replaced: Sequence[str]
+    parallel: Mapping[str, Any]
+    settings: Mapping[str, Any]
+    flags: Sequence[str] = ()
+    """For a recipe of Megatron-Bridge, the flags that its config comes to."""
+
+
+@dataclass(frozen=True, slots=True)
 class Profile:
     """The memory of some ranks of one job, and the evidence it rests on: `twin`, `trace`, `cpu` or `cuda`."""
 
@@ -99,6 +111,7 @@ class Profile:
     system: str = "megatron"
     largest_batch: int | None = None
     """For inference: the most sequences that fit the GPU."""
+    script: ScriptRun | None = None
 
     @property
     def highest_peak_bytes(self) -> int:
@@ -106,6 +119,7 @@ class Profile:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
+        rare = {"largest_batch": self.largest_batch, "script": self.script and asdict(self.script)}
         return {
             "schema": SCHEMA,
             "system": self.system,
@@ -115,7 +129,7 @@ class Profile:
             "ranks": [rank.to_dict() for rank in self.ranks],
             "unmodelled": list(self.unmodelled),
             "warnings": list(self.warnings),
-        } | ({} if self.largest_batch is None else {"largest_batch": self.largest_batch})
+        } | {name: value for name, value in rare.items() if value is not None}
 
     def to_dataframe(self, modules: bool = False) -> "DataFrame":
         """A row for each rank, or for each module of each rank. Nested fields get names such as `at_peak.weights`."""
@@ -152,4 +166,5 @@ class Profile:
             warnings=tuple(stored["warnings"]),
             system=stored["system"],
             largest_batch=stored.get("largest_batch"),
+            script=ScriptRun(**stored["script"]) if "script" in stored else None,
         )

@@ -99,7 +99,7 @@ def sides(monkeypatch):
         return sides.estimate(job)
 
     monkeypatch.setattr(probes, "Prober", Prober)
-    monkeypatch.setattr(probes, "measure", lambda job, *options: sides.measure(job))
+    monkeypatch.setattr(probes, "measure", lambda job, *options, **more: sides.measure(job))
     monkeypatch.setattr(probes, "choose", lambda probe, target: "trace" if probe == "auto" else probe)
     monkeypatch.setattr(probes, "slots", lambda probe, target: 2)
     monkeypatch.setattr(machine, "missing", lambda probe: [])

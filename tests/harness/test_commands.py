@@ -62,7 +62,7 @@ def test_python_gets_the_answer_that_the_command_prints(run_cli, model):
 
 
 def test_every_system_has_a_probe():
-    assert list(TARGETS) == list(SYSTEMS)
+    assert list(TARGETS) == [*SYSTEMS, "script"]
 
 
 def test_the_help_lists_every_command_and_a_misspelt_one_is_refused(run_cli):

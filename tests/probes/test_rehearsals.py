@@ -13,7 +13,9 @@ import pytest
 from memtwin import Profile, estimate, load_job
 from memtwin.errors import CannotRunHere, ProbeError
 from memtwin.megatron.job.probe_flags import flags_for_probe
+from memtwin.megatron.script import load_script
 from memtwin.probes import Prober, machine
+from memtwin.probes.targets import SCRIPT
 from memtwin.validation.cases import find_cases
 
 pytestmark = pytest.mark.probe
@@ -207,3 +209,16 @@ def test_a_rank_that_runs_out_of_memory_under_torchrun_is_the_result(trainer):
     profile = under_torchrun(PIPELINE, capacities=[2**40, second.first_step_peak_bytes * 9 // 10])
     assert [(rank.rank, rank.out_of_memory_in_step) for rank in profile.ranks] == [(1, 1)]
     assert "1 of 2 ranks have no figures" in profile.warnings[-1]
+
+
+@long
+def test_a_training_script_takes_real_steps_as_its_second_tensor_rank(monkeypatch):
+    for name, value in environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(machine, "choose", lambda probe, target: probe)
+    flags = f"{TINY} --tensor-model-parallel-size 2 --no-persist-layer-norm"
+    job = load_script(Path(__file__).parent / "script" / "fork.py", arguments=flags.split())
+    with Prober("cuda", target=SCRIPT) as prober:
+        profile = prober.measure(job, [1])
+    assert (profile.evidence, profile.script.parallel["tensor"]) == ("cuda", 2)
+    assert parameters(profile) == parameters(estimate(tiny_job("--tensor-model-parallel-size 2"), [1]))

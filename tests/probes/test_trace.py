@@ -43,9 +43,9 @@ def test_every_tensor_rank_trains_in_fp16(tracer, small_job):
 
 
 def test_a_native_call_without_a_shape_rule_is_named():
-    code = "from memtwin.probes.trace.native.extension import Extension; Extension().fused_novelty_fwd()"
+    code = "from memtwin.probes.trace.native import extension as e; e.Extension().novelty(); print(e.unknown.named())"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "ProbeError: The trace has no shape rule for transformer_engine_torch.fused_novelty_fwd" in done.stderr
+    assert "transformer_engine_torch.novelty (called at" in done.stdout
 
 
 def test_a_rank_past_the_time_limit_is_an_error_and_the_next_job_runs(tracer, small_job, monkeypatch):

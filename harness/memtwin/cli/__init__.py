@@ -15,7 +15,7 @@ from memtwin.version import __version__
 _SETTINGS = {"help_option_names": ["-h", "--help"], "show_default": True}
 _COMMANDS = {
     "estimate": "profile.estimate",
-    "measure": "profile.measure",
+    "measure": "measure.measure",
     "fit": "fit.fit",
     "diff": "diff.diff",
     "flags": "flags.flags",

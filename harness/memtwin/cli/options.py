@@ -59,6 +59,9 @@ def _take_case(ctx: click.Context, case: WrittenCase) -> None:
     """A case says what the user's options leave open."""
     is_other = case.system != DEFAULT and "system" in ctx.params
     ctx.params["source"] = case if is_other else case.description()
+    if case.script and "script" in ctx.params:
+        ctx.params["script"] = ctx.params["script"] or case.script
+        ctx.params["source"] = case.description()._replace(unknown={})
     for name in ctx.params.keys() & {"system", "world_size", "gpu"}:
         if ctx.get_parameter_source(name) is click.core.ParameterSource.DEFAULT:
             ctx.params[name] = getattr(case, name)

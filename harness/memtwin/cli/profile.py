@@ -1,4 +1,4 @@
-"""`memtwin estimate` and `memtwin measure`: one job in, one profile out."""
+"""`memtwin estimate`: one job in, one profile out."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -13,17 +13,17 @@ from memtwin.assessment import assess
 from memtwin.cli import options
 from memtwin.profile import Profile
 from memtwin.report import terminal
-from memtwin.report.profile import estimate_report, measurement_report
+from memtwin.report.profile import estimate_report
 from memtwin.text import printable
 
-_JOB_HELP = """JOB is a launch script or command (- for standard input), a training log, a model_config.yaml, a
+JOB_HELP = """JOB is a launch script or command (- for standard input), a training log, a model_config.yaml, a
 Megatron-Bridge or W&B config, a config.json, or a name such as llama3-70b or Qwen/Qwen3-8B.
 FLAGS are Megatron's, and override it.
 
 With --system deepspeed or fastertransformer, JOB is the model's config and FLAGS are that system's."""
 
 
-@click.command(cls=options.JobCommand, epilog=_JOB_HELP)
+@click.command(cls=options.JobCommand, epilog=JOB_HELP)
 @options.job_options
 @options.calibration_options
 @click.option("--snapshot", type=options.FILE, help="Write the fullest rank's step for PyTorch's memory_viz.")
@@ -39,7 +39,7 @@ def estimate(
     **description: Any,
 ) -> None:
     """Predict each GPU's memory and say whether the job fits, without torch or a GPU."""
-    load = _loader(**description)
+    load = loader(**description)
     job = load(())
     assessment = assess(
         job,
@@ -64,31 +64,6 @@ def estimate(
         raise click.exceptions.Exit(1)
 
 
-@click.command(cls=options.JobCommand, epilog=_JOB_HELP)
-@options.probe_option()
-@options.time_limit_option
-@options.job_options
-def measure(
-    probe: str, time_limit: float, ranks: Sequence[int], modules: bool, as_json: bool, **description: Any
-) -> None:
-    """Run two steps of the real model and report its memory."""
-    from memtwin import probes
-    from memtwin.probes.targets import TARGETS
-
-    job = _loader(**description)(())
-    chosen = probes.choose(probe, TARGETS[description["system"]])
-    if probe == "auto" and probes.is_leader():
-        click.echo(f"--probe auto took {chosen}.", err=True)
-    profile = systems.measure(job, chosen, ranks or None, time_limit)
-    if not probes.is_leader():
-        return
-    options.warn([*job.warnings, *profile.warnings])
-    if as_json:
-        click.echo(json.dumps(profile.to_dict()))
-    else:
-        terminal.show(measurement_report(job, profile, modules))
-
-
 def _write_timeline(path: Path, job: Any, profile: Profile) -> None:
     from memtwin.megatron.twin.timeline import timeline
     from memtwin.memory_viz import write_snapshot
@@ -98,7 +73,7 @@ def _write_timeline(path: Path, job: Any, profile: Profile) -> None:
     write_snapshot(path, timeline(job, max(profile.ranks, key=lambda rank: rank.peak_bytes or 0).rank))
 
 
-def _loader(
+def loader(
     source: Path | None, flags: Sequence[str], vocab_size: int | None, expert_imbalance: float | None, **given: Any
 ) -> Callable[..., Any]:
     """Gives a function that loads the job with further flags."""

@@ -55,7 +55,12 @@ class Figures(Mapping[Key, tuple[int, int]]):
         return len(self.measured)
 
     @classmethod
-    def of(cls, estimate: Profile, measured: Profile) -> Self:
+    def of(cls, estimate: Profile | None, measured: Profile) -> Self:
+        """Without an estimate, as for a training script, that side is zero."""
+        if estimate is None:
+            sizes = ((rank.rank, *each) for rank in measured.ranks for each in _totals(rank).items() if each[1])
+            own = [(f"{rank} {figure[1]} {figure[0]}".strip(), 0, size) for rank, figure, size in sizes]
+            return cls(*zip(*own, strict=True))
         twin = {rank.rank: rank for rank in estimate.ranks}
         rows = []
         for real in (rank for rank in measured.ranks if rank.rank in twin):

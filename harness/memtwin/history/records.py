@@ -75,7 +75,7 @@ class CaseRecord:
     @classmethod
     def of(cls, result: CaseResult) -> Self:
         case, measured, comparison = result.case, result.measured, result.comparison
-        figures = Figures.of(result.estimate, measured) if comparison and result.estimate and measured else Figures()
+        figures = Figures.of(result.estimate, measured) if comparison and measured else Figures()
         versions = dict(measured.versions) if measured else {}
         if result.estimate and "memtwin" in result.estimate.versions:
             versions["memtwin"] = result.estimate.versions["memtwin"]

@@ -4,7 +4,6 @@ A file is a ZIP archive, so that its small parts can be read without the module 
 """
 
 import json
-import subprocess
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +17,7 @@ from typing import Any, Self
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from memtwin.errors import InputError
+from memtwin.git import commit_of
 from memtwin.history.records import CaseRecord, RunRecord, known
 from memtwin.history.storage import MALFORMED, MAX_JSON_BYTES, check_schema, replacing
 from memtwin.profile import Profile
@@ -45,11 +45,7 @@ class DamagedFileError(InputError):
 
 
 def current_commit() -> str | None:
-    """The commit of the working directory's repository, with `-dirty` where tracked files differ from it."""
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-    with suppress(OSError, subprocess.CalledProcessError):
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-    return None
+    return commit_of(Path())
 
 
 def add_run(

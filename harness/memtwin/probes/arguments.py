@@ -4,7 +4,9 @@ import argparse
 import io
 import os
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
+from functools import partial
 from typing import Any
 
 import megatron.core
@@ -14,6 +16,7 @@ from memtwin.errors import CannotRunHere, InputError
 from memtwin.megatron.job import Job
 from memtwin.megatron.job.probe_flags import flags_for_probe, flags_that_the_twin_ignores
 from memtwin.probes import needs, optimizers
+from memtwin.probes.loop import capped_batch
 
 _RUN_FLAGS = (
     "--train-iters 3 --lr 1e-6 --eval-iters 0 --eval-interval 1000 --log-interval 1000 --initial-loss-scale 1 "
@@ -21,33 +24,33 @@ _RUN_FLAGS = (
 )
 
 
+def validate_for_probe(validate: Callable[..., Any], warnings: list[str], capped: bool, args: Any, *more: Any) -> Any:
+    """Megatron's `validate_args`, on a shorter step. What was lifted to pass it is added to `warnings`."""
+    if capped and args.global_batch_size and args.micro_batch_size:
+        args.global_batch_size = capped_batch(args, args.world_size, args.micro_batch_size, args.global_batch_size)
+    optimizers.allow_fsdp(args)
+    implementation = args.cross_entropy_fusion_impl
+    if _refuses_te_cross_entropy(args):
+        warnings.append(
+            f"Megatron {megatron.core.__version__} refuses --cross-entropy-fusion-impl te for its numerics; "
+            "the probe lifted the refusal."
+        )
+        args.cross_entropy_fusion_impl = "native"
+    overlaps = args.tp_comm_overlap
+    if overlaps and args.deterministic_mode:
+        warnings.append("The probe lifted Megatron's refusal of --tp-comm-overlap with --deterministic-mode.")
+        args.tp_comm_overlap = False
+    validate(args, *more)
+    args.tp_comm_overlap = overlaps
+    args.cross_entropy_fusion_impl = implementation
+    # TE reads this setting from the environment, and Megatron refuses to start unless the two agree.
+    os.environ["NVTE_APPLY_QK_LAYER_SCALING"] = str(int(args.apply_query_key_layer_scaling))
+    return args
+
+
 def parse(job: Job, warnings: list[str], capped: bool) -> Any:
-    """Megatron's validated `args`. What was lifted to get them is added to `warnings`."""
-    validate = arguments.validate_args
-
-    def validate_adjusted(args: Any, *defaults: Any) -> Any:
-        if capped:
-            _cap_micro_batches(args)
-        optimizers.allow_fsdp(args)
-        implementation = args.cross_entropy_fusion_impl
-        if _refuses_te_cross_entropy(args):
-            warnings.append(
-                f"Megatron {megatron.core.__version__} refuses --cross-entropy-fusion-impl te for its numerics; "
-                "the probe lifted the refusal."
-            )
-            args.cross_entropy_fusion_impl = "native"
-        overlaps = args.tp_comm_overlap
-        if overlaps and args.deterministic_mode:
-            warnings.append("The probe lifted Megatron's refusal of --tp-comm-overlap with --deterministic-mode.")
-            args.tp_comm_overlap = False
-        validate(args, *defaults)
-        args.tp_comm_overlap = overlaps
-        args.cross_entropy_fusion_impl = implementation
-        # TE reads this setting from the environment, and Megatron refuses to start unless the two agree.
-        os.environ["NVTE_APPLY_QK_LAYER_SCALING"] = str(int(args.apply_query_key_layer_scaling))
-        return args
-
-    arguments.validate_args = validate_adjusted
+    """Megatron's validated `args`."""
+    arguments.validate_args = partial(validate_for_probe, arguments.validate_args, warnings, capped)
     installed = ".".join(megatron.core.__version__.split(".")[:2])
     ignored = _known_to_parser(flags_that_the_twin_ignores(job, installed))
     sys.argv = ["memtwin", *ignored, *flags_for_probe(job, installed), *_RUN_FLAGS.split()]
@@ -82,19 +85,3 @@ def _refuses_te_cross_entropy(args: Any) -> bool:
 
 def _megatron_at_least(*version: int) -> bool:
     return tuple(map(int, megatron.core.__version__.split(".")[:2])) >= version
-
-
-def _cap_micro_batches(args: Any) -> None:
-    """Shrink the global batch to the few micro-batches that already reach the schedule's steady state."""
-    stages = args.pipeline_model_parallel_size
-    # An interleaved schedule runs whole groups, and needs a second one to fill up.
-    group = args.microbatch_group_size_per_vp_stage or 1
-    cap = max(-(-max(4, 2 * stages) // group), 2) * group
-    if args.defer_embedding_wgrad_compute:
-        # Each deferred micro-batch keeps its logits' gradient, so all of them count.
-        if not args.wgrad_deferral_limit:
-            return
-        cap += -(-args.wgrad_deferral_limit // (group * stages)) * group * stages
-    replicas = args.world_size // (args.tensor_model_parallel_size * args.context_parallel_size * stages)
-    if args.global_batch_size and args.micro_batch_size:
-        args.global_batch_size = min(args.global_batch_size, cap * args.micro_batch_size * replicas)

@@ -1,16 +1,18 @@
 """Runs a probe from the outside: each rank in a process of its own, under a time limit."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from memtwin.errors import MemtwinError
 from memtwin.megatron.job import Job
+from memtwin.parallel import Parallel
 from memtwin.probes import launch, machine, needs
 from memtwin.probes.process import START_UP_SECONDS, Worker
-from memtwin.probes.request import Request, Target
+from memtwin.probes.request import Request, Target, ignore
 from memtwin.probes.targets import MEGATRON
 from memtwin.profile import Profile
 
@@ -34,6 +36,7 @@ class Prober:
 
     def __init__(self, probe: str, slot: int = 0, time_limit: float = TIME_LIMIT, target: Target = MEGATRON) -> None:
         self.probe, self.slot, self.time_limit, self.target = machine.choose(probe, target), slot, time_limit, target
+        self.on_progress: Callable[[str], None] = ignore
         self._shell = {**os.environ, "PATH": needs.search_path()}
         self._workers: dict[bool, tuple[Worker, object]] = {}
         """By whether the other ranks are absent: a worker, and what was fixed as it imported."""
@@ -48,12 +51,22 @@ class Prober:
         for worker, _ in list(self._workers.values()):
             worker.close()
 
-    def measure(self, job: "Job | SystemJob", ranks: Sequence[int] | None = None, *, capped: bool = True) -> Profile:
+    def measure(
+        self,
+        job: "Job | SystemJob",
+        ranks: Sequence[int] | None = None,
+        *,
+        capped: bool = True,
+        snapshots: Path | None = None,
+    ) -> Profile:
         """The given ranks, or else those that can differ; under a launch of the job's own size, every rank."""
         wanted = job.select(ranks)
-        request = Request(self.target, self.probe, job, 0, self.time_limit, capped=capped)
+        request = Request(self.target, self.probe, job, 0, self.time_limit, capped=capped, snapshots=snapshots)
         if launch.size() == 1:
-            profiles = [self._ask(replace(request, rank=rank)) for rank in wanted]
+            profiles = [self._ask(replace(request, rank=wanted[0]))]
+            if profiles[0].script:
+                wanted = Parallel(**profiles[0].script.parallel).select(list(ranks or ()))
+            profiles += [self._ask(replace(request, rank=rank)) for rank in wanted[1:]]
         else:
             profiles = self._measure_together(request, wanted)
             profiles = [each for each in profiles if not ranks or each.ranks[0].rank in wanted or launch.ran_out(each)]
@@ -61,6 +74,7 @@ class Prober:
         return replace(
             profiles[0],
             ranks=tuple(sorted((profile.ranks[0] for profile in profiles), key=lambda figures: figures.rank)),
+            unmodelled=tuple(dict.fromkeys(name for profile in profiles for name in profile.unmodelled)),
             warnings=tuple(dict.fromkeys(warnings)),
         )
 
@@ -87,7 +101,7 @@ class Prober:
                 worker.close()
             worker = Worker(self.probe, environment)
             self._workers[key is None] = worker, fixed
-        return worker.ask(request, self.time_limit, partial(launch.has_broken, key) if key else None)
+        return worker.ask(request, self.on_progress, partial(launch.has_broken, key) if key else None)
 
     def _environment(self, job: object) -> dict[str, str]:
         environment = self.target.environment(self._shell, job)
@@ -103,7 +117,11 @@ def measure(
     ranks: Sequence[int] | None = None,
     time_limit: float = TIME_LIMIT,
     target: Target = MEGATRON,
+    *,
+    snapshots: Path | None = None,
+    on_progress: Callable[[str], None] = ignore,
 ) -> Profile:
     """Run the real model of `job` for two steps. `time_limit` is in seconds for each rank."""
     with Prober(probe, time_limit=time_limit, target=target) as prober:
-        return prober.measure(job, ranks)
+        prober.on_progress = on_progress
+        return prober.measure(job, ranks, snapshots=snapshots)

@@ -64,8 +64,11 @@ class Recorder:
         """The figures known so far. Step 0 is the building of the model."""
         return replace(self.figures, out_of_memory_in_step=self.steps_done + 1 if self._chunks else 0)
 
+    def history(self) -> History:
+        return History(self.meter.events(), self._marks)
+
     def finish(self) -> RankProfile:
-        history = History(self.meter.events(), self._marks)
+        history = self.history()
         peak = self.meter.peak()
         parts = history.peak_parts(dict(self._roles()))
         # On a GPU the counter also holds the slack of blocks handed out larger than asked.

@@ -1,13 +1,29 @@
 """What a probe's worker is asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from memtwin.profile import RankProfile
+from memtwin.profile import RankProfile, ScriptRun
 
-Run = Callable[["Request"], tuple[RankProfile, list[str]]]
-"""Measures one rank, and gives its figures and warnings. A process can do this once."""
+
+class Outcome(NamedTuple):
+    figures: RankProfile
+    warnings: Sequence[str]
+    unmodelled: Sequence[str] = ()
+    script: ScriptRun | None = None
+
+    def warned(self, *warnings: str) -> "Outcome":
+        return self._replace(warnings=[*self.warnings, *warnings])
+
+
+Run = Callable[["Request"], Outcome]
+"""Measures one rank. A process can do this once."""
+
+
+def ignore(_: str) -> None:
+    return None
 
 
 class Target(NamedTuple):
@@ -27,6 +43,7 @@ class Target(NamedTuple):
     """memtwin's extras that bring the packages: without a GPU, and with one."""
     runs_ranks_together: bool = False
     """Under a launch of the job's own size, the CUDA probe's ranks really communicate."""
+    runs_script: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +57,7 @@ class Request:
     rendezvous: str | None = None
     """Where the job's other ranks are real: the key under which they meet in the launcher's store."""
     capped: bool = True
+    snapshots: Path | None = None
+    """A folder for the rank's timeline, in a file named after the rank."""
+    tell: Callable[[str], None] = ignore
+    """Says how far the rank has got."""

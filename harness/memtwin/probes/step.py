@@ -1,40 +1,32 @@
 """Two steps of Megatron's own training loop on synthetic data. Both probes run exactly this."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial, wraps
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.enums import ModelType
-from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.packed_seq_params import PackedSeqParams
-from megatron.core.pipeline_parallel import schedules
 from megatron.core.utils import get_batch_on_this_cp_rank
 from megatron.training import argument_utils, global_vars, training
 
-from memtwin.errors import ProbeError
 from memtwin.megatron.job import Job
-from memtwin.probes import arguments, offload, peers, routing, stage_shapes, tuning
+from memtwin.probes import arguments, peers, stage_shapes, tuning
+from memtwin.probes.loop import Loop
 from memtwin.probes.meter import Meter
 from memtwin.probes.phases import Phases
-from memtwin.probes.recorder import Recorder, is_out_of_memory, unwrapped
-from memtwin.profile import RankProfile
-
-STEPS = 2
+from memtwin.probes.recorder import unwrapped
+from memtwin.probes.request import Outcome, Request
 
 
-class _Finished(BaseException):
-    """Leaves Megatron's loop, past its handlers for errors."""
-
-
-def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, list[str]]:
-    """The figures of `rank` and the warnings that go with them. A process can do this once."""
-    warnings: list[str] = []
-    args = arguments.parse(job, warnings, capped)
+def run(request: Request, meter: Meter) -> Outcome:
+    """A process can do this once."""
+    job: Job = request.job
+    loop = Loop(request, meter, job.settings.expert_imbalance)
+    args = arguments.parse(job, loop.warnings, request.capped)
     model = argument_utils.hybrid_config_from_args if args.hybrid_layer_pattern else argument_utils.gpt_config_from_args
     config = argument_utils.pretrain_cfg_container_from_args(args, model(args))
     if job.settings.lora_rank or job.settings.freeze_parameters:
@@ -44,74 +36,20 @@ def run(job: Job, rank: int, meter: Meter, capped: bool) -> tuple[RankProfile, l
     # The wheel lacks the Makefile of the dataset helpers, and synthetic data needs none.
     dataset_utils.compile_helpers = lambda: None
 
-    recorder = Recorder(meter, rank)
-
     built: list[Phases] = []
 
     def prepare(model: Sequence[Any], optimizer: Any) -> None:
         built.append(Phases(meter, model, optimizer))
-        chunks, alone = [unwrapped(chunk) for chunk in model], peers.are_absent()
-        routing.steer(chunks, job.settings.expert_imbalance, alone)
-        if alone and job.settings.mtp_stage is not None:
-            stage_shapes.announce(args, chunks, job.settings.mtp_stage)
+        if peers.are_absent() and job.settings.mtp_stage is not None:
+            stage_shapes.announce(args, loop.chunks, job.settings.mtp_stage)
 
-    _instrument(recorder, prepare)
+    loop.preparations.append(prepare)
+    loop.further_peaks = lambda: dict(built[0].peaks(job.settings, args, _forward))
     if args.dataloader_inter_document_masking:
         _send_single_rows(args)
-    if args.fine_grained_activation_offloading:
-        offload.keep_place(warnings)
-    if args.cuda_graph_impl == "transformer_engine":
-        # Nothing can be captured from the default stream. Megatron leaves it only where it makes the process group.
-        torch.cuda.set_stream(torch.cuda.Stream())
-    try:
-        training.pretrain(config, _datasets, ModelType.encoder_or_decoder, partial(_forward, args))
-    except _Finished:
-        figures = replace(recorder.finish(), phase_peak_bytes=dict(built[0].peaks(job.settings, args, _forward)))
-    except Exception as problem:
-        if not is_out_of_memory(problem):
-            raise
-        figures = recorder.out_of_memory()
-    else:
-        raise ProbeError(f"Megatron stopped after {recorder.steps_done} of {STEPS} optimizer steps.")
-    if job.settings.overlap_moe_expert_parallel_comm:
-        figures = replace(figures, modules=None)
-        warnings.append("Expert-parallel overlap runs the layers' parts itself, so there are no figures per module.")
-    stage = parallel_state.get_pipeline_model_parallel_rank()
-    return replace(figures, stage=stage, micro_batches=get_num_microbatches()), [*warnings, *meter.warnings()]
-
-
-def _instrument(recorder: Recorder, prepare: Callable[[Sequence[Any], Any], None]) -> None:
-    setup, train_step = training.setup_model_and_optimizer, training.train_step
-
-    def in_phase(phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(function)
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            recorder.phase(phase)
-            return function(*args, **kwargs)
-
-        return marked
-
-    def watched_setup(*args: Any, **kwargs: Any) -> Any:
-        model, optimizer, scheduler = setup(*args, **kwargs)
-        prepare(model, optimizer)
-        recorder.watch([unwrapped(chunk) for chunk in model], optimizer)
-        optimizer.step = in_phase("optimizer", optimizer.step)
-        return model, optimizer, scheduler
-
-    def counted_step(*args: Any, **kwargs: Any) -> Any:
-        recorder.begin_step()
-        result = train_step(*args, **kwargs)
-        skipped = result[1]
-        if skipped:
-            raise ProbeError(f"The optimizer skipped step {recorder.steps_done + 1}: its gradients were not finite.")
-        recorder.end_step()
-        if recorder.steps_done == STEPS:
-            raise _Finished
-        return result
-
-    training.setup_model_and_optimizer, training.train_step = watched_setup, counted_step
-    schedules.forward_step = in_phase("forward", schedules.forward_step)
-    schedules.backward_step = in_phase("backward", schedules.backward_step)
+    loop.begin(args)
+    forward = partial(_forward, args)
+    return loop.follow(partial(training.pretrain, config, _datasets, ModelType.encoder_or_decoder, forward))
 
 
 def _send_single_rows(args: Any) -> None:

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -28,34 +29,38 @@ def _measure(run: Run, request: Request) -> Profile:
     target = request.target
     os.environ.update(RANK=str(request.rank), WORLD_SIZE=str(request.job.world_size))
     try:
-        figures, warnings = run(request)
+        outcome = run(request)
     except Exception as problem:
         needs.blame_machine(problem)
         raise
     gpu = cuda.gpu_name() if request.probe == "cuda" else request.job.gpu
     versions = {"memtwin": __version__} | target.versions(target.packages)
-    return Profile(request.probe, gpu, (figures,), versions, warnings=tuple(warnings), system=target.system)
+    unmodelled, warnings = tuple(outcome.unmodelled), tuple(outcome.warnings)
+    return Profile(
+        request.probe, gpu, (outcome.figures,), versions, unmodelled, warnings, target.system, script=outcome.script
+    )
 
 
 def serve(connection: Connection) -> None:
     run: Run | MemtwinError | None = None
     while True:
-        try:
-            request: Request = connection.recv()
-        except EOFError:
-            return
+        request: Request = connection.recv()
         if run is None:
+            gc.disable()
             try:
                 run = _load(request)
             except Exception as problem:
                 run = as_error(problem)
             # Else every collection in every fork would walk through all that was imported.
             gc.freeze()
+            gc.enable()
         if isinstance(run, MemtwinError):
             connection.send(run)
         else:
-            answer_in_fork(connection, request.rank, request.time_limit, partial(_measure, run, request))
+            answer_in_fork(connection, request, partial(_measure, run))
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))
+    os._exit(0)  # Python would take a second to put torch away.

@@ -29,25 +29,22 @@ def estimate_report(job: AnyJob, assessment: Assessment, modules: bool) -> Itera
         from memtwin.report.diagnosis import diagnosis_report
 
         yield from diagnosis_report(assessment.diagnosis)
-    yield from _figures(job, assessment.profile, modules)
+    yield from figures(job, assessment.profile, modules)
     if assessment.routing:
         yield routing_report(assessment.routing)
     if assessment.calibrated:
         from memtwin.report.calibration import calibrated_report
 
         yield from calibrated_report(assessment.calibrated)
+    if assessment.verdict and assessment.verdict.unmodelled:
+        yield "`memtwin measure JOB --script FILE` runs your own training script, with all that the twin leaves out."
     if assessment.verdict:
         yield from verdict_report(job, assessment.verdict, assessment.savings)
     else:
-        yield "\n".join(_peak_against_capacity(job, assessment.profile))
+        yield "\n".join(peak_against_capacity(job, assessment.profile))
 
 
-def measurement_report(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
-    yield from _figures(job, profile, modules)
-    yield "\n".join(_peak_against_capacity(job, profile))
-
-
-def _figures(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
+def figures(job: AnyJob, profile: Profile, modules: bool) -> Iterator[Block]:
     capacity, fullest = _capacity(job, profile), _fullest(profile)
     unit_name, unit = ("GiB", GIB) if (fullest.peak_bytes or GIB) >= GIB else ("MiB", MIB)
 
@@ -138,7 +135,7 @@ def _module(place: Place) -> str:
     return "outside the modules" if place.module is None else place.module or "the model's own code, such as the loss"
 
 
-def _peak_against_capacity(job: AnyJob, profile: Profile) -> Iterator[str]:
+def peak_against_capacity(job: AnyJob, profile: Profile) -> Iterator[str]:
     """The closing lines for a profile that gets no verdict."""
     capacity, fullest = _capacity(job, profile), _fullest(profile)
     yield from out_of_memory(profile)

@@ -16,6 +16,8 @@ from memtwin import systems
 from memtwin.case_file import WrittenCase, builtin_folder, written_cases, yaml_files
 from memtwin.errors import InputError
 from memtwin.megatron.job import Job
+from memtwin.megatron.job.script import ScriptJob
+from memtwin.megatron.script import load_script
 from memtwin.recorded.builtin import RecordedRun, recorded_runs
 
 _TOLERANCE_KEYS = ("peak", "first_step_peak", "resident", "activations", "forward_peak")
@@ -60,6 +62,12 @@ class Case(WrittenCase):
     def job(self, *, gpu: str | None = None, versions: Mapping[str, str] | None = None) -> systems.AnyJob:
         """`versions` are those of the stack that measured it."""
         return systems.load_case(self, gpu=gpu, versions=versions)
+
+    def script_job(self, gpu: str | None = None) -> ScriptJob:
+        if self.problem:
+            raise InputError(self.problem)
+        script, *words = self.script
+        return load_script(Path(script), self.description()._replace(unknown={}), arguments=words, gpu=gpu or self.gpu)
 
 
 def _fraction(name: str, text: object) -> float:
@@ -147,7 +155,7 @@ def _checked(written: WrittenCase) -> Case:
         config = {key: value for key, value in case.config.items() if key != "SYSTEM"}
         return replace(case, config=config, problem=f"{case.path}: {error}")
     try:
-        if case.grid and not case.problem:
+        if case.grid and not case.problem and not case.script:
             case.job()
     except InputError as error:
         return replace(case, refusal=str(error))

@@ -12,6 +12,7 @@ from typing import Any
 from memtwin import probes
 from memtwin.errors import CannotRunHere, InputError, MemtwinError, ProbeError
 from memtwin.gpus import GPUS
+from memtwin.megatron import script
 from memtwin.parallel import parallel_label
 from memtwin.probes.targets import TARGETS
 from memtwin.profile import Profile
@@ -221,23 +222,14 @@ def _run_case(result: CaseResult, prober: Probers | None) -> None:
     try:
         if result.measured is None:
             assert prober
-            result.job = case.job()
-            step = "probe"
-            result.measured = prober.measure(result.job)
+            job = case.script_job() if case.script else case.job()
+            step, result.job = "probe", None if case.script else job
+            result.measured = prober.measure(job)
         step, measured = "twin", result.measured
-        job = result.job = _job_as_measured(case, measured)
-        estimate = system_of(job).estimate(job, [rank.rank for rank in measured.ranks])
-        if case.recorded:
-            # There are no measured modules to set the twin's beside, and they would be most of the time and the file.
-            estimate = replace(estimate, ranks=[replace(rank, modules=None) for rank in estimate.ranks])
-            if case.recorded.whole_device and (verdict := system_of(job).judge(job, estimate)):
-                ranks = zip(estimate.ranks, verdict.needs, strict=True)
-                estimate = replace(estimate, ranks=[replace(rank, peak_bytes=need.total.low) for rank, need in ranks])
-            result.comparison = _compare_recorded(job, estimate, measured)
+        if case.script:
+            _judge_script(result, measured)
         else:
-            _require_room(job, estimate, measured)
-            result.comparison = compare_case(case, estimate, measured)
-        result.estimate = estimate
+            _judge(result, measured)
     except CannotRunHere as error:
         result.skipped = str(error)
     except MemtwinError as error:
@@ -253,6 +245,38 @@ def compare_case(case: Case, estimate: Profile, measured: Profile) -> Comparison
     own = ((check, case.tolerance_for(check.quantity)) for check in comparison.checks)
     checks = (check if tolerance is None else replace(check, tolerance=tolerance) for check, tolerance in own)
     return replace(comparison, checks=tuple(checks))
+
+
+def _judge(result: CaseResult, measured: Profile) -> None:
+    case = result.case
+    job = result.job = _job_as_measured(case, measured)
+    estimate = system_of(job).estimate(job, [rank.rank for rank in measured.ranks])
+    if case.recorded:
+        # There are no measured modules to set the twin's beside, and they would be most of the time and the file.
+        estimate = replace(estimate, ranks=[replace(rank, modules=None) for rank in estimate.ranks])
+        if case.recorded.whole_device and (verdict := system_of(job).judge(job, estimate)):
+            ranks = zip(estimate.ranks, verdict.needs, strict=True)
+            estimate = replace(estimate, ranks=[replace(rank, peak_bytes=need.total.low) for rank, need in ranks])
+        result.comparison = _compare_recorded(job, estimate, measured)
+    else:
+        _require_room(job, estimate, measured)
+        result.comparison = compare_case(case, estimate, measured)
+    result.estimate = estimate
+
+
+def _judge_script(result: CaseResult, measured: Profile) -> None:
+    """A fork differs from the twin by design, so only a case with tolerances of its own is held against the twin."""
+    case = result.case
+    job = case.script_job(measured.gpu if measured.gpu in GPUS else None)
+    result.job = script.job_as_run(job, measured)
+    if case.tolerances:
+        twin = script.twin_job(job, measured)
+        result.estimate = system_of(twin).estimate(twin, [rank.rank for rank in measured.ranks])
+        result.comparison = compare_case(case, result.estimate, measured)
+        return
+    problem = None if all(rank.peak_bytes for rank in measured.ranks) else "the script ran out of memory"
+    checks = [Check(rank.rank, "peak_bytes", None, rank.peak_bytes, problem=problem) for rank in measured.ranks]
+    result.comparison = Comparison(measured.evidence, checks)
 
 
 def _job_as_measured(case: Case, measured: Profile) -> AnyJob:

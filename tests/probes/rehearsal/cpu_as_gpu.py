@@ -47,7 +47,7 @@ def install(gpu="h100", gpus=1, capacities=(), only_build=False, whole_vocabular
     else:
         after_import("megatron.training.training", train_step=with_finite_gradients)
     if import_starts_cuda:
-        after_import("memtwin.probes.step", STEPS=driver.start)
+        after_import("memtwin.probes.loop", STEPS=driver.start)
     if whole_vocabulary:
         after_import("memtwin.probes.step", _token_range=lambda _: lambda chunk: (0, chunk.vocab_size))
 

@@ -66,5 +66,6 @@ def refuse_deepspeed_fork(what: str, flags: Container[str]) -> None:
 
 def other_architecture(what: str, name: str) -> InputError:
     return InputError(
-        f"{what} belongs to a {name} model, another architecture. memtwin covers GPT-style and hybrid decoders only."
+        f"{what} belongs to a {name} model, another architecture. memtwin covers GPT-style and hybrid decoders only. "
+        "`memtwin measure JOB --script FILE` measures any model with your own training script."
     )

@@ -16,8 +16,7 @@ import torch
 
 from memtwin.errors import CannotRunHere
 from memtwin.gpus import find_gpu
-from memtwin.probes.request import Request, Run
-from memtwin.profile import RankProfile
+from memtwin.probes.request import Outcome, Request, Run
 
 _IMPORTS_STARTED_CUDA = 75
 """An exit status."""
@@ -26,14 +25,12 @@ _IMPORTS_STARTED_CUDA = 75
 def load(request: Request) -> Run:
     loaded = _load_without_cuda(request, _in_fork(_properties))
 
-    def run(request: Request) -> tuple[RankProfile, list[str]]:
+    def run(request: Request) -> Outcome:
         _select_gpu()
-        figures, warnings = (loaded or request.target.load(request))(request)
-        if not loaded:
-            warnings.append(
-                "A package starts CUDA as it is imported, so every rank imports anew. This costs only time."
-            )
-        return figures, warnings
+        if loaded:
+            return loaded(request)
+        warning = "A package starts CUDA as it is imported, so every rank imports anew. This costs only time."
+        return request.target.load(request)(request).warned(warning)
 
     return run
 

@@ -2,37 +2,47 @@
 
 import importlib
 import sys
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
 import torch
 
 from memtwin.errors import CannotRunHere
 from memtwin.megatron.job import Job
-from memtwin.probes import launch, needs, optimizers, peers
+from memtwin.megatron.job.argv import join_argv
+from memtwin.probes import autotuner, hooks, launch, needs, optimizers, peers
 from memtwin.probes.cuda import apex
 from memtwin.probes.cuda.allocator import AllocatorMeter
-from memtwin.probes.request import Request, Run
-from memtwin.profile import RankProfile
+from memtwin.probes.meter import Meter
+from memtwin.probes.request import Outcome, Request, Run
 
-_WITH_PEERS_ONLY = ("--tp-comm-overlap", "--use-nccl-ub", "--symmetric-ar-type")
+_WITH_PEERS_ONLY = ("--tp-comm-overlap", "--use-nccl-ub", "--symmetric-ar-type", "--moe-token-dispatcher-type flex")
 """These map the memory of other GPUs, for which nothing can stand in."""
 _ATTENTION = "transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention"
 
 
 def load(request: Request) -> Run:
-    """Megatron looks for all of this as it is imported, so it comes last."""
+    _prepare(request)
+    importlib.import_module("memtwin.probes.step")
+    return _run
+
+
+def load_script(request: Request) -> Run:
+    _prepare(request)
+    return _run_script
+
+
+def _prepare(request: Request) -> None:
+    """Megatron looks for all of this as it is imported, so it comes first."""
     _load_compiler()
+    autotuner.ignore_stray_keys()
     if request.rendezvous is None:
         peers.install()
     apex.install()
     optimizers.find_muon()
-    from megatron.core.pipeline_parallel import utils
-
-    importlib.import_module("memtwin.probes.step")
     if not find_spec("pynvml"):
         # Fine-grained offload asks it which CPUs are near the GPU, which moves no memory.
-        utils.set_ideal_affinity_for_current_gpu = lambda: None
-    return _run
+        hooks.replace("megatron.core.pipeline_parallel.utils", set_ideal_affinity_for_current_gpu=lambda: None)
 
 
 def _load_compiler() -> None:
@@ -44,7 +54,7 @@ def _load_compiler() -> None:
     triton_key()
 
 
-def _run(request: Request) -> tuple[RankProfile, list[str]]:
+def _run(request: Request) -> Outcome:
     from megatron.core.models.backends import WrappedTorchNorm
     from megatron.core.transformer import transformer_block
 
@@ -55,30 +65,41 @@ def _run(request: Request) -> tuple[RankProfile, list[str]]:
         # Megatron would take Apex's for the last norm, and that is a LayerNorm only.
         transformer_block.LayerNormImpl = WrappedTorchNorm
     if request.rendezvous is None:
-        _require_no_peers(job)
+        _require_no_peers(join_argv(job.flags), job.world_size)
     needs.require(needs.OF_CUDA, job)
     _require_precision(job)
+    return _as_rank(request, step.run).warned(*_engine_warnings(job))
+
+
+def _run_script(request: Request) -> Outcome:
+    from memtwin.probes import script
+
+    if request.rendezvous is None:
+        _require_no_peers(request.job.argv, request.job.world_size)
+    return _as_rank(request, script.run)
+
+
+def _as_rank(request: Request, train: Callable[[Request, Meter], Outcome]) -> Outcome:
     meter = AllocatorMeter(torch.cuda)
     if request.rendezvous is None:
-        peers.join(request.rank, job.world_size)
+        peers.join(request.rank, request.job.world_size)
     else:
         launch.join_real_ranks(request.rendezvous, "nccl")
-    figures, warnings = step.run(job, request.rank, meter, request.capped)
-    if request.rendezvous and figures.out_of_memory_in_step is None:
+    outcome = train(request, meter)
+    if request.rendezvous and outcome.figures.out_of_memory_in_step is None:
         # NCCL ends a process whose peer leaves while they still communicate.
         torch.cuda.synchronize()
         torch.distributed.barrier()
-    return figures, [*warnings, *apex.warnings(), *_engine_warnings(job)]
+    return outcome.warned(*apex.warnings())
 
 
-def _require_no_peers(job: Job) -> None:
-    flags = [flag for flag in _WITH_PEERS_ONLY if flag in job.flags]
-    if needs.uses_flex(job.settings):
-        flags.append("--moe-token-dispatcher-type flex")
-    if flags:
-        raise CannotRunHere(
-            f"With {flags[0]}, one GPU cannot stand in for a rank. Run under torchrun on all {job.world_size} GPUs."
-        )
+def _require_no_peers(argv: Sequence[str], world_size: int) -> None:
+    line = f"{' '.join(argv)} ".replace("=", " ")
+    for flag in _WITH_PEERS_ONLY:
+        if f"{flag} " in line:
+            raise CannotRunHere(
+                f"With {flag}, one GPU cannot stand in for a rank. Run under torchrun on all {world_size} GPUs."
+            )
 
 
 def _require_precision(job: Job) -> None:

@@ -40,6 +40,10 @@ def install(tracer: Tracer) -> None:
     def compile_(function: Callable[..., Any] | None = None, **_: Any) -> Any:
         if function is None:
             return compile_
+        if isinstance(function, torch.nn.Module):
+            module: Any = function
+            module.forward = compile_(module.forward)
+            return module
         partitioned = torch._dynamo.optimize(backend, dynamic=False)(function)
 
         @wraps(function)

@@ -1,9 +1,10 @@
 """Runs every op on meta tensors, charging the storages that it makes and the scratch that its CUDA kernel takes."""
 
 import os
+import re
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from memtwin.errors import ProbeError
 from memtwin.gpus import Gpu
-from memtwin.probes.trace import values
+from memtwin.probes.trace import unknown, values
 from memtwin.probes.trace.ledger import Ledger
 from memtwin.probes.trace.values import is_meta, tensors_in
 from memtwin.stack import parse_version
@@ -30,6 +31,7 @@ _WITHOUT_EFFECT = {
 }
 _COPIES = {aten.clone.default, aten._to_copy.default}
 _COUNT_TOKENS = {aten.copy_, aten.clone, aten.ne, aten.sum}
+_SIZED_BY_CONTENTS = {aten.nonzero, aten.bincount, aten._unique2, aten.unique_consecutive, aten.unique_dim}
 _IN_PLACE_IN_BACKWARD = {
     aten.add.Tensor,
     aten.index_add.default,
@@ -40,6 +42,10 @@ _IN_PLACE_IN_BACKWARD = {
 }
 """Autograd takes the in-place form of these, except under a dispatch mode."""
 _IN_PLACE = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_, aten.index_put_, aten._index_put_impl_}
+_KNOWN_LIBRARIES = re.compile(
+    r"aten|prims|_?c10d.*|_dtensor|fsdp|inductor|profiler|te_.+|transformer_engine.*|DaoAILab"
+)
+"""The shape functions of their ops tell all that those allocate."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +56,7 @@ class _Traits:
     returns_self: bool
     is_opaque: bool
     """Its results do not follow from its arguments."""
+    is_known: bool
 
 
 @cache
@@ -64,6 +71,7 @@ def _traits(op: Any) -> _Traits:
         is_view=(aliases and not written) or (torch.Tag.inplace_view in op.tags and packet is not aten.resize_),
         returns_self=written == ((0, "self"),) and (torch.Tag.pointwise in op.tags or packet in _IN_PLACE),
         is_opaque="empty" in packet.__name__ or torch.Tag.nondeterministic_seeded in op.tags or packet in _GEMMS,
+        is_known=bool(_KNOWN_LIBRARIES.fullmatch(op.namespace)),
     )
 
 
@@ -73,6 +81,10 @@ def _signature(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
     return type(value), value
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype == torch.bool
 
 
 def _on_host(value: Any) -> Any:
@@ -145,6 +157,10 @@ class Tracer(TorchDispatchMode):
         packet = op.overloadpacket
         if op.namespace == "c10d":
             raise ProbeError(f"The trace has no stand-in for the collective {op}.")
+        if not _traits(op).is_known:
+            self.inside = False
+            with self:
+                return unknown.call(op._schema.name, partial(self._guess, op), *args, **kwargs)
         if packet in _WITHOUT_EFFECT:
             return None
         if op is aten._local_scalar_dense.default:
@@ -160,6 +176,14 @@ class Tracer(TorchDispatchMode):
         if op is aten.equal.default:
             return torch.equal(*(values.read(tensor, self.ledger) for tensor in args))
 
+        if packet in _SIZED_BY_CONTENTS:
+            return self._through_host(op, args, kwargs)
+        if op is aten.index.Tensor and self._sized_by(op, args) is None and any(map(_is_mask, args[1])):
+            # As on CUDA, a mask becomes one index for each of its dimensions.
+            found = (
+                self._through_host(aten.nonzero.default, [x], {}).unbind(1) if _is_mask(x) else [x] for x in args[1]
+            )
+            return self._run(op, (args[0], [index for indices in found for index in indices]), kwargs)
         if device == CPU:
             return op(*args, **kwargs)
         if packet is aten.__lshift__ and args[0].dtype == torch.bool:
@@ -176,13 +200,34 @@ class Tracer(TorchDispatchMode):
         self._follow_values(op, args, kwargs, inputs, outputs)
         return result
 
+    def _through_host(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def on_gpu(contents: Any) -> Any:
+            tensor = _empty_strided(contents.shape, contents.stride(), dtype=contents.dtype, device=META)
+            self._charge(tensor)
+            values.remember(tensor, contents)
+            return tensor
+
+        result = op(*(values.read_as_sizes(x, self.ledger) if torch.is_tensor(x) else x for x in args), **kwargs)
+        return tuple(map(on_gpu, result)) if isinstance(result, tuple) else on_gpu(result)
+
+    def _guess(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """An op of another library gives what its own shape function says, if it has one."""
+        try:
+            result = self.unseen(op)(*args, **kwargs)
+        except RuntimeError:
+            made = tuple(unknown.like_first(*args, **kwargs) for _ in op._schema.returns)
+            return made[0] if len(made) == 1 else made or None
+        for tensor in filter(is_meta, tensors_in((result,))):
+            self._charge(tensor)
+        return result
+
     def _shape_only(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Many of torch's shape functions are slow Python, so each distinct call runs once."""
         traits = _traits(op)
         if traits.returns_self:
             return args[0]
         if (counted := self._sized_by(op, args)) is not None:
-            length = int(values.read(counted, self.ledger).sum())
+            length = int(values.read_as_sizes(counted, self.ledger).sum())
             return _empty_strided((length,), (1,), dtype=args[0].dtype, device=META)
         if traits.written:
             return op(*args, **kwargs)

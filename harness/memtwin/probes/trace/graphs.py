@@ -3,13 +3,13 @@
 What a capture releases stays in the graphs' private pool, which the model of the allocator treats as a stream's.
 """
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from memtwin.probes import hooks
 from memtwin.probes.trace import values
 from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.runtime import always, nothing
@@ -53,6 +53,6 @@ def _weak(value: Any) -> Any:
 
 def install_in_libraries() -> None:
     for name in ("transformer_engine.pytorch.graph", "megatron.core.transformer.cuda_graphs"):
-        vars(sys.modules[name])["make_weak_ref"] = _weak
+        hooks.replace(name, make_weak_ref=_weak)
     # Megatron would find this out by drawing a number on the GPU.
-    vars(sys.modules["megatron.core.tensor_parallel.random"])["_CUDAGRAPH_NEEDS_GENERATOR_REGISTRATION"] = False
+    hooks.replace("megatron.core.tensor_parallel.random", _CUDAGRAPH_NEEDS_GENERATOR_REGISTRATION=False)

@@ -1,11 +1,10 @@
 """Code that allocates differently on a GPU than it would on meta tensors."""
 
-import sys
-from functools import partial
 from typing import Any
 
 import torch
 
+from memtwin.probes import hooks
 from memtwin.probes.trace import compiler, launches
 from memtwin.probes.trace.dispatch import Tracer
 from memtwin.probes.trace.native.norms import FusedNorm
@@ -37,29 +36,24 @@ def _share_storage(target: Any, source: Any) -> None:
 
 
 def install_in_megatron() -> None:
-    from megatron.core.fusions import fused_cross_entropy
-    from megatron.core.pipeline_parallel import utils
-    from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import router
-    from megatron.training import initialize
-
-    if fla := sys.modules.get("fla.ops.common.chunk_o"):
-        # On Hopper it refuses its Triton kernel for its numerics, and asks for TileLang's, which has the same outputs.
-        vars(fla)["IS_NVIDIA_HOPPER"] = False
+    # On Hopper FLA refuses its Triton kernel for its numerics, and asks for TileLang's, which has the same outputs.
+    hooks.replace("fla.ops.common.chunk_o", IS_NVIDIA_HOPPER=False)
     # This asks the driver which CPUs are near the GPU.
-    utils.set_ideal_affinity_for_current_gpu = nothing
+    hooks.replace("megatron.core.pipeline_parallel.utils", set_ideal_affinity_for_current_gpu=nothing)
     # Its error cannot be known and reads as 1. Every round allocates alike, so one is enough.
-    router.sinkhorn = partial(router.sinkhorn, tol=1)
-    vars(sys.modules[random._get_share_storage.__module__])["_get_share_storage"] = always(_share_storage)
+    hooks.wrap("megatron.core.transformer.moe.moe_utils", "sinkhorn", lambda sinkhorn, cost, *_: sinkhorn(cost, tol=1))
+    hooks.wrap("megatron.core.*", "_get_share_storage", always(_share_storage))
     # The warm-up differentiates compiled functions directly. They save only their inputs, so this is the same.
-    initialize._warmup_jit_function = torch.no_grad()(initialize._warmup_jit_function)
-    gradients = fused_cross_entropy.calculate_gradients
-    if not hasattr(gradients, "__wrapped__"):
-        return
+    hooks.wrap("megatron.*training.initialize", "_warmup_jit_function", _without_gradients)
+    hooks.wrap("megatron.core.fusions.fused_cross_entropy", "calculate_gradients", _with_copy_of_logits)
 
-    def compiled_gradients(softmax: Any, *args: Any) -> Any:
-        # Inductor cannot do this function's indexed update in place, and holds a second fp32 copy of the logits.
-        _copy = torch.empty_like(softmax)
-        return gradients(softmax, *args)
 
-    fused_cross_entropy.calculate_gradients = compiled_gradients
+@torch.no_grad()
+def _without_gradients(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _with_copy_of_logits(gradients: Any, softmax: Any, *args: Any) -> Any:
+    """Inductor cannot do this function's indexed update in place, and holds a second fp32 copy of the logits."""
+    _copy = torch.empty_like(softmax) if hasattr(gradients, "__wrapped__") else None
+    return gradients(softmax, *args)

@@ -4,31 +4,45 @@ import itertools
 import math
 import os
 import sys
+import sysconfig
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 
+import memtwin.probes
 from memtwin.probes.attribution import Event, charged
 from memtwin.probes.trace.allocator import CachingAllocator, read_options
 
-_LIBRARIES = ("/megatron/", "/transformer_engine/")
+_LIBRARIES = ("/megatron/", "/transformer_engine/", "/mamba_ssm/", "/fla/")
+_NOT_THE_USERS = (
+    sysconfig.get_path("stdlib"),
+    *(str(Path(each.__file__ or "").parent) for each in (torch, memtwin.probes)),
+)
 
 
 @cache
-def _library_file(filename: str) -> str | None:
-    return next((filename[filename.rindex(name) + 1 :] for name in _LIBRARIES if name in filename), None)
+def _shown_as(filename: str) -> str | None:
+    """None for a file that only passes a call on, such as torch's."""
+    for name in _LIBRARIES:
+        if name in filename:
+            return filename[filename.rindex(name) + 1 :]
+    if filename.startswith(("<", *_NOT_THE_USERS)) or "-packages/" in filename:
+        return None
+    path = Path(filename).resolve()
+    return next((str(path.relative_to(root)) for root in sys.path if root and path.is_relative_to(root)), path.name)
 
 
 def source_line() -> str | None:
-    """The innermost running line of Megatron or TE."""
+    """The innermost running line of Megatron, TE, a package of kernels or the user's own code."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if name := _library_file(frame.f_code.co_filename):
+        if name := _shown_as(frame.f_code.co_filename):
             return f"{name}:{frame.f_lineno} ({frame.f_code.co_name})"
         frame = frame.f_back
     return None
@@ -65,6 +79,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.guessed: dict[str | None, None] = {}
+        """The lines that read a size which only a GPU would know."""
         self.node: int | None = None
         self.stream = 0
         self.capacity: float = math.inf
@@ -168,4 +184,5 @@ class Ledger:
         return self._events
 
     def warnings(self) -> Sequence[str]:
-        return self.notes
+        guesses = (f"The trace guessed an integer that only a GPU would know, at {line}." for line in self.guessed)
+        return [*guesses, *self.notes]

@@ -68,6 +68,15 @@ def forget(tensor: Any) -> None:
         allocation.values = None
 
 
+def read_as_sizes(tensor: Any, ledger: Ledger) -> Any:
+    """Contents that decide how large a result is. An unknown mask selects everything."""
+    contents = known(tensor)
+    if contents is None:
+        ledger.guessed[source_line()] = None
+        return torch.ones(tensor.shape, dtype=tensor.dtype)
+    return contents
+
+
 def read(tensor: Any, ledger: Ledger) -> Any:
     """The contents for the host. Unknown ones read as a healthy run's might: no flag set, every number 1."""
     contents = known(tensor)
@@ -77,7 +86,5 @@ def read(tensor: Any, ledger: Ledger) -> Any:
     print(f"trace: guessed a {tensor.dtype} value at {line}", file=sys.stderr)
     if not tensor.is_floating_point() and tensor.dtype != torch.bool:
         # An integer may be a size, and then the guess moves the result.
-        note = f"The trace guessed an integer that only a GPU would know, at {line}."
-        if note not in ledger.notes:
-            ledger.notes.append(note)
+        ledger.guessed[line] = None
     return torch.full(tensor.shape, tensor.dtype != torch.bool, dtype=tensor.dtype)

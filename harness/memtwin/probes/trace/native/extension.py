@@ -1,12 +1,11 @@
-"""`transformer_engine_torch` as a module of shape rules. A call without a rule is an error that names it."""
+"""`transformer_engine_torch` as a module of shape rules."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from memtwin.errors import ProbeError
+from memtwin.probes.trace import unknown
 from memtwin.probes.trace.native import userbuffers
 from memtwin.probes.trace.native.te_rules import RULES
 
@@ -57,13 +56,6 @@ class Extension(ModuleType):
             is_enum = name.startswith(("NVTE", "FP8")) or name.endswith(("Type", "Format", "Algo"))
             value: Any = _NativeType(name, (_Member,) if is_enum else (), {"__members__": {}})
         else:
-            value = torch.no_grad()(RULES.get(name) or _refusal(name))
+            value = torch.no_grad()(RULES.get(name) or unknown.stand_in(f"transformer_engine_torch.{name}"))
         setattr(self, name, value)
         return value
-
-
-def _refusal(name: str) -> Callable[..., None]:
-    def refuse(*_: Any, **__: Any) -> None:
-        raise ProbeError(f"The trace has no shape rule for transformer_engine_torch.{name}.")
-
-    return refuse
