@@ -88,9 +88,12 @@ def _script_job(
     system: str,
     torch_version: str | None,
     te_version: str | None,
+    host_memory: float | None,
     **given: Any,
 ) -> ScriptJob:
     """Without a JOB to override, FLAGS need not be Megatron's."""
+    if torch_version or te_version or host_memory:
+        raise click.UsageError("--torch-version, --te-version and --host-memory have no meaning with --script.")
     typed, overriding = ((), flags) if source else (flags, ())
     overriding = options.with_options(overriding, vocab_size, expert_imbalance)
     return scripts.load_script(Path(script[0]), source, arguments=[*script[1:], *typed], flags=overriding, **given)

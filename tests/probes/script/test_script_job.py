@@ -4,7 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from memtwin import MemtwinError, assess, load_job
+from click.testing import CliRunner
+
+from memtwin import MemtwinError, assess, load_job, probes
+from memtwin.cli import main
+from memtwin.errors import ProbeError
 from memtwin.megatron.script import load_script
 from memtwin.validation.cases import read_cases
 
@@ -51,3 +55,14 @@ def test_a_case_names_its_script_from_its_own_folder_and_is_the_same_case_anywhe
 def test_a_refused_architecture_points_to_the_script():
     with pytest.raises(MemtwinError, match="measure JOB --script"):
         load_job("gpt2-124m", flags=["--decoder-num-layers", "2"])
+
+
+def test_the_command_hands_its_options_and_flags_to_the_probe(monkeypatch, fork):
+    def measure(job, *_, **__):
+        raise ProbeError(f"{job.script.name} {job.world_size} {job.vocab_size} {job.argv}")
+
+    monkeypatch.setattr(probes, "choose", lambda probe, target: "trace")
+    monkeypatch.setattr(probes, "measure", measure)
+    options = ["--script", str(fork), "--world-size", "4", "--vocab-size", "9"]
+    done = CliRunner().invoke(main, ["measure", *options, "--", "lora"])
+    assert (done.exit_code, done.stderr.splitlines()[-1]) == (3, "Error: fork.py 4 9 ['lora']")
