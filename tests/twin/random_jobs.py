@@ -81,6 +81,7 @@ def hybrid(rng, flags):
     symbols = "MMM-" + "EE" * (EXPERTS in flags) + "G" * ("--swiglu" in flags) + ("+" if LATENT in flags else "*")
     count = int(flags["--num-layers"]) if "--pipeline-model-parallel-size" in flags else rng.randint(2, 4)
     decoder, depth = "M" + "".join(rng.choices(symbols, k=count - 1)), "/" + "".join(rng.choices(symbols, k=2))
+    decoder = decoder[:-1] + "E" if EXPERTS in flags else decoder
     return f"--num-layers {count} --hybrid-layer-pattern {decoder}{depth * int(flags.get('--mtp-num-layers', 0))}"
 
 

@@ -107,6 +107,7 @@ def refusal(args: Args, message: str) -> InputError:
 
 def _holds_scores(args: Args) -> bool:
     is_unfused = args.attention_backend == "unfused" or args.transformer_impl == "local"
+    is_unfused = is_unfused or (args.window_size and args.attention_dropout)
     return bool(is_unfused or args.deterministic_mode or not (args.bf16 or args.fp16))
 
 

@@ -299,7 +299,10 @@ def _crashes(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
                 "Raise --wgrad-deferral-limit or --global-batch-size."
             )
     has_no_sparse_layer = args.num_experts and isinstance(args.moe_layer_freq, tuple) and 1 not in args.moe_layer_freq
-    if has_no_sparse_layer and versions.EXPERTS_NEED_A_LAYER.holds(stack):
+    if args.hybrid_layer_pattern:
+        if args.num_experts and "E" not in args.symbols and versions.EXPERTS_NEED_A_LAYER.holds(stack):
+            yield "Megatron fails on --num-experts without an E in --hybrid-layer-pattern. Drop it, or add one."
+    elif has_no_sparse_layer and versions.EXPERTS_NEED_A_LAYER.holds(stack):
         yield "Megatron fails on --num-experts with a --moe-layer-freq of zeros. Drop both, or make a layer 1."
     if "mlp" in args.recomputed and args.add_bias_linear and has_dense_layers(args):
         # The checkpoint returns the bias itself, which makes the bias its own ancestor in the autograd graph.

@@ -67,8 +67,8 @@ def mixer_problems(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "<num_layers> must be a multiple of <no_rope_freq>."
     if args.experimental_attention_variant and args.transformer_impl == "local":
         yield "<experimental_attention_variant> needs --transformer-impl transformer_engine."
-    if args.qk_l2_norm and args.multi_latent_attention:
-        yield "--qk-l2-norm cannot be used with --multi-latent-attention. Keep one."
+    for name in flags_on(args, "qk_l2_norm", "attention_output_gate") if args.multi_latent_attention else ():
+        yield f"{name} cannot be used with --multi-latent-attention. Keep one."
     if args.softmax_type != "vanilla" and args.transformer_impl != "local":
         if args.attention_backend == "flash":
             yield "--attention-backend flash has no kernel for <softmax_type>. Use fused."
@@ -102,8 +102,15 @@ def _mamba(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "<mamba_num_groups> must be a multiple of <tp>."
     elif groups // parallel.tensor % parallel.context and parallel.context % (groups // parallel.tensor):
         yield "<mamba_num_groups> over <tp> must be a multiple or a divisor of <cp>."
-    if args.fp8 and (2 * heads * args.mamba_head_dim + 2 * groups * args.mamba_state_dim + heads) % 16:
-        yield f"--fp8-format needs Mamba's projection to be a multiple of 16 wide. Change --mamba-num-heads {heads}."
+    width = 2 * heads * args.mamba_head_dim + 2 * groups * args.mamba_state_dim + heads
+    yield from _quantizes(args, parallel, width, f"--mamba-num-heads {heads}")
+
+
+def _quantizes(args: Args, parallel: Parallel, width: int, heads: str) -> Iterator[str]:
+    if (args.fp8 or args.fp4) and (width % 16 or width // parallel.tensor % 8):
+        yield (
+            f"In FP8 or FP4, the width of in_proj, {width}, must be a multiple of 16, and of 8 x <tp>. Change {heads}."
+        )
 
 
 def _gated_delta_net(args: Args, parallel: Parallel) -> Iterator[str]:
@@ -113,6 +120,9 @@ def _gated_delta_net(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "<linear_num_value_heads> must be a multiple of <linear_num_key_heads>."
     if args.linear_num_key_heads % (parallel.tensor * parallel.context):
         yield "<linear_num_key_heads> must be a multiple of <tp> x <cp>."
+    keys, values = args.linear_num_key_heads * args.linear_key_head_dim, args.linear_value_head_dim + 1
+    width = 2 * (keys + args.linear_num_value_heads * values)
+    yield from _quantizes(args, parallel, width, "<linear_num_value_heads>")
     if not args.swiglu and not args.deterministic_mode:
         yield "Megatron fails on Gated DeltaNet without --swiglu: its convolution has no other activation."
     if {"gdn", "gdn_norm_out"}.issubset(args.recomputed):

@@ -63,12 +63,14 @@ class Model(NamedTuple):
         tokens = length * settings.micro_batch_size
         all_groups = (settings.group_query_attention and settings.num_query_groups) or settings.num_attention_heads
         ffn_width = settings.ffn_hidden_size // parallel.tensor
-        gating = 2 if settings.swiglu or settings.quick_geglu else 1
+        gating = 2 if settings.swiglu or (settings.quick_geglu and not settings.squared_relu) else 1
         queries = settings.num_attention_heads * (2 if settings.attention_output_gate else 1)
         latent, packed = settings.multi_latent_attention, settings.packs_sequences
         rotates = settings.position_embedding_type in ("rope", "yarn", "mrope") and not latent
         selective = settings.recompute_granularity == "selective"
-        turned = int(settings.kv_channels * min(settings.rotary_percent, 1))
+        # YaRN turns every channel.
+        share = 1 if settings.position_embedding_type == "yarn" else min(settings.rotary_percent, 1)
+        turned = int(settings.kv_channels * share)
         return cls(
             job=job,
             settings=settings,

@@ -103,8 +103,8 @@ def _attention_backend(job: Job, major: int, deterministic: bool, te: Version) -
     if settings.params_dtype == "fp32":
         return "unfused"
     if settings.softmax_type != "vanilla":
-        # flash-attn has no sinks, and cuDNN no repeatable backward for them.
-        return "unfused" if deterministic else "fused"
+        # flash-attn has no sinks. cuDNN has no repeatable backward for them, and no window with dropout.
+        return "unfused" if deterministic or (settings.window_size and settings.attention_dropout) else "fused"
     repeatable_dropout = major == 10 and deterministic and settings.attention_dropout
     if settings.multi_latent_attention and key_channels(settings) != settings.v_head_dim and not pads_heads:
         # flash-attn 2 needs keys and values of one width, and cuDNN on Ampere heads of up to 128.

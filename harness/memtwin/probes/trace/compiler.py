@@ -1,13 +1,15 @@
 """`torch.compile`. Dynamo and Inductor's partitioner decide what a function saves; each of its graphs is one kernel."""
 
+import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 
@@ -17,6 +19,12 @@ from memtwin.probes.trace.values import tensors_in
 
 # Dynamo must know torch's functions as they are before the trace replaces any.
 _RULES = trace_rules.get_torch_obj_rule_map()
+
+
+def _calls_child(function: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """Such a method is several kernels, since the child breaks its graph."""
+    children = args[0]._modules if args and isinstance(args[0], torch.nn.Module) else {}
+    return any(name in function.__code__.co_names for name in children)
 
 
 def install(tracer: Tracer) -> None:
@@ -50,8 +58,14 @@ def install(tracer: Tracer) -> None:
         def compiled(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return function(*args, **kwargs)
-            if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in((args, [*kwargs.values()]))):
-                return partitioned(*args, **kwargs)
+            inputs = tensors_in((args, [*kwargs.values()]))
+            if (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)) or _calls_child(function, args):
+                frames = counters["frames"]["total"]
+                result = partitioned(*args, **kwargs)
+                if counters["frames"]["total"] > frames + 1:
+                    # At a graph break Dynamo leaves inputs in cycles, which last until Python happens to collect them.
+                    gc.collect()
+                return result
             # Nothing is saved, so the compiler need not be asked, which takes a while.
             with tracer.ledger.one_kernel():
                 return function(*args, **kwargs)

@@ -22,7 +22,7 @@ def core_attention(model: Model, cp_comm_type: str) -> Module:
         amax_histories(tape, model, 3, model.settings.recompute_granularity == "full" and not tape.recording)
         # TE reads Q, K and V in place only while they are still interleaved head by head.
         interleaved = query.storage is value.storage and model.heads == model.groups and not model.shares_groups
-        if not interleaved:
+        if not interleaved or model.settings.attention_output_gate:
             query, key, value = map(tape.contiguous, (query, key, value))
         if not pads:
             return self.call(tape, backend, query, key, value, mask)

@@ -20,7 +20,7 @@ def decoder(model: Model, layers: list[Module], has_final_norm: bool = False, is
     def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
         layers = list(self.children["layers"].children.values())
         recomputed, width = _full_recompute(model, len(layers))
-        if model.settings.cpu_offloading_num_layers:
+        if model.settings.cpu_offloading_num_layers and not is_hybrid:
             calls = [partial(_call, each, tape, number, mask=mask) for number, each in enumerate(layers)]
             hidden = layers_with_offload(tape, model, calls, hidden)
         else:

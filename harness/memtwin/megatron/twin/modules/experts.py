@@ -49,7 +49,9 @@ def _weighted_input(tape: Tape, model: Model, rows: Tensor, probs: Tensor) -> tu
         return rows, probs
     ones = tape.new(probs.size)
     ones.edge.requires_grad = False
-    return tape.op(rows.size, rows, probs, saves=(rows, probs)), ones
+    item = _product_item(model, probs, rows, model.settings.hidden_size)
+    product = tape.op(rows.size // model.item * item, rows, probs, saves=(rows, probs))
+    return cast(tape, product, item, model.item), ones
 
 
 def _one_by_one(model: Model, experts: Experts, tape: Tape, self: Module, rows: Tensor, probs: Tensor) -> Tensor:

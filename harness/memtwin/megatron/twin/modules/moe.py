@@ -46,9 +46,8 @@ def _forward(tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Te
     dispatcher = _DISPATCHERS.get(settings.moe_flex_dispatcher_backend if kind == "flex" else kind, _deep_ep)
     choices: list[Storage] = []
     probs = [moe.call(tape, "router", hidden, choices)]
-    if settings.moe_latent_size:
-        hidden = moe.call(tape, "fc1_latent_proj", hidden)
-    output, _variables = dispatcher(tape, model, experts, moe, hidden, probs.pop(), choices.pop())
+    tokens = [moe.call(tape, "fc1_latent_proj", hidden) if settings.moe_latent_size else hidden]
+    output, _variables = dispatcher(tape, model, experts, moe, tokens.pop(), probs.pop(), choices.pop())
     if settings.moe_latent_size:
         output = moe.call(tape, "fc2_latent_proj", output)
     if not shared:
@@ -109,6 +108,8 @@ def _all_to_all(
     shared.gather(hidden)
     sent, sent_probs, mapping = permute(tape, model, hidden, probs, experts.total, experts.sent, padded)
     assert sent_probs
+    size = hidden.size
+    del hidden
     tape.remember(choices, mapping)
     if not model.rules.moe_releases_early:
         tape.remember(probs.storage, with_graph=True)
@@ -124,7 +125,7 @@ def _all_to_all(
     output, results = _moved(tape, output, sent.size, parallel.expert), output
     shared.second_half()
     del results
-    return shared.add_to(unpermute(tape, model, output, mapping, hidden.size)), (sent, received, output)
+    return shared.add_to(unpermute(tape, model, output, mapping, size)), (sent, received, output)
 
 
 def _on_own_experts(tape: Tape, model: Model, experts: Experts, moe: Module, rows: Tensor, probs: Tensor) -> Tensor:
