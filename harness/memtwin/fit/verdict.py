@@ -181,13 +181,14 @@ def _peaks(rank: RankProfile) -> dict[str, int]:
 
 
 def _host(job: Job) -> HostNeed | None:
-    parts, capacity = host_bytes(job, 8), job.settings.host_memory
+    parts, capacity = host_bytes(job, GPUS[job.gpu].cluster.node_size), job.settings.host_memory
     return HostNeed(parts, int(capacity * GIB) if capacity else None) if parts or capacity else None
 
 
 def may_route_unevenly(job: Job) -> bool:
     """Whether its experts drop no tokens, and nothing says how many the busiest rank gets."""
-    is_dropless = job.parallel.expert > 1 and job.settings.moe_expert_capacity_factor is None
+    capacities = job.settings.moe_expert_capacity_factor, job.settings.moe_expert_rank_capacity_factor
+    is_dropless = job.parallel.expert > 1 and capacities == (None, None)
     return is_dropless and job.flags.keys().isdisjoint(("--expert-imbalance", "--moe-router-force-load-balancing"))
 
 

@@ -31,6 +31,8 @@ _UNMODELLED_IF: dict[str, Callable[[Args], object]] = {
     "deterministic_mode": lambda args: args.linear_attention_freq or "G" in (args.hybrid_layer_pattern or ""),
     "fine_grained_activation_offloading": lambda args: args.recompute_granularity == "full",
     "overlap_moe_expert_parallel_comm": lambda args: args.recompute_granularity == "full",
+    # Only the op fuser's kernel reads interleaved channels in place.
+    "moe_mlp_glu_interleave_size": lambda args: not args.use_transformer_engine_op_fuser,
     "lora_rank": lambda args: args.use_transformer_engine_op_fuser or args.cuda_graph_impl != "none",
     # The twin has adapters for tensor-parallel linear layers, which these are not.
     "lora_target_modules": lambda args: re.search("router|output_layer", " ".join(args.lora_target_modules)),

@@ -21,6 +21,7 @@ def derive_experts(args: Args) -> None:
     args.moe_ffn_hidden_size = args.moe_ffn_hidden_size or args.ffn_hidden_size
     if args.moe_expert_capacity_factor is not None and args.moe_expert_capacity_factor < 0:
         args.moe_expert_capacity_factor = None
+    args.moe_router_padding_for_quantization |= args.moe_router_padding_for_fp8
     if isinstance(args.moe_layer_freq, str):
         args.moe_layer_freq = layer_pattern("moe_layer_freq", args.moe_layer_freq)
 
@@ -134,6 +135,17 @@ def _dispatcher(args: Args, parallel: Parallel) -> Iterator[str]:
             yield "--moe-shared-expert-overlap needs --moe-token-dispatcher-type alltoall or flex."
         if "shared_experts" in args.recomputed:
             yield "--recompute-modules shared_experts cannot be used with --moe-shared-expert-overlap. Keep one."
+    if args.moe_router_padding_for_quantization and (kind == "allgather" or not (args.fp8 or args.fp4)):
+        yield "--moe-router-padding-for-quantization needs FP8 or FP4, and the alltoall or the flex dispatcher."
+    if args.moe_expert_rank_capacity_factor is not None:
+        if kind != "flex" or backend not in ("hybridep", "ncclep"):
+            yield "--moe-expert-rank-capacity-factor needs --moe-flex-dispatcher-backend hybridep."
+        if args.moe_expert_rank_capacity_factor <= 0:
+            yield "<moe_expert_rank_capacity_factor> must be more than 0."
+    if args.moe_paged_stash and args.moe_expert_rank_capacity_factor is None:
+        yield "--moe-paged-stash needs --moe-expert-rank-capacity-factor."
+    if args.moe_paged_stash and {"expert_fc1", "moe_act"}.intersection(args.offload_modules or ()):
+        yield "--moe-paged-stash cannot be used with --offload-modules expert_fc1 or moe_act. Keep one."
     if args.moe_layer_recompute and args.recompute_granularity == "full":
         yield "--moe-layer-recompute cannot be used with --recompute-granularity full. Keep one."
 

@@ -126,6 +126,13 @@ def _graphs(args: Args) -> Iterator[str]:
 
 def overlap_cautions(args: Args) -> Iterator[str]:
     """Labels for figures that are incomplete, or that no GPU has confirmed."""
+    if args.chunked_optimizer_state_offload:
+        yield (
+            "memtwin leaves the optimizer's state on the GPU under --chunked-optimizer-state-offload, so the job needs "
+            "less GPU memory than estimated, and more host memory."
+        )
+    if args.moe_paged_stash:
+        yield "The buffers of --moe-paged-stash are modelled from the source only."
     if args.tp_comm_overlap:
         yield "The buffers of --tp-comm-overlap lie outside the allocator. Their size is modelled from the source only."
     if args.cuda_graph_impl != "none":

@@ -172,6 +172,12 @@ class Settings:
     moe_permute_fusion: bool = _moe()
     moe_expert_capacity_factor: float | None = _moe()
     moe_pad_expert_input_to_capacity: bool = _moe()
+    moe_router_padding_for_quantization: bool = _moe()
+    moe_expert_rank_capacity_factor: float | None = _moe(since="0.18")
+    moe_paged_stash: bool = _moe(since="0.18")
+    moe_paged_stash_buffer_size_factor_cuda: float = _moe(1.1, since="0.18")
+    moe_paged_stash_buffer_size_factor_cpu: float = _moe(0.0, since="0.18")
+    moe_deepep_num_sms: int | None = _moe(probe="no")
     enable_experimental: bool = flag()
     expert_imbalance: float = _moe(1.0, since="999.0", probe="no")
     """The tokens that the busiest expert rank receives, over the mean. Not one of Megatron's arguments."""
@@ -211,6 +217,7 @@ class Settings:
         modelled="attn_norm,qkv_linear,core_attn,attn_proj,mlp_norm,expert_fc1,moe_act"
     )
     min_offloaded_tensor_size: int = _offload(1048576, least=0)
+    delay_offload_until_cuda_graph: bool = _offload(since="0.19")
     cuda_graph_impl: str = flag("none", choices="none,local,transformer_engine,full_iteration")
     cuda_graph_modules: tuple[str, ...] = _graph(since="0.18")
     """Empty for whole layers."""

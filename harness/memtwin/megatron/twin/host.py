@@ -4,6 +4,7 @@ from collections import Counter
 
 from memtwin.megatron.job import Job
 from memtwin.megatron.twin.estimator import Twin
+from memtwin.megatron.twin.modules.experts import stashed_bytes
 from memtwin.megatron.twin.modules.offload import Offloading, pinned
 from memtwin.megatron.twin.state.optimizers import size_of
 from memtwin.megatron.twin.step.capture import chunks_in_flight
@@ -14,7 +15,8 @@ def host_bytes(job: Job, node_size: int) -> dict[str, int]:
     """By feature, on the node that needs most. Ranks fill the nodes in order."""
     settings, parallel = job.settings, job.parallel
     offloads = settings.cpu_offloading_num_layers or settings.fine_grained_activation_offloading
-    if not (settings.optimizer_cpu_offload or offloads or (settings.save and settings.async_save)):
+    spills = settings.moe_paged_stash and settings.moe_paged_stash_buffer_size_factor_cpu
+    if not (settings.optimizer_cpu_offload or offloads or (settings.save and settings.async_save) or spills):
         return {}
     twin = Twin(job, 0, 0, 0)
     stages = [_of_rank(twin, stage, bool(offloads)) for stage in range(parallel.pipeline)]
@@ -29,7 +31,7 @@ def host_bytes(job: Job, node_size: int) -> dict[str, int]:
 def _of_rank(twin: Twin, stage: int, offloads: bool) -> Counter[str]:
     job, pipeline, chunks = twin.job, twin.eager, twin.stages[stage]
     settings, state, needs = job.settings, twin.planner.state(chunks), Counter[str]()
-    floats = size_of(state.pieces, 4)
+    floats, in_flight = size_of(state.pieces, 4), chunks_in_flight(pipeline.model, stage, job.micro_batches)
     if settings.optimizer_cpu_offload:
         # Adam's two moments, and pinned fp32 copies of the weights and of their gradients.
         in_pinned = sum(pinned(4 * piece.elements) * count for piece, count in state.pieces.items())
@@ -41,8 +43,11 @@ def _of_rank(twin: Twin, stage: int, offloads: bool) -> Counter[str]:
             tape = pipeline.tape_for(chunk)
             run_chunk(tape, pipeline.trees, chunk, defers=False)
             every_chunk += number * tape.state(Offloading).host_bytes
-        in_flight = chunks_in_flight(pipeline.model, stage, job.micro_batches)
         needs["activation offload"] = every_chunk * in_flight // job.parallel.virtual
+    if settings.moe_paged_stash:
+        layers = sum(number for chunk, number in chunks for kind in chunk.layers if kind.feed_forward == "moe")
+        each = stashed_bytes(pipeline.model, abs(settings.moe_paged_stash_buffer_size_factor_cpu))
+        needs["paged stash"] = layers * each * in_flight // job.parallel.virtual
     if settings.save and settings.async_save:
         # Replicas share the writing of what they all hold. With LoRA that is only the adapters.
         replicas = job.parallel.data * job.parallel.context

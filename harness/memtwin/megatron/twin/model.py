@@ -6,11 +6,16 @@ from typing import Any, NamedTuple, Self
 
 from memtwin.megatron.job import Job, Parallel, Settings
 from memtwin.megatron.twin.precision import Recipe
-from memtwin.megatron.twin.routing import Experts
+from memtwin.megatron.twin.routing import Experts, shares
 from memtwin.megatron.twin.rules import Rules, key_channels
 
 ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 FUSED_EXPERT_ALIGNMENT = 256
+
+
+def _row_alignment(settings: Settings, recipe: Recipe | None) -> int:
+    """Of each expert's rows, as its matrix products want them."""
+    return 1 if not recipe else FUSED_EXPERT_ALIGNMENT if settings.use_transformer_engine_op_fuser else recipe.alignment
 
 
 class Model(NamedTuple):
@@ -71,11 +76,13 @@ class Model(NamedTuple):
         # YaRN turns every channel.
         share = 1 if settings.position_embedding_type == "yarn" else min(settings.rotary_percent, 1)
         turned = int(settings.kv_channels * share)
+        rules = Rules(job)
+        recipe = Recipe.of(settings, rules.fp8_in_any_layout)
         return cls(
             job=job,
             settings=settings,
             parallel=parallel,
-            rules=(rules := Rules(job)),
+            rules=rules,
             context_rank=context_rank,
             uses_te=settings.transformer_impl != "local",
             item=item,
@@ -98,8 +105,10 @@ class Model(NamedTuple):
             rotary_width=turned + turned % 2 if rotates else 0,
             key_channels=key_channels(settings),
             value_channels=settings.v_head_dim if latent else settings.kv_channels,
-            experts=Experts.of(settings, parallel, item) if settings.num_experts else None,
-            recipe=Recipe.of(settings, rules.fp8_in_any_layout),
+            experts=Experts.of(settings, parallel, item, _row_alignment(settings, recipe))
+            if settings.num_experts
+            else None,
+            recipe=recipe,
             runs_in_nodes=settings.overlap_moe_expert_parallel_comm,
             recomputed=settings.recompute_modules or ("core_attn",) if selective else (),
         )
@@ -132,10 +141,15 @@ class Model(NamedTuple):
     def padded_splits(self) -> Sequence[int]:
         """Each local expert's rows, as its matrix products want them."""
         assert self.experts
-        if not self.recipe:
-            return self.experts.splits
-        multiple = FUSED_EXPERT_ALIGNMENT if self.settings.use_transformer_engine_op_fuser else self.recipe.alignment
-        return [-(-split // multiple) * multiple for split in self.experts.splits]
+        experts, settings, multiple = self.experts, self.settings, _row_alignment(self.settings, self.recipe)
+        splits = [-(-split // multiple) * multiple for split in experts.splits]
+        if (factor := settings.moe_expert_rank_capacity_factor) is not None:
+            # The rank's tensors then have a fixed number of rows. What the stash keeps of them is its size's share.
+            if settings.moe_paged_stash:
+                factor = max(abs(settings.moe_paged_stash_buffer_size_factor_cuda), 1)
+            rows = -(-int(experts.tokens * self.parallel.expert_tensor * experts.topk * factor) // multiple)
+            splits = [multiple * share for share in shares(rows, experts.local)]
+        return splits
 
     @property
     def in_op_fuser(self) -> Self:

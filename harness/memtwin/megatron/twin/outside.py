@@ -1,6 +1,7 @@
 """Memory that a job's features take beside what PyTorch counts as allocated. Modelled from the source only."""
 
 from memtwin.megatron.job import Job
+from memtwin.megatron.twin.dispatch_buffers import dispatch_buffer_bytes
 from memtwin.megatron.twin.estimator import uncounted_pool
 from memtwin.megatron.twin.model import Model
 
@@ -11,8 +12,8 @@ QUANTIZED_USERBUFFERS = 8
 
 
 def outside_bytes(job: Job) -> int:
-    """The buffers of `--tp-comm-overlap` and the private pool of CUDA graphs, on the rank that needs most."""
-    settings, total = job.settings, uncounted_pool(job)
+    """The buffers of `--tp-comm-overlap`, DeepEP and HybridEP, and the pool of CUDA graphs, on the fullest rank."""
+    settings, total = job.settings, uncounted_pool(job) + dispatch_buffer_bytes(job)
     if settings.tp_comm_overlap:
         elements = Model.of(job, 0).tokens * settings.hidden_size
         plain, quantized = 2 * USERBUFFERS * elements, (2 * USERBUFFERS - QUANTIZED_USERBUFFERS) * elements

@@ -28,18 +28,22 @@ class Experts(NamedTuple):
     """Different tokens among those rows, at their most."""
 
     @classmethod
-    def of(cls, settings: Settings, parallel: Parallel, item: int) -> Self:
+    def of(cls, settings: Settings, parallel: Parallel, item: int, alignment: int = 1) -> Self:
+        """A quantized product needs a multiple of `alignment` rows."""
         count, topk = settings.num_experts or 0, settings.moe_router_topk
         local, senders = count // parallel.expert, parallel.expert * parallel.expert_tensor
         tokens = settings.micro_batch_size * settings.seq_length // (parallel.context * parallel.tensor)
         choices = tokens * topk
         # No rank can get more than every choice, nor an expert more than every token.
         here = min(ceil(choices * settings.expert_imbalance / parallel.expert), choices, tokens * local)
-        own, others = _shares(here, local), _shares(choices - here, count - local)
+        own, others = shares(here, local), shares(choices - here, count - local)
         if settings.moe_expert_capacity_factor is not None:
             capacity = ceil(choices / count * settings.moe_expert_capacity_factor)
             pads = settings.moe_pad_expert_input_to_capacity
             own, others = ([capacity if pads else min(split, capacity) for split in splits] for splits in (own, others))
+        if settings.moe_router_padding_for_quantization and settings.moe_token_dispatcher_type == "alltoall":
+            # Each sender routes further tokens to each expert, with no weight.
+            own, others = ([-(-split // alignment) * alignment for split in splits] for splits in (own, others))
         return cls(
             total=count,
             local=local,
@@ -55,6 +59,6 @@ class Experts(NamedTuple):
         )
 
 
-def _shares(total: int, parts: int) -> list[int]:
+def shares(total: int, parts: int) -> list[int]:
     each, more = divmod(total, parts or 1)
     return [each + 1] * more + [each] * (parts - more)

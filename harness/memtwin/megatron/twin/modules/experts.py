@@ -54,6 +54,15 @@ def _weighted_input(tape: Tape, model: Model, rows: Tensor, probs: Tensor) -> tu
     return cast(tape, product, item, model.item), ones
 
 
+def stashed_bytes(model: Model, factor: float) -> int:
+    """What one layer's experts save for `factor` times the mean load: both layers' inputs, and the activation's."""
+    experts = model.experts
+    assert experts
+    inputs = (model.settings.hidden_size + experts.width) * (1 if model.recipe else model.item)
+    rows = experts.tokens * model.parallel.expert_tensor * experts.topk * factor
+    return int(rows) * (inputs + experts.width * model.gating * model.item)
+
+
 def _one_by_one(model: Model, experts: Experts, tape: Tape, self: Module, rows: Tensor, probs: Tensor) -> Tensor:
     rows, probs = _weighted_input(tape, model, rows, probs)
     if experts.local == 1:

@@ -8,7 +8,7 @@ from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules import linear, schedule_nodes
 from memtwin.megatron.twin.modules.basic import cast
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
-from memtwin.megatron.twin.modules.experts import routed_experts
+from memtwin.megatron.twin.modules.experts import routed_experts, stashed_bytes
 from memtwin.megatron.twin.modules.permutation import permute, unpermute
 from memtwin.megatron.twin.modules.router import gives_indices, router
 from memtwin.megatron.twin.modules.shared_expert import OverlappedSharedExpert, shared_expert
@@ -173,7 +173,8 @@ def _deep_ep(
     else:
         spreading = [distinct * topk, INDEX_BYTES * experts.rows, INDEX_BYTES * experts.rows]
     # TE's fused permutation also pads each expert's rows for a quantized GEMM.
-    count = sum(model.padded_splits) if settings.moe_permute_fusion else experts.rows
+    pads = settings.moe_permute_fusion or settings.moe_router_padding_for_quantization
+    count = sum(model.padded_splits) if pads else experts.rows
     own_probs = tape.op(4 * cells, received_probs, saves=[tape.storage(size) for size in spreading])
     rows, row_probs, mapping = permute(tape, model, received, own_probs, experts.local, count)
     assert row_probs
@@ -201,6 +202,9 @@ def _hybrid_ep(
     hidden, cells = schedule_nodes.begin(tape, model, "dispatch", hidden), tokens * experts.senders * experts.local
     tables = [tape.storage(size) for size in (4 * tokens * experts.senders, cells, 4 * cells)]
     count = sum(model.padded_splits)
+    if model.settings.moe_paged_stash:
+        # One layer works on tensors of the full capacity while the next is copied out of the stash, or into it.
+        tape.keep("paged stash", 2 * stashed_bytes(model, model.settings.moe_expert_rank_capacity_factor or 1))
     rows, row_probs = tape.new(hidden.size // tokens * count), tape.new(4 * count)
     tape.record((rows, row_probs), (hidden, probs), tables, None)
     if not model.rules.moe_releases_early:

@@ -34,6 +34,10 @@ class Offloaded:
             saved[:] = stand_ins
         tape.state(Offloading).host_bytes += sum(pinned(size) for _, size in self._sizes)
 
+    @property
+    def bytes(self) -> int:
+        return sum(size for _, size in self._sizes)
+
     def _stand_in(self, value: Any, copies: dict[int, Storage]) -> Any:
         if isinstance(value, list | tuple):
             return [self._stand_in(item, copies) for item in value]
@@ -133,6 +137,9 @@ class Group:
         if state.groups[self._name] == state.kept_groups.get(self._name):
             return
         offloaded = Offloaded(tape, self._model, nodes, least, shares_copies=False)
+        if self._model.settings.delay_offload_until_cuda_graph:
+            # A layer's tensors then leave only as the next layer begins.
+            tape.keep(("delayed offload", self._name), offloaded.bytes)
         state.on_host.append(offloaded)
         tape.before_backward(offloaded.reload)
         for tensor in emptied:

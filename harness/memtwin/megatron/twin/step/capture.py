@@ -41,7 +41,6 @@ def chunks_in_flight(model: Model, stage: int, micro_batches: int) -> int:
     if parallel.virtual > 1:
         group = model.settings.microbatch_group_size_per_vp_stage or parallel.pipeline
         count = 2 * count - 1 + (parallel.virtual - 1) * group
-    count += model.runs_in_nodes
     return min(count, micro_batches * parallel.virtual)
 
 
@@ -71,5 +70,7 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
         excess = max([excess, *(span.peak - span.net for span in graphs)])
     in_flight = chunks_in_flight(model, stage, micro_batches)
     # The gradients of a graph's output and input take turns in two buffers.
-    static = inputs * in_flight // parallel.virtual + 2 * hidden * bool(inputs) + weight_gradients
+    # Expert-parallel overlap has inputs for one more pass. It alternates layer by layer, so the pool does not grow.
+    input_sets = min(in_flight + model.runs_in_nodes, micro_batches * parallel.virtual)
+    static = inputs * input_sets // parallel.virtual + 2 * hidden * bool(inputs) + weight_gradients
     return Capture(static, held * in_flight // parallel.virtual + excess)
