@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,17 +52,21 @@ def assess(
     """Estimate a job, say whether it fits, and find what would help if it may not.
 
     `calibration` is a file that `memtwin calibrate` wrote, and `all_factors` applies even its doubtful ones.
-    Savings are tried on top of the job's own flags, unless
-    `reload` is given: it reads the job's source again with further flags, and so assumes anew what that leaves open.
+    Savings are tried on top of the job's own flags, unless `reload` is given: it reads the job's source again with
+    further flags, and so assumes anew what that leaves open.
     """
     system, calibrated = system_of(job), None
     profile = raw = system.estimate(job, ranks)
     if calibration:
         from memtwin.history.calibration import apply_calibration
+        from memtwin.megatron.job import Job
 
         calibrated = apply_calibration(Path(calibration), raw, all_factors=all_factors)
-        profile = calibrated.profile
-    verdict = system.judge(job, profile)
+        profile, factors = calibrated.profile, calibrated.rank_factors
+        if isinstance(job, Job):
+            job, load = replace(job, factors=factors), reload
+            reload = load and (lambda flags: replace(load(flags), factors=factors))
+    verdict = system.judge(job, raw)
     savings: Sequence[Saving] = ()
     if verdict and not verdict.has_room:
         every_stage = system.estimate(job, None) if ranks else raw

@@ -2,14 +2,21 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from memtwin.case_file import single_case
 from memtwin.errors import InputError
 from memtwin.fit import largest, savings, search, verdict
+from memtwin.gpus import gpu_named
 from memtwin.megatron import twin
 from memtwin.megatron.job import Job
+from memtwin.megatron.readers.description import Description
+from memtwin.megatron.readers.source import read_source
+from memtwin.profile import Profile, RankProfile
+from memtwin.stack import stack_of
 from memtwin.systems import AnyJob
+from memtwin.version import __version__
 
 
 def judge(job: AnyJob) -> verdict.Verdict:
@@ -35,12 +42,33 @@ def find_layouts(
     flags: Sequence[str] = (),
     world_size: int | None = None,
     gpu: str | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    all_factors: bool = False,
     **options: Any,
 ) -> search.Search:
-    """The layouts in which a job fits, best first. It takes what `load_job` does, `node_size` and `nvlink_domain`."""
-    if case := single_case(source):
-        return search.search(case.description(), flags=flags, world_size=world_size, gpu=gpu or case.gpu, **options)
-    return search.search(source, flags=flags, world_size=world_size, gpu=gpu or "h100", **options)
+    """The layouts in which a job fits, best first.
+
+    It takes what `load_job` does, `node_size` and `nvlink_domain`, and a calibration as `assess` does.
+    """
+    case = single_case(source)
+    description = case.description() if case else read_source(source)
+    options["gpu"] = gpu or (case.gpu if case else "h100")
+    if calibration:
+        options["factors"] = factors_for(Path(calibration), all_factors, description, options)
+    return search.search(description, flags=flags, world_size=world_size, **options)
+
+
+def factors_for(
+    calibration: Path, all_factors: bool, source: Description, options: Mapping[str, Any]
+) -> dict[str, float]:
+    """Those for every layout of a job: only its GPU and its versions decide which they are."""
+    from memtwin.history.calibration import apply_calibration
+
+    megatron = options.get("megatron_version") or source.megatron_version
+    versions = stack_of(megatron, options.get("torch_version"), options.get("te_version")).to_dict()
+    any_rank = RankProfile(0, resident_bytes=1, first_step_peak_bytes=1, peak_bytes=1)
+    like = Profile("twin", gpu_named(options["gpu"]).name, [any_rank], {"memtwin": __version__, **versions})
+    return apply_calibration(calibration, like, all_factors=all_factors).rank_factors
 
 
 def _of_megatron(job: AnyJob) -> Job:

@@ -192,3 +192,22 @@ def test_a_bad_calibration_file_is_refused(run_cli, planted, estimate, tmp_path,
     path.write_text(path.read_text().replace(old, new))
     outcome = estimate()
     assert (outcome.exit_code, outcome.stdout, message in outcome.stderr) == (2, "", True)
+
+
+@pytest.mark.parametrize("options", [[], ["--largest", "micro-batch-size"]])
+def test_fit_rests_on_calibrated_figures(run_cli, planted, options):
+    planted([1.3] * 4)
+    run_cli("calibrate")
+    job = ["gpt2-124m", "--world-size", 1, "--gpu-memory", 13, "--calibration", "reports/calibration.json", "--json"]
+    fixed = [] if options else ["--", "--global-batch-size", 64]
+
+    def best(*more):
+        printed = json.loads(run_cli("fit", *job, *options, *more, *fixed).stdout)
+        first = printed.get("layouts", [printed])[0]
+        estimated = json.loads(run_cli("estimate", *job, *more, "--", *first["flags"], *fixed[1:]).stdout)
+        assert (estimated["ranks"][0]["peak_bytes"], estimated["fit"]["verdict"]) == (first["peak_bytes"], "fits")
+        return estimated["raw_ranks"][0]["peak_bytes"], [each["factor"] for each in printed["calibration"]["factors"]]
+
+    (usual, withheld), (leaner, applied) = best(), best("--all-factors")
+    assert (withheld, applied) == ([], [pytest.approx(1.3)])
+    assert leaner < usual

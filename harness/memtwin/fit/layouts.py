@@ -60,6 +60,7 @@ def with_flags(job: Job, flags: Sequence[str]) -> Job:
         torch_version=job.torch_version,
         te_version=job.te_version,
         environ=job.env,
+        factors=job.factors,
     )
 
 

@@ -14,6 +14,7 @@ from memtwin.fit.verdict import (
     USUAL_IMBALANCE,
     Band,
     Verdict,
+    calibrated,
     judge,
     may_route_unevenly,
     outside_allocator,
@@ -247,7 +248,7 @@ def _at_worst(job: Job, wanted: Sequence[str]) -> Job:
 
 
 def _spare(stage: _FirstStage, allocated: float, wanted: Sequence[str]) -> int:
-    reserved, outside = reserved_band(stage.job, 0, int(allocated)), stage.outside
+    reserved, outside = reserved_band(stage.job, 0, calibrated(stage.job, "peak_bytes", allocated)), stage.outside
     needed = reserved.low + outside.low if TIGHT in wanted else reserved.high + outside.high
     return stage.job.gpu_memory_bytes - needed
 

@@ -141,7 +141,7 @@ class Verdict(NamedTuple):
 
 def judge(job: Job, profile: Profile, allow_for_routing: bool = True) -> Verdict:
     outside, is_estimate = outside_allocator(job), profile.evidence == "twin"
-    peaks = [_peaks(rank) for rank in profile.ranks]
+    peaks = [_peaks(job, rank) for rank in profile.ranks]
 
     def is_too_large(phase: str) -> bool:
         each = zip(profile.ranks, peaks, strict=True)
@@ -155,7 +155,7 @@ def judge(job: Job, profile: Profile, allow_for_routing: bool = True) -> Verdict
     needs = []
     for rank, own, busier in zip(profile.ranks, peaks, uneven, strict=True):
         phase = max(("step 2", "load", "evaluation", "save"), key=lambda phase: own.get(phase, 0))
-        allocated, most = own[phase], busier.peak_bytes if busier else None
+        allocated, most = own[phase], calibrated(job, "peak_bytes", busier.peak_bytes) if busier else None
         low, high = (reserved_band(job, rank.rank, size) for size in (allocated, max(allocated, most or 0)))
         if phase == "step 2":
             place = rank.peak_at.phase if rank.peak_at else ""
@@ -171,10 +171,15 @@ def judge(job: Job, profile: Profile, allow_for_routing: bool = True) -> Verdict
 _IN_ORDER = ("resident state", "load", "step 1", "step 2", "evaluation", "save")
 
 
-def _peaks(rank: RankProfile) -> dict[str, int]:
+def calibrated(job: Job, quantity: str, size: float | None) -> int:
+    return round((size or 0) * job.factors.get(quantity, 1))
+
+
+def _peaks(job: Job, rank: RankProfile) -> dict[str, int]:
     """What the rank cannot do without in each phase."""
-    steps = {"resident state": rank.resident_bytes, "step 1": rank.first_step_peak_bytes, "step 2": rank.peak_bytes}
-    peaks = {**(rank.phase_peak_bytes or {}), **{name: size or 0 for name, size in steps.items()}}
+    steps = {"resident state": "resident_bytes", "step 1": "first_step_peak_bytes", "step 2": "peak_bytes"}
+    peaks = dict(rank.phase_peak_bytes or {})
+    peaks |= {name: calibrated(job, quantity, getattr(rank, quantity)) for name, quantity in steps.items()}
     if "load_on_a_full_gpu" in peaks:
         peaks["load"] = peaks["load_on_a_full_gpu"]
     return peaks

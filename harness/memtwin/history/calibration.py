@@ -81,6 +81,10 @@ class Calibrated:
     withheld: Sequence[Factor]
     """Those that are proposed for a figure of this job, and in doubt."""
 
+    @property
+    def rank_factors(self) -> dict[str, float]:
+        return {factor.quantity: factor.factor for factor in self.calibration.factors if not factor.module_type}
+
     def change_bytes(self, factor: Factor) -> int:
         """What the factor adds to its figure, on the rank where that is largest."""
         size = max(_figure(rank, factor) for rank in self.raw.ranks)

@@ -46,6 +46,7 @@ def load_job(
     torch_version: str | None = None,
     te_version: str | None = None,
     environ: Mapping[str, str] | None = None,
+    factors: Mapping[str, float] | None = None,
 ) -> Job:
     """Read a job as the named version of Megatron would, or raise `InputError` where that would refuse it.
 
@@ -100,6 +101,7 @@ def load_job(
         torch_version=None if torch_version is None else format_version(stack.torch),
         te_version=None if te_version is None else format_version(stack.transformer_engine),
         places=_places(description, unmodelled) if unmodelled else {},
+        factors=factors or {},
     )
     return _against_its_run(job, description, own) if description.parameters or description.failure else job
 

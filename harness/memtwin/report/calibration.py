@@ -46,7 +46,7 @@ def _row(factor: Factor) -> dict[str, str]:
     }
 
 
-def calibrated_report(calibrated: Calibrated) -> Iterator[Block]:
+def calibrated_report(calibrated: Calibrated, job: str = "this job") -> Iterator[Block]:
     calibration = calibrated.calibration
     withheld = "".join(
         f"\nNot applied: {each.name} {each.factor:.4f}, since {each.doubt}." for each in calibrated.withheld
@@ -62,18 +62,17 @@ def calibrated_report(calibrated: Calibrated) -> Iterator[Block]:
         for factor, change in sorted(changes.items(), key=lambda item: -abs(item[1]))
     ]
     note = "Each on the rank where its figure is largest. A module type's factor changes its rows, and not the peak."
-    yield Table("The factors that applied to this job", applied, ["Of"], note)
-    factors = {factor.quantity: f"{factor.factor:.4f}" for factor in calibration.factors if not factor.module_type}
+    yield Table(f"The factors that applied to {job}", applied, ["Of"], note)
     rows = [
         {
             "Rank": str(raw.rank),
             "Figure": figure(None, quantity),
             "Raw": text.size(getattr(raw, quantity)),
-            "Factor": factor,
+            "Factor": f"{factor:.4f}",
             "Calibrated": text.size(getattr(scaled, quantity)),
         }
         for raw, scaled in zip(calibrated.raw.ranks, calibrated.profile.ranks, strict=True)
-        for quantity, factor in factors.items()
+        for quantity, factor in calibrated.rank_factors.items()
     ]
     if rows:
         yield Table("Raw and calibrated", rows, ["Figure"])

@@ -37,6 +37,8 @@ class Job:
     """None: those that usually go with the Megatron version."""
     places: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The file and line of what is not modelled."""
+    factors: Mapping[str, float] = field(default_factory=dict)
+    """A calibration's, for the figures of a rank. They scale the estimate wherever a verdict rests on it."""
     failure: "Failure | None" = field(default=None, compare=False)
     """How it ran out of memory, if it is the job of a log that says so, and nothing of it is overridden."""
 
