@@ -24,18 +24,9 @@ def refuse(*arguments):
 
 
 def test_the_public_names():
-    public = {
-        "load_cases",
-        "validate",
-        "load_job",
-        "assess",
-        "estimate",
-        "measure",
-        "compare",
-        "Job",
-        "Profile",
-        "MemtwinError",
-    }
+    functions = "load_job load_cases assess estimate measure compare validate judge"
+    functions += " find_largest find_layouts find_savings"
+    public = {*functions.split(), "Job", "Profile", "MemtwinError", "Largest", "Layout", "Saving", "Search", "Verdict"}
     assert set(memtwin.__all__) == public
     assert {getattr(memtwin, name).__name__ for name in public} == public
     assert not hasattr(memtwin, "Case")
@@ -69,6 +60,7 @@ def test_the_help_lists_every_command_and_a_misspelt_one_is_refused(run_cli):
     listed = {line.split()[0] for line in run_cli("--help").stdout.partition("Commands:\n")[2].splitlines()}
     assert listed == {
         "diff",
+        "flags",
         "estimate",
         "measure",
         "fit",
@@ -101,7 +93,7 @@ def test_flags_alone_describe_a_job(run_cli, sides):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["estimate"], "Name a model_config.yaml"),
+        (["estimate"], "a model_config.yaml"),
         (["estimate", "absent.yaml"], "absent.yaml"),
         (["estimate", "--swiglu"], "go after a lone '--'"),
         (["estimate", "cases/tiny.yaml", "--gpu", "v100"], "h100"),
