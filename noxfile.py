@@ -176,6 +176,21 @@ def oldest(session: nox.Session) -> None:
 
 
 @nox.session(python=PYTHON, default=False)
+def random(session: nox.Session) -> None:
+    """Hold the twin against the trace on 400 random jobs from a fresh seed. `-- --help` lists the options."""
+    install(session, "-e", ".[trace]")
+    install_kernels(session)
+    session.run("python", "tests/twin/random_session.py", *session.posargs)
+
+
+@nox.session(python=PYTHON, default=False)
+def ignored_flags(session: nox.Session) -> None:
+    """Trace jobs with and without the flags that the twin takes to change no figure."""
+    install(session, "-e", ".[trace]")
+    session.run("python", "tests/twin/ignored_flags.py")
+
+
+@nox.session(python=PYTHON, default=False)
 def rehearse(session: nox.Session) -> None:
     """Take the CUDA probe as far as a CPU allows: every case's build, real steps, and torchrun."""
     install(session, "-e", ".[trace]", "pytest")

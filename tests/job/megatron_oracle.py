@@ -112,7 +112,7 @@ def answer(parser, argv, world_size):
             0,
         )
         return {"args": vars(args), "layers": layers(config), "micro_batches": batches.get()}
-    except (AssertionError, ValueError, RuntimeError, SystemExit) as refusal:
+    except (AssertionError, ValueError, TypeError, RuntimeError, SystemExit) as refusal:
         return {"refusal": repr(refusal)}
 
 

@@ -16,12 +16,6 @@ from memtwin.megatron.job.flags import flag_table, flags_by_dest
 from memtwin.megatron.load import load_job
 
 FOLDER = Path(megatron.__file__).parent
-NOT_READ = {
-    "--reuse-grad-buf-for-mxfp8-param-ag": "the twin gives MXFP8 weights the same buffers with and without it",
-    "--muon-no-split-qkv": "the twin gives Muon the same temporaries for a whole QKV weight as for a split one",
-    "--fine-grained-offloading-max-inflight-offloads": "the twin does not count the offloads that are under way",
-    "--tp-comm-overlap-cfg": "the twin does not open the file, and sizes the buffers by Transformer Engine's defaults",
-}
 
 
 def attributes(nodes):
@@ -48,14 +42,7 @@ def read(read_by_twin):
 
 def test_every_modelled_flag_is_read(read):
     unread = {flag.name for flag in flag_table().values() if flag.effect == "modelled" and flag.dest not in read}
-    assert unread - NOT_READ.keys() == set()
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.xfail(strict=True, reason=why)) for name, why in NOT_READ.items()]
-)
-def test_a_modelled_flag_that_nothing_reads_yet(read, name):
-    assert flag_table()[name].dest in read
+    assert unread == set()
 
 
 def test_the_twin_reads_no_flag_of_another_class(read_by_twin):

@@ -311,7 +311,11 @@ def test_settings_layers_and_sizes_are_megatrons(trials):
             if args["optimizer"] == "dist_muon":
                 args["optimizer"] = "muon"
             # The others are in Megatron's own types, or under another name in one of its versions.
-            names = [name for name in settings if not re.match("cuda_graph|megatron_fsdp|use_layer|offload_", name)]
+            names = [
+                name
+                for name in settings
+                if not re.match("cuda_graph|quick_geglu|reuse_grad|megatron_fsdp|use_layer|offload_", name)
+            ]
             assert {name: (settings[name], args[name]) for name in names if settings[name] != args[name]} == {}, argv
             assert as_json(job.layers) == megatron["layers"], argv
             assert job.micro_batches == megatron["micro_batches"], argv

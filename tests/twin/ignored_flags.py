@@ -1,12 +1,17 @@
 """Traces jobs with and without the flags that the twin takes to change no figure. `nox -s ignored_flags` runs this.
 
-Those are the flags classed as neutral or as having no effect, and those whose feature is off. They go in all at once,
+Those are the flags classed as neutral or as having no effect, and modelled ones whose feature is off. They go in all at once,
 and a set is halved only where it makes a difference.
 """
 
 import argparse
+import io
+import logging
 import sys
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
+from pathlib import Path
 
 import random_jobs
 from random_session import Judge
@@ -32,13 +37,9 @@ JOBS = {
 EXACT = Tolerance(peak=0, activations=0, others=0, forward_peak=0)
 
 
-def other_values():
-    """For each flag of the installed Megatron, a value that is not its default, where one can be guessed."""
-    sys.modules["transformer_engine"] = None
-    from megatron.training import arguments
-
-    parser, values = argparse.ArgumentParser(), {}
-    arguments.add_megatron_arguments(parser)
+def other_values(parser):
+    """For each flag of Megatron's parser, a value that is not its default, where one can be guessed."""
+    values = {}
     for action in parser._actions:
         if action.nargs == 0:
             value = ""
@@ -56,7 +57,13 @@ def other_values():
 def is_ignored(name, value, flags, stack):
     """Whether the twin accepts the flag in this job, and makes nothing of it."""
     flag = flag_table().get(name)
-    if not flag or not flag.for_probe or name in flags or random_jobs.refusal(flags | {name: value}, **stack) != "":
+    if (
+        not flag
+        or not flag.for_probe
+        or flag.effect == "unmodelled"
+        or name in flags
+        or random_jobs.refusal(flags | {name: value}, **stack) != ""
+    ):
         return False
     given = random_jobs.load(flags | {name: value}, **stack).flags
     return (
@@ -68,31 +75,62 @@ def culprits(judge, flags, plain, added):
     """Those of the added flags that stop the job or change a figure, each with what happens."""
     traced = judge.trace(flags | dict(added), 0)
     if isinstance(traced, MemtwinError):
-        finding = "stops the job", " ".join(str(traced).split())[:200]
+        finding = "stops the job", str(traced)
     elif failures := compare_within(replace(traced, evidence="twin"), plain, EXACT).failures:
         worst = failures[0]
         finding = "changes a figure", f"{worst.module_type or 'rank'} {worst.quantity} by {worst.difference:+,}"
     else:
         return []
     if len(added) == 1:
-        return [(" ".join(added[0]), *finding)]
+        return [(added[0][0], *finding)]
     halves = added[: len(added) // 2], added[len(added) // 2 :]
     found = [culprit for half in halves for culprit in culprits(judge, flags, plain, half)]
     return found or [(" and ".join(name for name, _ in added), *finding)]
 
 
+def megatrons_checks():
+    """Its flags with other values, and a function that says why it refuses a job. That is far quicker than a trace."""
+    sys.path.append(str(Path(__file__).parents[1] / "job"))
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    import megatron_oracle
+
+    megatron_oracle.pretend_hopper_with_te()
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    megatron_oracle.arguments.add_megatron_arguments(parser)
+
+    def refusal(flags):
+        text, options = random_jobs.arguments(flags)
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            return megatron_oracle.answer(
+                parser,
+                [*text.split(), "--ckpt-format", "fsdp_dtensor" if "fsdp" in text else "torch_dist"],
+                options["world_size"],
+            ).get("refusal")
+
+    return other_values(parser), refusal
+
+
 def main():
-    values, changes, stopped = other_values(), 0, set()
+    changes, reported = 0, set()
     with Judge() as judge:
+        values, refusal = megatrons_checks()
         for title, text in JOBS.items():
             flags = random_jobs.by_name(f"{SIZES} {text}")
-            added = [pair for pair in values.items() if is_ignored(*pair, flags, judge.stack)]
-            added = [pair for pair in added if " ".join(pair) not in stopped]
-            print(f"{title}: {len(added)} flags", flush=True)
-            for flag, effect, how in culprits(judge, flags, judge.trace(flags, 0), added):
-                print(f"  {flag} {effect}: {how}", flush=True)
+            added = {name: value for name, value in values.items() if is_ignored(name, value, flags, judge.stack)}
+            usual, fine, findings = refusal(flags), flags, []
+            for name in [name for name in added if name not in reported]:
+                if (why := refusal(fine | {name: added[name]})) == usual:
+                    fine = fine | {name: added[name]}
+                else:
+                    findings.append((name, "is refused", why))
+            rest = [pair for pair in fine.items() if pair[0] not in flags]
+            print(f"{title}: tracing with {len(rest)} of {len(added)} flags", flush=True)
+            for name, effect, how in findings + culprits(judge, flags, judge.trace(flags, 0), rest):
+                print(f"  {name} {added.get(name, '')} {effect}: {' '.join(str(how).split())[:160]}", flush=True)
                 changes += effect == "changes a figure"
-                stopped.add(flag)
+                if effect != "is refused":
+                    reported.add(name)
     return int(changes > 0)
 
 

@@ -228,12 +228,14 @@ FEATURES = [
     row(0.5, "--suggested-communication-unit-size 30000000", needs=FSDP),
     row(0.4, "--fsdp-double-buffer", "--init-model-with-meta-device", needs=FSDP),
     row(0.25, "--num-distributed-optimizer-instances 2 --outer-dp-sharding-strategy optim", needs=FSDP),
+    row(0.15, "--megatron-fsdp-main-params-dtype bf16", "--megatron-fsdp-grad-comm-dtype bf16", needs=FSDP),
     # FP8 and FP4
     row(0.25, f"{FP8} hybrid --fp8-recipe {{delayed|tensorwise|tensorwise|blockwise|mxfp8 --gpu b200}}"),
     row(0.03, "--fp4-format e2m1 --gpu b200"),
     row(0.4, "--fp8-param-gather", needs=FP8),
     row(0.7, "--reuse-grad-buf-for-mxfp8-param-ag", needs="mxfp8.*--fp8-param-gather"),
     row(0.5, "--fp8-amax-history-len 1024", needs="delayed"),
+    row(0.3, "--keep-fp8-transpose-cache", needs=f"{FSDP}.*--fp8-param-gather"),
     row(0.2, "--first-last-layers-bf16", needs="--fp[84]-format"),
     # Offload, overlap and CUDA graphs
     row(0.12, "--cpu-offloading-num-layers {1|2}"),
@@ -249,7 +251,8 @@ FEATURES = [
     row(0.3, "--overlap-moe-expert-parallel-comm {|--delay-wgrad-compute}", needs=EXPERTS),
     row(
         0.08,
-        "--cuda-graph-impl transformer_engine --cuda-graph-warmup-steps 0 --te-rng-tracker --cuda-graph-scope attn",
+        "--cuda-graph-impl transformer_engine --cuda-graph-warmup-steps 0 --te-rng-tracker "
+        "--cuda-graph-scope {attn|attn|mlp|attn mlp}",
     ),
 ]
 

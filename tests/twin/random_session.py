@@ -67,7 +67,10 @@ class Judge(ExitStack):
         if refusal:
             return self._judge_refusal(flags, refusal, traced)
         if isinstance(traced, MemtwinError):
-            return Outcome("miss", {"only Megatron refuses": str(traced)})
+            return Outcome(
+                "miss",
+                {"cannot run here" if isinstance(traced, CannotRunHere) else "only Megatron refuses": str(traced)},
+            )
         failures = compare(estimate(random_jobs.load(flags, **self.stack), [rank]), traced).failures
         details = {
             f"{check.module_type or 'rank'} {check.quantity}": check.problem

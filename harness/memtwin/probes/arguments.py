@@ -69,13 +69,16 @@ def _known_to_parser(flags: list[list[str]]) -> list[str]:
     """memtwin does not record which versions have a flag that it ignores, nor which values."""
     if not flags:
         return []
-    parser, known = argparse.ArgumentParser(allow_abbrev=False), []
+    parser = argparse.ArgumentParser(allow_abbrev=False)
     arguments.add_megatron_arguments(parser)
-    for words in flags:
+
+    def parses(words: list[str]) -> bool:
         with suppress(SystemExit), redirect_stderr(io.StringIO()):
-            parser.parse_args(words)
-            known += words
-    return known
+            return bool(parser.parse_args(words))
+        return False
+
+    everything = [word for words in flags for word in words]
+    return everything if parses(everything) else [word for words in filter(parses, flags) for word in words]
 
 
 def _refuses_te_cross_entropy(args: Any) -> bool:

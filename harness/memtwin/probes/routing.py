@@ -65,7 +65,9 @@ def routes(
     if pads:
         chosen[:capacity] = True
     else:
-        chosen[torch.arange(total) % tokens, slots] = place_in_queue < capacity
+        # What is kept is dealt anew, so that each rank gets as many different tokens as it can.
+        kept = slots[place_in_queue < capacity]
+        chosen[torch.arange(len(kept)) % tokens, kept] = True
     return chosen, slots.view(topk, tokens).T.contiguous()
 
 

@@ -18,16 +18,18 @@ EXPECTED_FAILURES = Path(__file__).with_name("expected_failures.toml")
 
 @dataclass(frozen=True, slots=True)
 class ExpectedFailure:
-    """The twin is known to miss these runs' peaks."""
+    """The twin is known to miss these runs' figures."""
 
     cause: str
-    percent: Sequence[float]
-    """The lowest and the highest error that the cause accounts for."""
     runs: Sequence[str]
     """Names, or globs of names."""
+    percent: Sequence[float] = (0, 0)
+    """The lowest and the highest error of the peak that the cause accounts for."""
+    others: Sequence[float] = (0, 0)
+    """The same for the step-1 peak and the resident bytes."""
 
-    def covers(self, error: float) -> bool:
-        low, high = self.percent
+    def covers(self, error: float, is_peak: bool) -> bool:
+        low, high = self.percent if is_peak else self.others
         return low <= 100 * error <= high
 
 

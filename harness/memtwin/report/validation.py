@@ -123,18 +123,22 @@ def _preamble(run: Run) -> Iterator[str]:
         yield outcomes.credit(run)
         yield (
             "Error is twin / recorded - 1. To pass, every rank needs its peak within the tolerance of the run's kind, "
-            "and its parameters exact where they were recorded. An expected failure is no pass."
+            f"its step-1 peak and resident bytes within {tolerance.others * 100:g}%, and its parameters exact "
+            "where they were recorded. An expected failure is no pass."
         )
         return
     bar = f"its peak within {tolerance.peak * 100:g}%"
+    if not any(system.probe_shows_peak for system in run.systems):
+        tolerance = BY_RESIDENT_BYTES
     if others := [system.title for system in run.systems if not system.probe_shows_peak]:
         resident = f"its resident bytes within {(BY_RESIDENT_BYTES.resident or 0) * 100:g}%"
         bar = resident if len(others) == len(run.systems) else f"{bar} or {resident} for {' and '.join(others)}"
     yield (
         f"Error is twin / {run.evidence} - 1, and 0 means equal to the byte. Each row shows its worst check. "
         f"To pass, every rank needs {bar}, the activations of each module type "
-        f"within {tolerance.activations * 100:g}% and the parameters of each module exact; a difference of up to "
-        f"{SLACK_BYTES // 1024} KiB always passes. Other errors are reported and not judged."
+        f"within {tolerance.activations * 100:g}% and the parameters of each module exact. A rank's other "
+        f"figures need to be within {tolerance.others * 100:g}%, and each module's forward peak within "
+        f"{tolerance.forward_peak * 100:g}%. A difference of up to {SLACK_BYTES // 1024} KiB always passes."
     )
 
 

@@ -144,6 +144,9 @@ class Tape:
             if self.logs_workspaces:
                 self.log.append(rounded(size) - before)
 
+    def release_from_last_step(self, size: int) -> None:
+        """The first forward pass of a step releases so many bytes here. That shows only in modules' own figures."""
+
     def before_weight_gradient(self) -> None:
         """An op is about to add to its weight's gradient buffer. A tape that allocates those on demand does so here."""
 

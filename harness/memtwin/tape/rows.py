@@ -36,11 +36,14 @@ class OwnerTape(Tape):
     def remember(self, *storages: Storage, with_graph: bool = False) -> None:
         self.left_over += storages
         # They take the place of those of the pass before.
-        self.log.append(-sum(storage.bytes for storage in storages))
+        self.release_from_last_step(sum(storage.bytes for storage in storages))
         if with_graph:
             # No op is noted during a checkpoint, so their number tells one from the next.
             self.graph_holders[None if self.recording else len(self.nodes)] = self.path
-            self.log.append(-self.released_with_graph.pop(self.path, 0))
+            self.release_from_last_step(self.released_with_graph.pop(self.path, 0))
+
+    def release_from_last_step(self, size: int) -> None:
+        self.log.append(-size)
 
     def run_aside(self, function: Callable[[Tensor], Tensor], size: int) -> tuple[Span, dict[Hashable, int]]:
         peaks, self.peaks = self.peaks, {}

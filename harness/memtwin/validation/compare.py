@@ -27,7 +27,7 @@ class Tolerance:
     """For the step-1 peak and the resident bytes."""
     forward_peak: float = 0.02
     resident: float | None = None
-    """Where this is set, resident bytes are judged in place of the peak."""
+    """Where this is set, resident bytes take the peak's place, and the peak is among the others."""
 
 
 TOLERANCES = {
@@ -36,10 +36,11 @@ TOLERANCES = {
     "cuda": Tolerance(peak=0.01, activations=0.02, others=0.03, forward_peak=0.1),
     "cpu": Tolerance(peak=0.01, activations=0.02),
     # A whole training job also holds what no probe runs, such as its data loader's batches. This is for a user's
-    # imports; the recorded runs that ship with memtwin have a tolerance for each kind.
-    "recorded": Tolerance(peak=0.025, activations=0.02),
+    # imports; the recorded runs that ship with memtwin have a tolerance of the peak for each kind. Resident bytes are
+    # smaller than the peak and have the same unknowns, and step 1 counts whatever the job did before it.
+    "recorded": Tolerance(peak=0.025, activations=0.02, others=0.1),
 }
-BY_RESIDENT_BYTES = Tolerance(peak=0.01, activations=0.02, resident=0.005)
+BY_RESIDENT_BYTES = Tolerance(peak=0.01, activations=0.02, others=0.05, forward_peak=0.1, resident=0.005)
 """For a system whose probes show the peak on a GPU only in part or not at all."""
 _STACK = {"megatron": "megatron_version", "torch": "torch_version", "transformer_engine": "te_version"}
 """The packages that the twin's rules depend on, each with its argument of `load_job`."""
@@ -194,8 +195,8 @@ def _recorded_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance)
     """A record has some totals and no modules. Where it ends after step 1, that step's peak is the one judged."""
     limits = {
         "peak_bytes": tolerance.peak,
-        "first_step_peak_bytes": tolerance.peak if real.peak_bytes is None else None,
-        "resident_bytes": None,
+        "first_step_peak_bytes": tolerance.peak if real.peak_bytes is None else tolerance.others,
+        "resident_bytes": tolerance.others,
         "parameters": 0.0,
     }
     for quantity, limit in limits.items():

@@ -61,7 +61,12 @@ class CaseResult:
         if self.comparison.passed:
             return Status.UNEXPECTED_PASS
         failures = self.comparison.failures
-        known = all(check.quantity.endswith("peak_bytes") and expected.covers(check.error or 0) for check in failures)
+        has_peak = any(check.quantity == "peak_bytes" for check in self.comparison.checks)
+        peak = "peak_bytes" if has_peak else "first_step_peak_bytes"
+        known = all(
+            check.quantity.endswith("_bytes") and expected.covers(check.error or 0, check.quantity == peak)
+            for check in failures
+        )
         return Status.EXPECTED_FAILURE if known else Status.FAIL
 
     @property
@@ -78,7 +83,9 @@ class CaseResult:
             return expected.cause
         if self.status == Status.UNEXPECTED_PASS:
             return "It is within tolerance now. Take it out of memtwin/recorded/expected_failures.toml."
-        return "It is expected to fail only by {:+g}% to {:+g}% of its peak.".format(*expected.percent)
+        return "It is expected to fail only by {:+g}% to {:+g}% of its peak, and {:+g}% to {:+g}% of other figures.".format(
+            *expected.percent, *expected.others
+        )
 
     def __str__(self) -> str:
         """Its status, and why."""

@@ -178,7 +178,7 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
 def _latent_attention(args: Args, stack: Stack) -> Iterator[str]:
     if not args.multi_latent_attention:
         return
-    for name in flags_on(args, "group_query_attention", "rotary_interleaved"):
+    for name in flags_on(args, "group_query_attention", "rotary_interleaved", "attention_output_gate"):
         yield f"--multi-latent-attention cannot be used with {name}. Keep one."
     if args.transformer_impl == "local":
         yield "Megatron fails on --multi-latent-attention with --transformer-impl local. Use transformer_engine."

@@ -122,6 +122,9 @@ def _derive_model(args: Args) -> None:
         if args.hidden_size % args.num_attention_heads:
             raise refusal(args, "<hidden_size> must be a multiple of <num_attention_heads>, or add --kv-channels.")
         args.kv_channels = args.hidden_size // args.num_attention_heads
+    if args.squared_relu:
+        # Megatron looks at this one first.
+        args.quick_geglu = False
     if args.add_bias_linear:
         args.add_qkv_bias = True
     else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from memtwin.megatron.twin.layout import Chunk, Chunks, with_keeper
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.modules.gpt import Trees, micro_batch
+from memtwin.megatron.twin.modules.graphs import is_graphed
 from memtwin.megatron.twin.modules.offload import Offloading
 from memtwin.megatron.twin.state.fsdp import Sharding
 from memtwin.megatron.twin.step.sharded_tape import ShardedTape
@@ -41,8 +42,13 @@ def _run(trees: Trees, chunk: Chunk, earlier: OwnerTape | None = None, keeps: bo
     if earlier:
         tape.state(Offloading).kept_groups = earlier.state(Offloading).groups if keeps else {}
         for checkpoint, holder in earlier.graph_holders.items():
-            inputs = 1 if checkpoint is not None else 0 if chunk.is_first else chunk.depths_in
-            tape.released_with_graph[holder] = 2 * inputs * rounded(model.hidden)
+            inputs = 0 if chunk.is_first else chunk.depths_in
+            if checkpoint is not None:
+                # The checkpoint around a whole MTP layer has the embeddings as a second input.
+                inputs = 2 if "mtp" in holder and model.settings.recompute_granularity == "full" else 1
+            # The gradient of a graph's input is that graph's buffer.
+            copies = 1 if checkpoint is None and is_graphed(model, "attn") else 2
+            tape.released_with_graph[holder] = copies * inputs * rounded(model.hidden)
     micro_batch(tape, trees, chunk, None if chunk.is_first else tape.new(model.hidden * chunk.depths_in))
     if model.settings.cuda_graph_impl != "none":
         # A graphed layer's own `forward` is not called, so what it allocates falls to its parent.

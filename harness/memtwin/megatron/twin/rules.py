@@ -81,6 +81,8 @@ class Rules:
         """Latent attention makes its keys' latent contiguous itself, where TE used to."""
         self.mtp_releases_logits = megatron >= (0, 21)
         """A prediction depth's logits go as soon as its loss is known."""
+        self.mxfp8_gathers_through_gradients = megatron >= (0, 21) or job.settings.reuse_grad_buf_for_mxfp8_param_ag
+        """Megatron now always does what that flag asks for."""
         self.fsdp_has_layer_buckets = megatron >= (0, 21)
         """Each layer has buckets of its own at every level of sharding, and not only where its weights are sharded."""
         self.fsdp_splits_by_row = megatron >= (0, 21)

@@ -74,12 +74,18 @@ def project(tape: Tape, model: Model, attention: Module, context: Tensor) -> Ten
     return output
 
 
-def attend(tape: Tape, model: Model, attention: Module, *inputs: Tensor | None) -> Tensor:
+def attend(tape: Tape, model: Model, attention: Module, *inputs: Tensor | None, pads_values: bool = False) -> Tensor:
     """The core, on Q, K, V and the mask."""
+
+    def core(query: Tensor, key: Tensor, value: Tensor, *rest: Tensor | None) -> Tensor:
+        return attention.call(
+            tape, "core_attention", query, key, tape.op(key.size, value) if pads_values else value, *rest
+        )
+
     if "core_attn" in model.recomputed:
-        return checkpoint(tape, partial(attention.call, tape, "core_attention"), *inputs)
+        return checkpoint(tape, core, *inputs)
     group = Group(tape, model, "core_attn")
-    context = attention.call(tape, "core_attention", *inputs)
+    context = core(*inputs)  # type: ignore[arg-type]
     group.commit(*filter(None, inputs[:3]))
     return context
 

@@ -24,8 +24,8 @@ def _ring_calls(model: Model) -> list[kernel.Call]:
 
 
 def _halves(tape: Tape, model: Model, call: kernel.Call, query_size: int, pair_size: int) -> list[Storage | None]:
-    """Half of the keys and values, or of the queries, is a copy where several sequences or documents lie in a row."""
-    copies = model.settings.packs_sequences or (model.rules.attention_backend == "flash" and model.batch > 1)
+    """Of packed sequences, half of the keys and values, or of the queries, is a copy."""
+    copies = model.settings.packs_sequences
     halved = (call.keys, pair_size), (call.queries, query_size)
     return [tape.storage(size // 2) if copies and length < model.length else None for length, size in halved]
 

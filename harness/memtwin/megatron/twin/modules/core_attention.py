@@ -51,6 +51,8 @@ def _flash(model: Model, cp_comm_type: str) -> Module:
     """flash-attn wants the batch first, which costs copies on the way in and out."""
 
     def forward(tape: Tape, _: Module, query: Tensor, key: Tensor, value: Tensor, _mask: Tensor | None) -> Tensor:
+        if model.settings.packs_sequences:
+            return _attend(tape, model, query, key, value, cp_comm_type)
         if query.strided and model.settings.kv_channels == 128 and model.tokens >= 512:
             query, key, value = _transpose_together(tape, query, key, value)
         else:
@@ -72,7 +74,10 @@ def _transpose_together(tape: Tape, *inputs: Tensor) -> Sequence[Tensor]:
 def _attend(tape: Tape, model: Model, query: Tensor, key: Tensor, value: Tensor, cp_comm_type: str) -> Tensor:
     if model.parallel.context > 1:
         return context_parallel.attention(tape, model, query, key, value, cp_comm_type)
-    call, interleaved = attention_kernel.Call(model.length, model.length, model.heads, model.groups), query.strided
+    call, interleaved = (
+        attention_kernel.Call(model.length, model.length, model.heads, model.groups),
+        query.strided and model.rules.attention_backend != "flash",
+    )
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         return attention_kernel.backward(tape, model, call, interleaved)

@@ -74,7 +74,9 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Modu
         defers: bool,
     ) -> Tensor:
         root = tape.path
-        table = _weight_used_again(tape, model, self) if uses > 1 and not fuses_gradient(model) else []
+        # Only within one graph do a table's gradients wait for each other.
+        waits = uses > 1 and not fuses_gradient(model) and not model.runs_in_nodes
+        table = _weight_used_again(tape, model, self) if waits else []
         head = table if is_tied else []
 
         def embed(tokens: Tensor) -> Tensor:
@@ -92,7 +94,7 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Modu
             tape.state(schedule_nodes.Nodes).plan = [hidden, tokens, positions, labels, mask]
         # The decoder cannot split a view in place, so the embedding's output then stays whole beside its share.
         is_view = chunk.is_first and model.batch == 1 and not settings.hidden_dropout
-        splittable = tape.copy(hidden) if settings.distribute_saved_activations and is_view else hidden
+        splittable = _view(tape, hidden) if settings.distribute_saved_activations and is_view else hidden
         output = decoded = self.call(tape, "decoder", splittable, mask)
         if mtp_layers:
             output = self.call(tape, "mtp", embed, decoded, tokens, mask)
@@ -117,6 +119,12 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Modu
     if chunk.is_last:
         children["output_layer"] = _output_layer(model, chunk)
     return Module("HybridModel" if settings.hybrid_layer_pattern else "GPTModel", forward, (), children)
+
+
+def _view(tape: Tape, x: Tensor) -> Tensor:
+    view = Tensor(x.storage, x.size)
+    tape.record((view,), (x,), (), pass_on)
+    return view
 
 
 def _output_layer(model: Model, chunk: Chunk) -> Module:

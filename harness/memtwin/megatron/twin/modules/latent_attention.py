@@ -52,9 +52,7 @@ def latent_attention(model: Model, kind: Kind) -> Module:
             projected = expand(query_latent, latent, position)
         del position
         group.commit(hidden)
-        query, key, value = projected
-        context = attend(tape, model, self, query, key, tape.op(key.size, value) if pads else value, mask)
-        del query, key, value
+        context = attend(tape, model, self, *projected, mask, pads_values=pads)
         context = tape.op(model.context, context) if pads else context
         context = discard(context) if discard else context
         if model.settings.tp_comm_overlap:
@@ -113,9 +111,8 @@ def _expand(
 ) -> Sequence[Tensor]:
     settings = model.settings
     query = attention.call(tape, "linear_q_up_proj" if settings.q_lora_rank else "linear_q_proj", query_latent)
-    if model.rules.latent_copied_before_projection:
-        latent = tape.contiguous(latent)
-    pair = attention.call(tape, "linear_kv_up_proj", latent)
+    copies = model.rules.latent_copied_before_projection
+    pair = attention.call(tape, "linear_kv_up_proj", tape.contiguous(latent) if copies else latent)
     if not settings.apply_rope_fusion:
         return _rotate_and_join(tape, model, query, pair, position)
     # The kernel turns the queries in place.

@@ -99,11 +99,21 @@ def quantized_linear(
     if has_norm and recipe.name != "delayed":
         tape.scratch(size)
     gathered = by_rows(gathers) if gathers > 1 and not overlaps else None
+    if recipe.name == "blockwise" and has_norm and recipe.caches_weights and not tape.recording:
+        # Bringing the cache up to date without gradients drops its second copy.
+        tape.release_from_last_step(weights * recipe.copy(channels, width, is_weight=True))
     output = tape.storage(product)
     del gathered
     result = Tensor(output if scatters == 1 else tape.storage(product // scatters), product // scatters)
     for_weight = x if saves_original else columns or rows
-    tape.record((result,), (x,), (has_norm and x, statistics, saved_weights), backward, (weight,), (for_weight,))
+    tape.record(
+        (result,),
+        (x,),
+        (has_norm and x, statistics, recipe.name == "nvfp4" and gathers > 1 and rows, saved_weights),
+        backward,
+        (weight,),
+        (for_weight,),
+    )
     return result
 
 

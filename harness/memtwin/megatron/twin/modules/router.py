@@ -122,10 +122,11 @@ def _topk(tape: Tape, model: Model, experts: Experts, logits: Tensor) -> tuple[T
     _best_biased = biased and tape.floats(chosen)
     probs = cast(tape, probs, 4, item)
     if settings.deterministic_mode:
-        probs = tape.op(logits.size, probs, saves=(indices, tape.storage(INDEX_BYTES * experts.tokens)))
+        rows = tape.storage(INDEX_BYTES * experts.tokens)
+        spread = tape.op(logits.size, probs, saves=(indices, rows))
         _ones = tape.storage(logits.size)
         tape.scratch(chosen * item)
-        return probs, tape.storage(cells)
+        return spread, tape.storage(cells)
     tape.scratch(logits.size, logits.size)
     spread = tape.op(logits.size, probs, saves=(indices,))
     return spread, _mask(tape, experts)
@@ -141,6 +142,10 @@ def _other_groups(tape: Tape, model: Model, experts: Experts, item: int) -> Stor
     held = by_group, INDEX_BYTES * best_groups, by_group, cells * item, cells * item
     best = (item + INDEX_BYTES) * tokens * experts.topk
     mask = tape.storage(cells) if tape.recording else None
+    # Which experts gave each group its score is saved for as long as those scores live.
+    _in_groups = mask and tape.storage(
+        INDEX_BYTES * by_group // item * (experts.topk // settings.moe_router_group_topk)
+    )
     tape.scratch(*held, best if mask else max(best, cells))
     return mask
 

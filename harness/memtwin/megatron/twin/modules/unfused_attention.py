@@ -116,6 +116,9 @@ def _local_softmax(tape: Tape, model: Model, scores: Tensor, mask: Tensor | None
         return _softmax(tape, scores, in_place_gradient=True)
     # A window's mask is made for each call, and then joined with the one that is given.
     _window = tape.storage(length**2) if settings.window_size and mask else None
+    if not mask and not settings.window_size:
+        # The causal mask is the upper triangle of a matrix of floats.
+        tape.scratch(4 * length**2, 4 * length**2)
     given = mask and (mask.size if settings.window_size else mask.storage)
     return _torch_softmax(
         tape,

@@ -101,15 +101,23 @@ def _narrow_adam(model: Model, pieces: Pieces, *main: str) -> tuple[int, int]:
 def _orthogonalizing(model: Model, matrices: Pieces) -> int:
     """Muon takes one matrix at a time, while the update of the one before is still held.
 
-    It needs most as it scales the fp32 result, twice. Tensor ranks that do not work on their own blocks first gather
-    the whole matrix, as a list and then as one tensor.
+    It needs most as it normalizes the matrix, as it iterates, or as it scales the fp32 result twice. Tensor
+    ranks that do not work on their own blocks first gather the whole matrix, as a list and then as one tensor.
     """
     settings, parallel = model.settings, model.parallel
 
     def scratch(matrix: Parameter) -> int:
         ranks = parallel.expert_tensor if matrix.is_expert else parallel.tensor
-        gathering = (8 + 6) * ranks * (settings.muon_tp_mode == "duplicated")
-        return matrix.elements * (max(12, gathering) + 4 * settings.muon_nesterov)
+        whole, gathered, side = matrix.elements, 0, min(matrix.shape)
+        if settings.muon_tp_mode == "duplicated":
+            whole *= ranks
+            gathered, side = 8 * whole, min(settings.hidden_size, whole // settings.hidden_size)
+        # Newton-Schulz has the matrix twice in bf16, two squares of its shorter side, and cuBLAS's workspace.
+        iterating = (
+            4 * whole + 4 * side**2 + (0 if model.rules.cublas_workspace_lasts else model.rules.cublas_workspace)
+        )
+        most = max(12 * matrix.elements, gathered + max(6 * whole, iterating))
+        return most + 4 * matrix.elements * settings.muon_nesterov
 
     if not settings.use_layer_wise_distributed_optimizer and not settings.num_experts:
         # They are listed last first, and like layers only once.

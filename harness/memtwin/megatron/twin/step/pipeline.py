@@ -10,6 +10,7 @@ from memtwin.megatron.twin.modules.gpt import Trees, micro_batch
 from memtwin.megatron.twin.modules.latent_attention import rope_tables
 from memtwin.megatron.twin.modules.offload import Offloading, fetch_ahead
 from memtwin.megatron.twin.state.fsdp import Sharding
+from memtwin.megatron.twin.step.capture import chunks_in_flight
 from memtwin.megatron.twin.step.paired import cut_backward, cut_forward, paired
 from memtwin.megatron.twin.step.schedule import (
     FirstUse,
@@ -22,7 +23,7 @@ from memtwin.megatron.twin.step.schedule import (
     last_inputs,
 )
 from memtwin.megatron.twin.step.sharded_tape import ShardedTape
-from memtwin.tape.autograd import Path, Tape, rounded
+from memtwin.tape.autograd import Path, Span, Tape, rounded
 from memtwin.tape.folding import FoldingTape, Summary
 
 Schedule = Interleaved | OneForwardOneBackward | Paired
@@ -71,6 +72,10 @@ def run_chunk(tape: Tape, trees: Trees, chunk: Chunk, defers: bool, follows: boo
     return passes._replace(
         has_own_gradient=not is_graphs_buffer, cuts=forward_cut and (forward_cut, cut_backward(tape, start))
     )
+
+
+def _higher(*spans: Span) -> Span:
+    return max(spans, key=lambda span: span.peak)
 
 
 def _keeping_last_groups(chunk: Chunk, offloaded: Passes, keeping: Passes) -> Passes:
@@ -134,8 +139,9 @@ class Pipeline:
             self._passes[key] = passes, tape.workspaces
         return self._passes[key]
 
-    def _alone(self, chunk: Chunk, defers: bool) -> Passes:
-        return run_chunk(self.tape_for(chunk), self.trees, chunk, defers and chunk.is_last)
+    def _keeping_none(self, chunk: Chunk, defers: bool, follows: bool) -> Passes:
+        alone = run_chunk(self.tape_for(chunk), self.trees, chunk, defers and chunk.is_last)
+        return alone._replace(backward=self._run(chunk, False)[0].backward) if follows else alone
 
     def _first_run(self, chunk: Chunk, existing: Mapping[Hashable, int]) -> tuple[Passes, Tape]:
         tape = self.tape_for(chunk)
@@ -172,10 +178,17 @@ class Pipeline:
         model, settings, micro_batches = self.model, self.model.settings, self.job.micro_batches
         defers = settings.defer_embedding_wgrad_compute and chunks[-1][0].is_last
         defers_some = defers and 0 < settings.wgrad_deferral_limit < micro_batches
+        has_later_batch = chunks_in_flight(model, stage, micro_batches) > 1
         workspaces: dict[Hashable, int] = {}
         runs: list[tuple[Passes, int]] = []
         for chunk, number, keeps in with_keeper(settings, chunks):
             passes, needed = self._run(chunk, chunk.is_last and defers and not defers_some, keeps)
+            if keeps and model.parallel.virtual == 1 and has_later_batch:
+                # Later micro-batches keep nothing, but have their last groups fetched by the backward pass before.
+                later = self._run(chunk, False)[0]
+                passes = passes._replace(
+                    forward=_higher(passes.forward, later.forward), backward=_higher(passes.backward, later.backward)
+                )
             runs.append((passes, number))
             workspaces = _union(workspaces, needed)
         if settings.optimizer == "muon" and model.rules.cublas_workspace_lasts:
@@ -184,8 +197,12 @@ class Pipeline:
         workspace, schedule = sum(workspaces.values()), self._ordered(stage, runs, defers)
         peak = schedule.peak()
         if settings.fine_grained_activation_offloading:
-            # Step 1 finds out what the groups are, and meanwhile offloads them all and fetches none ahead.
-            schedule = self._ordered(stage, [(self._alone(chunk, defers), number) for chunk, number in chunks], defers)
+            # Step 1 finds out what the groups are, and meanwhile offloads them all.
+            schedule = self._ordered(
+                stage,
+                [(self._keeping_none(chunk, defers, has_later_batch), number) for chunk, number in chunks],
+                defers,
+            )
         if schedule.peaks_late() or settings.cuda_graph_impl != "none":
             saving = peak.bytes - schedule.peak().bytes
         else:

@@ -31,7 +31,8 @@ class ShardedTape(Tape):
                 self._buckets_of.setdefault(path, []).append(index)
         for turn, unit in enumerate(sharding.pooled[:2]):
             for place, bucket in enumerate(sharding.buckets[index] for index in sharding.units[unit]):
-                items = bucket.item * sharding.shards_weights + bucket.sent_item * sharding.shards_gradients
+                copies = 2 if bucket.first.is_fp8 and sharding.model.settings.fp8_recipe == "mxfp8" else 1
+                items = copies * bucket.item * sharding.shards_weights + bucket.sent_item * sharding.shards_gradients
                 self.keep(("FSDP", turn, place), bucket.elements * items * (bucket.ranks > 1))
 
     def prefetch(self) -> None:
