@@ -104,6 +104,7 @@ RECIPE_OPTIONS = [
 """The switches of these features are left out of the others' pool, where they would have most jobs refused."""
 RECIPE_SWITCHES = re.compile(
     "fsdp|offload|cuda-graph|tp-comm|fp8|fp4|sft|inter-document|op-fuser|overlap-moe|delay-wgrad|meta-device|muon|cpu|last-layers"
+    "|is-hybrid"
 )
 PIPELINES = [
     "",
@@ -160,7 +161,7 @@ def random_job(seed):
     switches = [name for name in switches if not re.search("dsa-indexer|repeated-layer", name)]
     series = parse_version(installed_version("megatron-core"))
     switches = [name for name in switches if flag_table()[name].versions.covers(series)]
-    words += [name for name in switches if name not in chosen.split() and rng.random() < 0.05]
+    words += [name for name in switches if name not in chosen.split() and rng.random() < 0.03]
 
     argv = " ".join(words).split()
     given = dict(pairwise(argv))
@@ -266,7 +267,7 @@ def test_kinds_destinations_and_defaults_are_megatrons(parser, version):
 
 
 def test_random_jobs_are_a_mix_of_valid_and_refused(trials):
-    assert 0.1 < sum(trial.job is not None for trial in trials) / len(trials) < 0.8
+    assert 0.15 < sum(trial.job is not None for trial in trials) / len(trials) < 0.8
 
 
 def test_what_megatron_refuses_is_refused(trials):

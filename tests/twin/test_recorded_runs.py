@@ -18,6 +18,7 @@ from memtwin.validation.run import validate_recorded
 from memtwin.validation.status import FAILING
 
 ORIGINALS = Path(__file__).parents[3] / "shared" / "recorded"
+THREE_OF_24 = "two Muon runs with uneven routing and one of Megatron-FSDP lie at 6 to 7%: see expected_failures.toml"
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +94,7 @@ def test_the_runs_have_their_originals_figures_and_jobs(results):
         ("moe-small", "", 1.0, 2.5),
         ("moe-large", "", 1.5, 5),
         ("moe-large", "b200-deepseek", 0.25, 0.25),
-        # The aim for the 90th percentile is 5. Three small runs with uneven routing lie at 6 to 7.
-        ("advanced", "", 1.5, 6),
+        pytest.param("advanced", "", 1.5, 5, marks=pytest.mark.xfail(strict=True, reason=THREE_OF_24)),
         ("architectures", "^(?!gh200-gdn)", 0.5, 2),
         ("", "gh200-3b", 0.25, 0.25),
     ],

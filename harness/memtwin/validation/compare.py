@@ -40,7 +40,7 @@ TOLERANCES = {
     # smaller than the peak and have the same unknowns, and step 1 counts whatever the job did before it.
     "recorded": Tolerance(peak=0.025, activations=0.02, others=0.1),
 }
-BY_RESIDENT_BYTES = Tolerance(peak=0.01, activations=0.02, others=0.05, forward_peak=0.1, resident=0.005)
+BY_RESIDENT_BYTES = Tolerance(peak=0.01, activations=0.02, resident=0.005)
 """For a system whose probes show the peak on a GPU only in part or not at all."""
 _STACK = {"megatron": "megatron_version", "torch": "torch_version", "transformer_engine": "te_version"}
 """The packages that the twin's rules depend on, each with its argument of `load_job`."""
@@ -177,7 +177,7 @@ def _rank_checks(twin: RankProfile, real: RankProfile, tolerance: Tolerance) -> 
         "peak_bytes": tolerance.others if tolerance.resident else tolerance.peak,
         "first_step_peak_bytes": tolerance.others,
         "resident_bytes": tolerance.resident or tolerance.others,
-        "host_bytes": tolerance.resident,
+        "host_bytes": tolerance.resident or tolerance.others,
         "parameters": 0.0,
     }
     if problem:

@@ -83,9 +83,8 @@ class CaseResult:
             return expected.cause
         if self.status == Status.UNEXPECTED_PASS:
             return "It is within tolerance now. Take it out of memtwin/recorded/expected_failures.toml."
-        return "It is expected to fail only by {:+g}% to {:+g}% of its peak, and {:+g}% to {:+g}% of other figures.".format(
-            *expected.percent, *expected.others
-        )
+        peak, others = ("{:+g}% to {:+g}%".format(*limits) for limits in (expected.percent, expected.others))
+        return f"It is expected to fail only by {peak} of its peak, and {others} of other figures."
 
     def __str__(self) -> str:
         """Its status, and why."""
