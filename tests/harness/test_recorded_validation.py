@@ -169,8 +169,9 @@ def test_the_kind_follows_from_the_job(case_file, flags, env, kind):
 @pytest.mark.parametrize(("peak", "problem"), [(120, None), (80, "the twin's verdict is 'fits'")])
 def test_the_twin_must_not_promise_that_a_run_fits_which_ran_out_of_memory(monkeypatch, profile, peak, problem):
     (case,) = recorded_cases(["gh200-22b-tp4-oom"])
-    first = case.recorded.measured.ranks[0].first_step_peak_bytes
-    figures = profile("twin", first_step_peak_bytes=first, peak_bytes=peak * GIB)
+    (real,) = case.recorded.measured.ranks
+    first_step = {"first_step_peak_bytes": real.first_step_peak_bytes, "resident_bytes": real.resident_bytes}
+    figures = profile("twin", peak_bytes=peak * GIB, **first_step)
     monkeypatch.setattr(twin, "estimate", lambda job, ranks: figures)
     failures = compare_stored(case, case.recorded.measured).comparison.failures
     assert [problem in check.problem for check in failures] == ([True] if problem else [])
