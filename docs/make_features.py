@@ -66,7 +66,14 @@ FEATURES = {
     "Packed sequences": "--sft",
     "Packing schedulers": "--sequence-packing-scheduler",
     "Sliding window": "--window-size",
-    "Sparse and linear attention": "--experimental-attention-variant",
+    "Alternating windows": "--window-attn-skip-freq",
+    "Hybrid patterns and Mamba-2": "--hybrid-layer-pattern",
+    "Gated DeltaNet": "--experimental-attention-variant=gated_delta_net",
+    "Sparse attention": "--experimental-attention-variant=dsa",
+    "Attention's output gate": "--attention-output-gate",
+    "Attention sinks": "--softmax-type=learnable",
+    "Latent experts": "--moe-latent-size",
+    "Quick GeGLU": "--quick-geglu",
 }
 
 HEAD = """| Feature | Flags | Modelled | Best evidence | Cases | Recorded runs |
