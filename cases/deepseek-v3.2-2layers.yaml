@@ -1,5 +1,5 @@
 # Two dense layers of DeepSeek-V3.2: sparse attention and its indexer, on Megatron's path without fused kernels.
-SCHEMA: 1
+SCHEMA: 2
 BASE: deepseek-v3.2
 WORLD_SIZE: 4
 MODEL_ARGS:

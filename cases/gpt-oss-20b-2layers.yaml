@@ -1,5 +1,5 @@
 # Two layers of gpt-oss-20b: attention sinks, a window on every other layer, and clamped experts with biases.
-SCHEMA: 1
+SCHEMA: 2
 BASE: gpt-oss-20b
 WORLD_SIZE: 8
 MODEL_ARGS:

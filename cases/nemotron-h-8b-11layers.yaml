@@ -1,5 +1,5 @@
 # The first 11 layers of Nemotron-H 8B: Mamba-2, attention and MLP layers under each kind of parallelism.
-SCHEMA: 1
+SCHEMA: 2
 BASE: nemotron-h-8b
 MODEL_ARGS:
   --num-layers: 11

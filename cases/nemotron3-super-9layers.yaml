@@ -1,5 +1,5 @@
 # The first 9 layers of Nemotron 3 Super: Mamba-2, latent experts, and MTP depths that share their layers.
-SCHEMA: 1
+SCHEMA: 2
 BASE: nemotron3-super-120b-a12b
 WORLD_SIZE: 64
 MODEL_ARGS:

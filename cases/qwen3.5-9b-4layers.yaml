@@ -1,5 +1,5 @@
 # Four layers of Qwen3.5 9B: three of Gated DeltaNet, and one of attention with an output gate.
-SCHEMA: 1
+SCHEMA: 2
 BASE: qwen3.5-9b
 MODEL_ARGS:
   --num-layers: 4
