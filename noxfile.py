@@ -198,6 +198,17 @@ def rehearse(session: nox.Session) -> None:
     session.run("pytest", "tests/probes", "-m", "rehearsal", *session.posargs)
 
 
+@nox.session(python=PYTHON, default=False, name="own-script", venv_backend="uv")
+def own_script(session: nox.Session) -> None:
+    """Run whole training scripts under the trace: a fork, a checkout, and recipes of Megatron-Bridge."""
+    install(session, "-e", ".[trace]", *OLDEST_STACK, "pytest", groups=("recipes",))
+    install_kernels(session)
+    session.install("--no-deps", "megatron-bridge==0.6.2")
+    # Its wheels are for a recent glibc, and a recipe imports only their Python.
+    session.install("--python-platform", "x86_64-manylinux_2_39", "nvidia-resiliency-ext==0.6.0")
+    session.run("pytest", "tests/probes/script", "-m", "long_script", *session.posargs)
+
+
 @nox.session(python=PYTHON, default=False)
 def benchmarks(session: nox.Session) -> None:
     """Time the twin, the trace and a year of history."""

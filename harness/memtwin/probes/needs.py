@@ -117,8 +117,25 @@ _BRIDGE = Tool(
     _has_bridge,
     lambda settings: settings.lora_rank,
 )
-OF_TRACE = (_MUON, _BRIDGE)
-OF_CUDA = (ENGINE, APEX, FLASH_ATTN, _DEEP_EP, _MUON, _NINJA, _BRIDGE)
+_MAMBA = Tool(
+    "mamba-ssm or causal-conv1d",
+    "jobs with Mamba layers cannot run",
+    "docs/measuring.md has the command, which compiles nothing for the trace",
+    lambda: find_spec("mamba_ssm") and find_spec("causal_conv1d"),
+    lambda settings: "M" in (settings.hybrid_layer_pattern or ""),
+)
+_FLA = Tool(
+    "fla-core",
+    "jobs with Gated DeltaNet cannot run",
+    "pip install fla-core==0.5.1",
+    lambda: find_spec("fla"),
+    lambda settings: (
+        "G" in (settings.hybrid_layer_pattern or "")
+        or settings.experimental_attention_variant in ("gdn", "gated_delta_net")
+    ),
+)
+OF_TRACE = (_MUON, _BRIDGE, _MAMBA, _FLA)
+OF_CUDA = (ENGINE, APEX, FLASH_ATTN, _DEEP_EP, _MUON, _NINJA, _BRIDGE, _MAMBA, _FLA)
 
 _NAMES_A_LACK = re.compile(
     r"\b(TE|transformer.?engine|(py)?torch|emerging.optimizers|flash-attn)[ >][\w <>=.]{0,25}?\d\.\d"

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-
 from click.testing import CliRunner
 
 from memtwin import MemtwinError, assess, load_job, probes
