@@ -1,7 +1,7 @@
 """Fine-tuning, as a function from a module tree to a module tree: freezing, and LoRA on the target layers."""
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from fnmatch import translate
 
 from memtwin.megatron.twin.model import Model
@@ -15,6 +15,17 @@ def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     """As in Megatron-Bridge, a pattern is a module's own name, or its path in the chunk with wildcards."""
     whole = re.compile("|".join(map(translate, patterns)) or "$^")
     return lambda path: path.rpartition(".")[2] in patterns or bool(path and whole.match(path))
+
+
+def unmatched(patterns: Sequence[str], trees: Iterable[Module], linear_only: bool) -> list[str]:
+    """Those of the patterns that name no module, or no layer that got an adapter."""
+    paths = {
+        path
+        for tree in trees
+        for path, module in tree.named_modules()
+        if module.type == "LoRALinear" or not linear_only
+    }
+    return [pattern for pattern in patterns if not any(map(_matcher([pattern]), paths))]
 
 
 class Tuning:
