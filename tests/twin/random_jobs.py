@@ -254,6 +254,13 @@ FEATURES = [
         "--cuda-graph-impl transformer_engine --cuda-graph-warmup-steps 0 --te-rng-tracker "
         "--cuda-graph-scope {attn|attn|mlp|attn mlp}",
     ),
+    row(0.3, "--moe-router-padding-for-quantization", needs=f"{EXPERTS}.*--fp8-format"),
+    # Fine-tuning
+    row(0.08, "--lora-rank {16|32}", needs="--bf16"),
+    row(0.3, "--lora-dropout 0.1", "--lora-target-modules linear_proj linear_fc2", needs="--lora-rank"),
+    row(0.3, "--lora-regather-input", needs="--sequence-parallel.*--lora-rank"),
+    row(0.4, "--lora-expert-adapters each", needs=f"^(?!.*--fp8-format).*{EXPERTS}.*--lora-rank"),
+    row(0.04, "--freeze-parameters {embedding|*.mlp|*.self_attention}"),
 ]
 
 

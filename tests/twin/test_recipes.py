@@ -45,7 +45,8 @@ def test_the_paged_stash_keeps_less_than_the_ranks_capacity():
     flags = f"{FLEX} hybridep --use-transformer-engine-op-fuser"
     capacity = "--moe-expert-rank-capacity-factor 2"
     dropless, stashed, fixed = (
-        estimate(job_of(f"{flags} {more}")).highest_peak_bytes for more in ("", f"{capacity} --moe-paged-stash", capacity)
+        estimate(job_of(f"{flags} {more}")).highest_peak_bytes
+        for more in ("", f"{capacity} --moe-paged-stash", capacity)
     )
     assert dropless < stashed < fixed
 

@@ -160,6 +160,7 @@ def merge_flags(description: Description, own: Sequence[Written], world_size: in
             lacking.setdefault(reason, []).append(flag)
     if lacking:
         raise InputError("\n".join(f"{reason}. {_supply(flags)}" for reason, flags in lacking.items()))
+    _vocabulary_by_name(given, warnings)
     if description.kind == "shape":
         assumed = assume_training(given, names)
         assumed |= {} if "--global-batch-size" in names else filling_batch(given, world_size)
@@ -168,6 +169,20 @@ def merge_flags(description: Description, own: Sequence[Written], world_size: in
             words = " ".join(join_argv(assumed))
             warnings.append(f"A model does not say how it is trained. Assumed, until flags say otherwise: {words}")
     return given
+
+
+def _vocabulary_by_name(given: Flags, warnings: list[str]) -> None:
+    """A tokenizer that is named after a built-in model has about that model's vocabulary."""
+    name = " ".join(given.get("--tokenizer-model", ()))
+    if name and given.keys().isdisjoint(("--vocab-size", "--padded-vocab-size")):
+        from memtwin.inputs.hub import built_in_like
+        from memtwin.inputs.models import MODELS
+
+        if known := built_in_like(name):
+            given["--vocab-size"] = (str(size := MODELS[known]["vocab_size"]),)
+            warnings.append(
+                f"The tokenizer {name} is taken to have the {size:,} tokens of {known}. --vocab-size overrides that."
+            )
 
 
 def _supply(flags: Sequence[str]) -> str:

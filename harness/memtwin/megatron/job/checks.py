@@ -68,6 +68,11 @@ def cautions(args: Args, stack: Stack) -> Iterator[str]:
     is_other_format = args.ckpt_format not in (None, "torch_dist") or args.use_megatron_fsdp
     if is_other_format and (args.load or args.pretrained_checkpoint or args.save):
         yield "Loading and saving have peaks of their own, which are estimated only for --ckpt-format torch_dist."
+    if args.dist_ckpt_optim_fully_reshardable:
+        yield (
+            "--dist-ckpt-optim-fully-reshardable gathers the optimizer's state as it loads and saves. "
+            "The peaks of those phases leave that out."
+        )
     if not args.group_query_attention and args.num_query_groups not in (1, args.num_attention_heads):
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):

@@ -43,6 +43,7 @@ ARCHITECTURES = (
         "--vision-model-type --freeze-LM --freeze-lm --freeze-ViT --freeze-vit",
         "vision_pretraining language_model_type vision_model_type freeze_lm freeze_vit disable_vision_class_token",
     ),
+    Architecture("DeepSeek-V4", "deepseekv4", "--csa-compress-ratios", "csa_compress_ratios"),
     Architecture("Retro", "retro", "--retro-project-dir --retro-add-retriever", "retro_add_retriever"),
 )
 

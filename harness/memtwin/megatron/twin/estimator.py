@@ -1,10 +1,12 @@
 """Puts a rank together: its state and what its steps take, through every phase of the run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 
+from memtwin.errors import InputError
 from memtwin.megatron.job import Job
 from memtwin.megatron.twin.layout import stages_of
+from memtwin.megatron.twin.modules.tuning import unmatched
 from memtwin.megatron.twin.rows import module_rows
 from memtwin.megatron.twin.state.fsdp import ShardedPlanner
 from memtwin.megatron.twin.state.planner import Planner
@@ -26,7 +28,25 @@ def estimate(job: Job, ranks: Sequence[int] | None = None) -> Profile:
             twins[place] = Twin(job, *place)
         figures.append(twins[place].rank(rank))
     versions = {"memtwin": __version__, **job.stack.to_dict()}
-    return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, job.warnings)
+    return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, (*job.warnings, *_misnamed(twins[place])))
+
+
+def _misnamed(twin: "Twin") -> Iterator[str]:
+    """Warnings about patterns that match nothing. LoRA that leaves nothing to train is an error."""
+    settings = twin.job.settings
+    given = "--lora-target-modules" in twin.job.flags and settings.lora_rank
+    if not (given or settings.freeze_parameters):
+        return
+    trees = {twin.eager.trees[chunk] for chunks in twin.stages for chunk, _ in chunks}
+    for pattern in unmatched(settings.freeze_parameters or (), trees, linear_only=False):
+        yield f"--freeze-parameters {pattern} matches no module of this model."
+    idle = unmatched(settings.lora_target_modules, trees, linear_only=True) if given else []
+    if len(idle) == len(settings.lora_target_modules) and not twin.job.unmodelled:
+        raise InputError(
+            f"With --lora-target-modules {' '.join(idle)}, no layer gets an adapter. Name linear layers such as "
+            "linear_qkv; `memtwin estimate --modules` shows them."
+        )
+    yield from (f"--lora-target-modules {pattern} matches no linear layer of this model." for pattern in idle)
 
 
 def uncounted_pool(job: Job) -> int:
