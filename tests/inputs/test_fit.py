@@ -77,8 +77,9 @@ def test_the_printed_flags_are_quoted_for_a_shell_and_each_has_its_reason(run_cl
 def test_megatron_takes_every_layout(tmp_path, installed):
     outcomes = (searched(*cluster, megatron_version=installed) for cluster in CLUSTERS)
     jobs = [found.job for outcome in outcomes for found in outcome.layouts]
-    # Without TE, Megatron has no fused RoPE for latent attention.
-    questions = [[[*join_argv(job.flags), "--no-rope-fusion"], job.world_size] for job in jobs]
+    # Without TE, Megatron has no fused RoPE for latent attention, and no fused permutation.
+    argvs = [[word for word in join_argv(job.flags) if word != "--moe-permute-fusion"] for job in jobs]
+    questions = [[[*argv, "--no-rope-fusion"], job.world_size] for argv, job in zip(argvs, jobs, strict=True)]
     (tmp_path / "questions").write_text(json.dumps(questions))
     oracle = Path(__file__).parents[1] / "job" / "megatron_oracle.py"
     subprocess.run([sys.executable, oracle, "questions", "answers"], cwd=tmp_path, check=True, capture_output=True)
@@ -91,7 +92,7 @@ def test_megatron_takes_every_layout(tmp_path, installed):
 
 @pytest.mark.parametrize(("model", "capacity"), [("llama3-8b", 24), ("deepseek-v2-lite", 27)])
 def test_the_shortcuts_find_what_trying_everything_finds(model, capacity):
-    flags = ["--seq-length", "4096", "--num-layers", "4", "--global-batch-size", "8"]
+    flags = ["--seq-length", "4096", "--num-layers", "4", "--global-batch-size", "8", "--use-megatron-fsdp", "false"]
     trials = Trials(read_source(model), flags, 4, cluster_of("h100"), {"gpu_memory": capacity})
     schedules = [each for group in trials.space.groups() for each in trials.space.schedules(group)]
     everything = [each._replace(recompute=modules) for each in schedules for modules in trials.recomputes]
@@ -186,6 +187,20 @@ def test_lower_precision_and_then_offload_are_tried_only_where_nothing_fits():
     assert flags(60) == {"--exp-avg-dtype"}
     assert flags(36) == {"--optimizer-cpu-offload"}
     assert "--optimizer-cpu-offload" in searched("qwen3-30b-a3b", 4).layouts[0].flags
+
+
+def test_a_remedy_builds_on_the_users_flags_and_never_overrules_them():
+    def remedies(flags):
+        return searched("llama3.2-3b", 1, flags, gpu_memory=36).remedies
+
+    assert remedies("--use-precision-aware-optimizer") == ("the optimizer offloaded to the host",)
+    assert "the optimizer offloaded to the host" not in remedies("--optimizer-cpu-offload false")
+
+
+def test_a_small_host_leaves_offload_out_of_the_fewest_gpus():
+    fewest = searched("llama3-8b", 1, "--host-memory 16").fewest_gpus
+    assert fewest == 2
+    assert "--optimizer-cpu-offload" not in searched("llama3-8b", fewest, "--host-memory 16").layouts[0].flags
 
 
 def test_where_nothing_fits_the_fewest_gpus_are_given(run_cli):

@@ -6,7 +6,6 @@ docs/fit.md explains each term, and docs/accuracy.md how the constants were chos
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from math import log, sqrt
 from typing import NamedTuple, Self
 
 from memtwin.gpus import Cluster
@@ -15,14 +14,14 @@ from memtwin.megatron.twin.layout import layer_kinds
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.modules.gpt import Trees
 
-HALF_SPEED_SIDE = 150
+HALF_SPEED_SIDE = 300
 """A matrix product with a side this short waits as long for its operands as it takes to multiply them."""
-LAUNCH_SECONDS = 20e-6
-"""What a matrix product or a collective costs however small it is, with the small kernels around it."""
-EXPOSED = 0.2
+LAUNCH_SECONDS = 5e-6
+"""What a matrix product or a collective costs however small it is."""
+EXPOSED = 0.15
 """The share of EP, PP and DP traffic that is not hidden behind computation. A layer waits for all of TP's and CP's."""
-JITTER = 0.04
-"""The standard deviation of a stage's time for a micro-batch, over the mean. A pipeline goes at its slowest stage."""
+STALL = 0.017
+"""The share of its time for which a stage is late by chance. Each stage's delays hold up all the others."""
 
 WHOLE_LAYERS = "full"
 
@@ -164,7 +163,7 @@ class CostModel:
         ideal = 3 * arithmetic
         return Cost(
             bubble=bubble / (layers * ideal),
-            uneven_stages=max(slowest / layers - 1, 0) * layer / ideal + JITTER * sqrt(2 * log(pipeline)),
+            uneven_stages=max(slowest / layers - 1, 0) * layer / ideal + STALL * (pipeline - 1),
             recompute=recompute / ideal,
             small_matrices=3 * small / ideal,
             tensor_traffic=2 * tensor_traffic / ideal,

@@ -53,8 +53,14 @@ def largest(job: Job, setting: str, reload: Reload | None = None) -> Largest:
         other = changed(value)
         return other, judge(other, twin.estimate(other))
 
+    def is_beyond(wanted: Sequence[str], value: int) -> bool:
+        try:
+            return tried(value)[1].as_modelled not in wanted
+        except InputError:
+            return True
+
     def last(wanted: Sequence[str]) -> int | None:
-        count = bisect_left(values, True, key=lambda value: tried(value)[1].as_modelled not in wanted)
+        count = bisect_left(values, True, key=partial(is_beyond, wanted))
         return values[count - 1] if count else None
 
     value = last([FITS])

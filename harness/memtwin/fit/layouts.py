@@ -26,7 +26,12 @@ FSDP = "--use-megatron-fsdp"
 SEARCHED = (TENSOR, CONTEXT, PIPELINE, EXPERT, EXPERT_TENSOR, MICRO_BATCH, *SPLIT, *RECOMPUTE, FSDP)
 
 FULL_RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
-WITH_FSDP = f"{FSDP} --data-parallel-sharding-strategy optim_grads_params --ckpt-format fsdp_dtensor"
+# Without the meta device the model is built whole, and has to fit one GPU.
+WITH_FSDP = (
+    f"{FSDP} --data-parallel-sharding-strategy optim_grads_params --init-model-with-meta-device "
+    "--ckpt-format fsdp_dtensor"
+)
+FSDP_FP32 = "--megatron-fsdp-main-grads-dtype fp32"
 BF16_MOMENTS = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
 OFFLOAD = "--use-precision-aware-optimizer --optimizer-cpu-offload"
 

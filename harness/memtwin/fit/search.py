@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,17 +27,17 @@ MOST_LISTED = 10
 MOST_COST = 2
 """Times that of the first layout."""
 MOST_GPUS_SUGGESTED = 16_384
-# Where nothing fits, each of these is added in turn to those before it.
 REMEDIES = {
     "Adam's moments in bf16": layouts.BF16_MOMENTS,
     "gradients in bf16": "--grad-reduce-in-bf16",
     "the optimizer offloaded to the host": layouts.OFFLOAD,
 }
 _MOMENTS, _GRADIENTS, _OFFLOAD = REMEDIES
-_REMEDY_STEPS = ((), (_MOMENTS,), (_MOMENTS, _GRADIENTS), (_OFFLOAD,), (_OFFLOAD, _GRADIENTS))
+# Where nothing fits, these are tried in turn. Gradients alone serve a job whose moments cannot change.
+_REMEDY_STEPS = ((), (_MOMENTS,), (_MOMENTS, _GRADIENTS), (_GRADIENTS,), (_OFFLOAD,), (_OFFLOAD, _GRADIENTS))
 _CAUSES = {
     "bubble": "pipeline bubble",
-    "uneven_stages": "waiting for the slowest stage",
+    "uneven_stages": "waiting between stages",
     "recompute": "recompute",
     "small_matrices": "small matrices",
     "tensor_traffic": "TP traffic",
@@ -179,12 +180,16 @@ def cheapest(trials: Trials, wanted: Sequence[str]) -> Iterator[Candidate]:
     heapq.heapify(waiting)
     listed: set[tuple[int, ...]] = set()
     limit = None
+    # FSDP is there to do without TP and CP, so it gets them only if it does not fit otherwise.
+    sharded = next((each for each in trials.leanest() if each.fsdp and layouts.FSDP not in trials.kept), None)
     while waiting:
         cost, _, candidate, level = heapq.heappop(waiting)
         if limit and cost > limit:
             return
         sizes = candidate[:4]
         if sizes in listed or trials.spare(candidate._replace(recompute=trials.recomputes[-1]), wanted) < 0:
+            continue
+        if candidate.fsdp and sharded and sizes != sharded[:4] and trials.passes(sharded, wanted):
             continue
         if trials.passes(candidate, wanted):
             limit = limit or MOST_COST * cost
@@ -239,13 +244,17 @@ def _warnings(trials: Trials, layout: Layout) -> list[str]:
 
 def _fewest_gpus(on: Callable[[int], Trials], world_size: int, node_size: int) -> int | None:
     """Doubles the nodes until a layout fits, and then goes through the counts that it passed over."""
+    leanest_first = sorted(_REMEDY_STEPS, key=lambda step: (_OFFLOAD in step, len(step)), reverse=True)
 
     def fits(gpus: int) -> bool:
-        try:
-            _, trials = next(_with_remedies(on, gpus, _REMEDY_STEPS[::-1]))
-        except InputError:
-            return False
-        return _has_layout(trials, (FITS,))
+        with suppress(InputError):
+            for remedies, trials in _with_remedies(on, gpus, leanest_first):
+                if _has_layout(trials, (FITS,)):
+                    return True
+                # Fewer remedies can only help where offload is too much for the host.
+                if _OFFLOAD not in remedies or not trials.cost.settings.host_memory:
+                    break
+        return False
 
     if fewer := next(filter(fits, range(world_size + 1, node_size)), None):
         return fewer

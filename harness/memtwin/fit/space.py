@@ -12,7 +12,7 @@ from memtwin.megatron.job.argv import Flags
 from memtwin.megatron.job.assumed import number
 
 MOST_TENSOR_RANKS = 8
-MOST_EXPERT_RANKS = 64
+LEAST_EXPERT_RANKS, MOST_EXPERT_RANKS = 8, 64
 FEWEST_TOKENS_IN_CONTEXT_RANK = 4096
 MOST_STAGES = 64
 MOST_CHUNKS = 12
@@ -106,7 +106,9 @@ class Space:
         most = max(MOST_EXPERT_RANKS, self.cluster.nvlink_domain, chosen)
         possible = (pair for pair in pairs if ranks % math.prod(pair) == 0 and math.prod(pair) <= most)
         ordered = sorted(possible, key=lambda pair: (math.prod(pair), pair[1]))
-        return [next(same) for _, same in groupby(ordered, key=math.prod)]
+        ladder = [next(same) for _, same in groupby(ordered, key=math.prod)]
+        least = min(LEAST_EXPERT_RANKS, self.cluster.nvlink_domain, max((size for size, _ in ladder), default=1))
+        return [pair for pair in ladder if pair[0] >= least]
 
     def splits(self, pipeline: int) -> list[Split]:
         """By the number of chunks: an even split, and one that leaves the last stage time for the loss."""
@@ -125,10 +127,8 @@ class Space:
             words += recompute_flags(layout.recompute)
         if layout.fsdp and FSDP not in self.given:
             words += layouts.WITH_FSDP.split()
-            # Built whole first, the model would have to fit one GPU.
-            words.append("--init-model-with-meta-device")
             if "--grad-reduce-in-bf16" not in self.given:
-                words += "--megatron-fsdp-main-grads-dtype", "fp32"
+                words += layouts.FSDP_FP32.split()
         return words
 
     @property

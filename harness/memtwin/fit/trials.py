@@ -108,8 +108,9 @@ class Trials:
         self.recomputes = list(self._recomputes(job))
 
     def add(self, flags: Sequence[str]) -> bool:
-        """Before any estimate: give every layout these flags, unless the user set one or Megatron refuses them."""
-        if self.names & set(flags) or not self._takes(flags):
+        """Give every layout these flags, before any estimate. False if they are there, overruled or refused."""
+        changed = {name for name, words in split_argv(flags) if self.space.given.get(name) != words}
+        if not changed or changed & self.names or not self._takes(flags):
             return False
         self.further += flags
         self._jobs = {}
