@@ -62,6 +62,7 @@ def test_the_help_lists_every_command_and_a_misspelt_one_is_refused(run_cli):
         "diff",
         "flags",
         "estimate",
+        "explore",
         "measure",
         "fit",
         "import",

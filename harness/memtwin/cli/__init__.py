@@ -17,6 +17,7 @@ _COMMANDS = {
     "estimate": "profile.estimate",
     "measure": "measure.measure",
     "fit": "fit.fit",
+    "explore": "explore.explore",
     "diff": "diff.diff",
     "flags": "flags.flags",
     "import": "recorded.import_run",
