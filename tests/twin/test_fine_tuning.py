@@ -13,7 +13,8 @@ from memtwin.tape.autograd import Tape
 from memtwin.tape.folding import FoldingTape
 
 GIB, MIB = 2**30, 2**20
-SMALL = "--num-layers 3 --hidden-size 1024 --ffn-hidden-size 4096 --num-attention-heads 8 --vocab-size 8192 --seq-length 2048"
+SMALL = "--num-layers 3 --hidden-size 1024 --ffn-hidden-size 4096 --num-attention-heads 8"
+SMALL += " --vocab-size 8192 --seq-length 2048"
 NARROW = "--use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16"
 
 
@@ -31,9 +32,9 @@ def test_lora_on_llama_3_8b_has_the_figures_of_a_trace_of_the_real_code():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--freeze-parameters decoder.layers.[0-3] embedding",
-        "--freeze-parameters *.layers.[2-5].mlp",
-        "--lora-rank 8 --lora-target-modules *.layers.[4-6].*.linear_qkv",
+        "--freeze-parameters decoder.layers.0 decoder.layers.1 embedding",
+        "--freeze-parameters *.2.mlp *.3.mlp *.5.mlp",
+        "--lora-rank 8 --lora-target-modules *.4.*.linear_qkv *.5.*.linear_qkv *.6.*.linear_qkv",
         "--lora-rank 8 --recompute-granularity full --recompute-method uniform --recompute-num-layers 2",
     ],
 )

@@ -178,7 +178,7 @@ def _vocabulary_by_name(given: Flags, warnings: list[str]) -> None:
         from memtwin.inputs.hub import built_in_like
         from memtwin.inputs.models import MODELS
 
-        if known := built_in_like(name):
+        if known := built_in_like(name.rstrip("/").rpartition("/")[2]):
             given["--vocab-size"] = (str(size := MODELS[known]["vocab_size"]),)
             warnings.append(
                 f"The tokenizer {name} is taken to have the {size:,} tokens of {known}. --vocab-size overrides that."

@@ -270,10 +270,10 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
 def _fine_tuning(args: Args, parallel: Parallel) -> Iterator[str]:
     for name in ("lora_target_modules", "freeze_parameters"):
         for pattern in getattr(args, name) or ():
-            if not re.fullmatch(r"([\w.]|\[[\d-]+\])*(\*([\w.]|\[[\d-]+\])*){0,8}", pattern, re.ASCII):
+            if not re.fullmatch(r"[\w.]*(\*[\w.]*){0,8}", pattern, re.ASCII):
                 yield (
                     f"--{name.replace('_', '-')} takes names of modules, such as linear_qkv, or their paths with up to "
-                    f"eight wildcards, such as '*.layers.[0-3].mlp', and not {pattern[:60]!r}."
+                    f"eight wildcards, such as '*.layers.3.*', and not {pattern[:60]!r}."
                 )
     if args.lora_rank and args.lora_rank % parallel.tensor:
         yield "<lora_rank> must be a multiple of <tp>."

@@ -45,7 +45,9 @@ def install(tracer: Tracer) -> None:
 def _weak(value: Any) -> Any:
     """TE's tensor over an address that it does not own."""
     if isinstance(value, torch.Tensor):
-        return uncharged(value.shape, value.dtype) if values.is_meta(value) else value
+        # Counts of tokens keep their contents, since the part of a layer that follows its graph reads them.
+        is_count = not value.is_floating_point() and values.known(value) is not None
+        return value if is_count or not values.is_meta(value) else uncharged(value.shape, value.dtype)
     if isinstance(value, dict):
         return {name: _weak(item) for name, item in value.items()}
     return type(value)(map(_weak, value)) if isinstance(value, list | tuple) else value
