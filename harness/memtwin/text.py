@@ -42,6 +42,8 @@ Block = str | Table
 
 def printable(text: str) -> str:
     """Control characters written out, so that a file cannot move a terminal's cursor or reorder its text."""
+    if text.replace("\n", "").isprintable():
+        return text
     return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 

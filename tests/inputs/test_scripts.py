@@ -72,9 +72,13 @@ def test_a_command_in_a_text_in_a_here_document():
             "eval $RUN",
         ],
         ["A='--lr 1'", 'if [ -d out ]; then A="$A --seed 1"; fi', f'torchrun --nproc_per_node 8 {TRAIN} $A "$@"'],
+        [
+            "if [ -d data ]; then N=8; else echo none; exit 1; fi",
+            f"torchrun --nproc_per_node $N {TRAIN} `# --fp16` --bf16",
+        ],
         ["source ~/.bashrc", ". /opt/env.sh", f"torchrun --nproc_per_node 8 --master_port ${{PORT:-1}} {TRAIN}"],
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_ways_to_start_eight_ranks(read, lines):
     job = read(script(*lines))

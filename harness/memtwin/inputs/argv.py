@@ -12,8 +12,9 @@ Written = tuple[str, tuple[str, ...]]
 TRUE = ("true", "yes", "on", "1")
 FALSE = ("false", "no", "off", "0")
 # Word processors and PDFs turn hyphens into dashes and minus signs.
-DASHES = "-\u2010\u2011\u2012\u2013\u2014\u2015\u2212\ufe63\uff0d"
-FLAG = re.compile(rf"([{DASHES}]+[A-Za-z][^\s=]*)(?:(?:\s*=\s*|\s+)(.*))?", re.DOTALL)
+DASHES = "-\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
+_TO_HYPHENS = dict.fromkeys(map(ord, f"{DASHES}_"), "-")
+FLAG = re.compile(r"((?:-++|[\u2010-\u2015\u2212]++)++[A-Za-z][^\s=]*)(?:(?:\s*=\s*|\s+)(.*))?", re.DOTALL)
 
 
 def group_flags(argv: Sequence[str], way_out: str) -> list[Written]:
@@ -41,4 +42,4 @@ def check_flag_limits(written: Sequence[Written]) -> None:
 
 
 def respell(name: str) -> str:
-    return "--" + re.sub(f"[{DASHES}_]", "-", name.strip().lstrip(DASHES)).lower()
+    return "--" + name.strip().lstrip(DASHES).translate(_TO_HYPHENS).lower()

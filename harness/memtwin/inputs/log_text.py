@@ -157,8 +157,9 @@ class Scanner:
         dropped = max(0, self._at - _TRACEBACK)
         self._lines_dropped += self._text.count("\n", 0, dropped)
         # Plain ASCII is several times quicker to lower and to search, and nothing else is read.
-        plain = block.replace("\N{NO-BREAK SPACE}", " ").encode("ascii", "replace").lower().decode()
-        self._text = self._text[dropped:] + plain
+        if not block.isascii():
+            block = block.replace("\N{NO-BREAK SPACE}", " ").encode("ascii", "replace").decode()
+        self._text = self._text[dropped:] + block.lower()
         self._at, self._floor = self._at - dropped, max(0, self._floor - dropped)
         self._seen -= dropped
         self._ended, self._next = not block, {}

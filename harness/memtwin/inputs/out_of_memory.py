@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal["allocator", "nccl", "cuda", "host"]
 
-LEADS = ("out of memory", "oom_kill", "oom-kill", "allocate memory", "failed to cuda", "(sigkill)")
+LEADS = ("out of memory", "kill", "allocate memory", "failed to cuda")
 """Phrases in lower case, one of which each of the errors has."""
 # The first that matches the find's line decides.
 _KINDS: dict[str, Kind] = {
@@ -63,11 +63,12 @@ class Failure(NamedTuple):
     """All that the process holds of the GPU."""
 
 
-def read_failure(before: str, line: str, squeezed: str, number: int) -> Failure | None:
+def kind_of(line: str) -> Kind | None:
+    return next((kind for pattern, kind in _KINDS.items() if re.search(pattern, line)), None)
+
+
+def read_failure(kind: Kind, before: str, line: str, squeezed: str, number: int) -> Failure:
     """`line` is line `number`, `before` the text above it, and `squeezed` the error's own text without spaces."""
-    kind = next((kind for pattern, kind in _KINDS.items() if re.search(pattern, line)), None)
-    if kind is None:
-        return None
     rank = re.findall(r"\[rank([0-9]{1,9})\]", line)[:1]
     own = [text for text in before.splitlines() if not rank or f"[rank{rank[0]}]" in text]
     _, has_traceback, traceback = "\n".join(own).rpartition("traceback (most recent")

@@ -33,7 +33,9 @@ def diagnosis_report(diagnosis: Diagnosis) -> Iterator[Block]:
     ]
     if rows:
         title = (
-            "The smallest changes that would help" if diagnosis.suffice else "No single change is enough. The largest"
+            "The smallest changes that would help"
+            if diagnosis.suffice
+            else "The changes that save most, which may be too little"
         )
         yield Table(title, rows, left=["Then", "Change"])
 

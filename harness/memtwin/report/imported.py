@@ -60,8 +60,9 @@ def _pairs(imported: Imported) -> list[tuple[RankProfile, RankProfile]]:
 
 def _rows(imported: Imported, real: RankProfile, ours: RankProfile) -> Iterator[dict[str, str]]:
     rows = [_row(name, size, getattr(ours, key)) for name, key in _FIGURES.items() if (size := getattr(real, key))]
-    for phase, size in (real.phase_peak_bytes or {}).items():
-        rows.append(_row(f"Peak of {phase}, with no step", size, (ours.phase_peak_bytes or {}).get(phase)))
+    if real.phase_peak_bytes:
+        before = [size for phase, size in (ours.phase_peak_bytes or {}).items() if phase in ("build", "load")]
+        rows.append(_row("Peak before any step", max(real.phase_peak_bytes.values()), max(before, default=None)))
     if real.reserved_peak_bytes:
         rows.append(_row("Reserved peak", real.reserved_peak_bytes, None))
         if imported.job and ours.peak_bytes:

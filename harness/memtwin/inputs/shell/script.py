@@ -94,6 +94,7 @@ class Script(Statements):
                 # A guard, such as one against a missing file, says nothing about the job.
                 if not self.conditions:
                     raise Leave("exit")
+                self.exits += 1
             case ["test", *rest] | ["[", *rest, "]"]:
                 return holds(rest, unknowns)
             case ["shift", *rest] if "@" in variables:
@@ -235,7 +236,7 @@ class Script(Statements):
     def _child(self, source: Text, starters: list[str], arguments: list[str], env: dict[str, str]) -> None:
         """Another shell, which sees only what is exported."""
         outer = self._starters, self.stdin, self.conditions
-        env = env | dict(word.split("=", 1) for word in starters if re.match(r"[A-Z_][A-Z0-9_]*=", word))
+        env = env | passed_on(starters)
         with self.subshell():
             kept = {name: value for name, value in self.words.variables.items() if name in {*self.exported, "PWD"}}
             self.words.variables = kept | env | {"0": arguments[0], "BASH_SOURCE": arguments[0], "@": arguments[1:]}
@@ -251,6 +252,11 @@ class Script(Statements):
         variables = slurm_variables(options)
         self.words.variables |= variables
         self.exported |= set(variables)
+
+
+def passed_on(starters: Sequence[str]) -> dict[str, str]:
+    """The variables that `env`, a container's `-e` or Slurm's `--export` set."""
+    return dict(re.findall(r"(?<![\w-])([A-Z][A-Z0-9_]*)=(\S*?)(?=,[A-Z0-9_]+=|\s|$)", " ".join(starters)))
 
 
 def slurm_variables(options: Sequence[str]) -> dict[str, str]:

@@ -39,6 +39,7 @@ class Statements:
         """The text that is not shell syntax, by its place."""
         self.conditions = 0
         """How many enclose the present statement, decided or not."""
+        self.exits = 0
         self._redirected: dict[int, list[Node]] = {}
 
     def command(self, node: Node, words: list[str], env: dict[str, str]) -> Truth:
@@ -92,12 +93,12 @@ class Statements:
             for way in (then, otherwise):
                 self.words.variables = dict(before)
                 self.words.spend(len(before))
-                with suppress(Leave):
-                    way()
-                results.append(self.words.variables)
+                if self._goes_on_after(way):
+                    results.append(self.words.variables)
         finally:
             self.conditions -= 1
-        one, other = results
+        one, other = (results or [before])[0], (results or [before])[-1]
+        self.words.variables = other
         text = " ".join(self.words.source.of(test).split())[:60]
         why = f"depends on `{text}`, which is known only by running the script"
         if cause := next(iter(self._causes(test, before)), None):
@@ -109,6 +110,14 @@ class Statements:
         if len(self.printed) > printed:
             self.printed.append(self.words.output(test))
         return None
+
+    def _goes_on_after(self, way: Callable[[], Truth]) -> bool:
+        """What a way has set counts for nothing if it ends in `exit`."""
+        exits = self.exits
+        with suppress(Leave):
+            way()
+        exits, self.exits = self.exits - exits, exits
+        return not exits
 
     def _causes(self, test: Node, variables: Mapping[str, object]) -> list[Unknown]:
         values = (variables.get(name) for name in re.findall(r"\$\{?(\w+)", self.words.source.of(test)))

@@ -29,7 +29,7 @@ _LEADS = {
     "dummy": 20,
     "successfully loaded checkpoint": 20,
     _ITERATION: 200,
-    **dict.fromkeys(out_of_memory.LEADS, 100),
+    **dict.fromkeys(out_of_memory.LEADS, 200),
 }
 _FEW_REPORTS = 1000
 # Without these a job is another job. The other settings of a dump that was cut off only draw a warning.
@@ -171,9 +171,10 @@ def _read_failure(run: Run, scanner: Scanner, prefixes: Prefixes) -> None:
     """The first error is the cause, unless it is only a kill. Those of its kind that follow add their ranks."""
     before, after = scanner.around()
     lines = after.split("\n")
-    own = prefixes.squeezed(lines)[0].split("cudaoutofmemory")[:2]
-    if not (failure := out_of_memory.read_failure(before, lines[0], "".join(own), scanner.line_number())):
+    if not (kind := out_of_memory.kind_of(lines[0])):
         return
+    own = prefixes.squeezed(lines)[0].split("cudaoutofmemory")[:2]
+    failure = out_of_memory.read_failure(kind, before, lines[0], "".join(own), scanner.line_number())
     if run.failure and run.failure.is_certain:
         ranks = {*run.failure.ranks, *(failure.ranks if failure.kind == run.failure.kind else ())}
         run.failure = run.failure._replace(ranks=tuple(sorted(ranks)), phase=run.failure.phase or failure.phase)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from memtwin.errors import InputError
 from memtwin.inputs.argv import DASHES, FALSE, FLAG, TRUE, Written, check_flag_limits, respell
 from memtwin.inputs.launchers import LAUNCHER_MODULE, world_size
-from memtwin.inputs.shell.script import Command, Script
+from memtwin.inputs.shell.script import Command, Script, passed_on
 from memtwin.inputs.shell.unknowns import MARK, Unknown
 from memtwin.megatron.job.argv import is_unset, unknown_flags
 from memtwin.megatron.job.environment import bears_on_memory
@@ -22,6 +22,7 @@ _PASTING = {
     "(?<=[\\s=])[\u201c\u2018]([^\u201c\u201d\u2018\u2019\n]*)[\u201d\u2019]": r'"\1"',
     r"(?m)^(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[^$#\n]{1,200}[$#]|[$%]|\++) ": "",
     r"(?<=\\\n)> ": "",
+    r"(?<=\s)`#[^`\n]*`": "",
     r"(?m)\\(?:[ \t]*#.*|[ \t]+)$": r"\\",
     # `<path to data>` is no redirection.
     r"(?<=[\s=/])<([A-Za-z](?:[\w ./-]{0,80}\w)?)>": lambda found: "${" + re.sub(r"\W", "_", found[1]) + "}",
@@ -53,8 +54,8 @@ def read_script(
     text: str, origin: str, path: Path | None, environ: Mapping[str, str], arguments: Sequence[str] | None
 ) -> Description:
     """With no `path`, no file that the text names is opened, and no model is fetched."""
-    is_script = bool(re.match(r"\s*#(?:!|SBATCH)", text))
-    if not is_script and "```" in text:
+    is_script = bool(re.search(r"(?m)^[ \t]*#(?:! ?/|SBATCH)", text))
+    if re.search(r"(?m)^```", text) and not text.startswith("#!"):
         blocks = re.split(r"(?m)^[ \t]*```.*", text)
         text = "".join(
             block if number % 2 or len(blocks) < 3 else "\n" * block.count("\n") for number, block in enumerate(blocks)
@@ -211,7 +212,7 @@ class _Reader:
         """The script's exports, and those that `env`, a container's `-e` or Ray's runtime environment add."""
         front = " ".join(call.launcher)
         env = call.command.env | dict(re.findall(r'"([A-Z][A-Z0-9_]*)"\s*:\s*"([^"]*)"', front))
-        env |= dict(re.findall(r"(?<![\w-])([A-Z][A-Z0-9_]*)=(\S*?)(?=,[A-Z0-9_]+=|\s|$)", front))
+        env |= passed_on(call.launcher)
         env = {name: self.unknowns.without(value, "optional") for name, value in env.items()}
         for name, value in env.items():
             if bears_on_memory(name) and (causes := self.unknowns.found(value)):

@@ -15,7 +15,7 @@ from memtwin.megatron.readers.description import Description
 Source = str | os.PathLike[str] | Mapping[str, object] | Description
 
 _IN_FOLDER = ("model_config.yaml", "run_config.yaml", "config.json", "config.yaml", "wandb-metadata.json")
-_DUMP, _ENTRY = r"- arguments -|_split +\.{5}", r"\w +\.{3,} "
+_DUMP, _ENTRY = r"- arguments -|_split +\.{5}", r"\w +\.{8}"
 _BRIDGE_BANNER = r"- task configuration -|configuration summary \(non-default"
 _BRIDGE_CONFIG = r"_target_: megatron\.bridge\.training\.config\.configcontainer"
 _LOG_LINES = r"consumed samples:|iterations\) memory|using world size:|\w \.{10}|\[rank ?[0-9]+\]|nccl info"
