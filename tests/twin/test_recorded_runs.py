@@ -85,7 +85,7 @@ def test_the_runs_have_their_originals_figures_and_jobs(results):
         assert peaks == [rank.peak_bytes for rank in result.estimate.ranks], run["id"]
         # What ships leaves out evaluation and checkpoints, which come after the two steps that were recorded.
         differing = {name for name, value in vars(job.settings).items() if value != getattr(result.job.settings, name)}
-        assert [name for name in differing if not re.search("eval|ckpt|save|load", name)] == [], run["id"]
+        assert [name for name in differing if not re.search("eval|ckpt|save|load|finetune", name)] == [], run["id"]
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,9 @@ class Tracer(TorchDispatchMode):
             accumulates = False
         self.inside = True
         try:
+            if op.overloadpacket is aten.to and CPU in (*args[1:2], (kwargs or {}).get("device")) and is_meta(args[0]):
+                # Inside a wrapping tensor's own dispatch, `to` arrives whole.
+                op, args, kwargs = aten._to_copy.default, args[:1], {"device": CPU}
             if _traits(op).is_view:
                 return op(*args, **(kwargs or {}))
             self.ledger.begin_op(values.allocation_of(args[0]) if accumulates else None)

@@ -108,7 +108,9 @@ def _grouped_layers(tape: Tape, model: Model, experts: Experts, mlp: Module, row
     rows, probs = _weighted_input(tape, model, rows, probs)
     group = Group(tape, model, "expert_fc1")
     x = mlp.call(tape, "linear_fc1", rows)
-    group.commit(rows)
+    joins = model.rules.expert_offloads_join and "moe_act" in (model.settings.offload_modules or ())
+    first = group
+    first.commit(*([] if joins else [rows]))
     group = Group(tape, model, "moe_act")
     if "moe_act" in model.recomputed:
         activated, discard = checkpoint_without_output(tape, activate, x, probs)
@@ -118,6 +120,7 @@ def _grouped_layers(tape: Tape, model: Model, experts: Experts, mlp: Module, row
     output = mlp.call(tape, "linear_fc2", *activated)
     output = discard(output) if discard else output
     group.commit(x)
+    first.empty(rows)
     if not model.settings.add_bias_linear:
         return output
     # Each expert's bias is weighted by the probabilities, in their dtype.

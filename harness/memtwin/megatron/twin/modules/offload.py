@@ -117,6 +117,7 @@ class Group:
         self._is_on = settings.fine_grained_activation_offloading and name in (settings.offload_modules or ())
         self._is_on &= tape.recording
         self._nodes: Sequence[Node] | None = None
+        self._is_offloaded = False
         if self._is_on:
             waiting = tape.state(Offloading).on_host
             tape.before_backward(lambda: waiting and waiting.pop().reload())
@@ -142,8 +143,13 @@ class Group:
             tape.keep(("delayed offload", self._name), offloaded.bytes)
         state.on_host.append(offloaded)
         tape.before_backward(offloaded.reload)
-        for tensor in emptied:
-            if tensor.size >= least * self._model.item:
+        self._is_offloaded = True
+        self.empty(*emptied)
+
+    def empty(self, *tensors: Tensor) -> None:
+        """Release those that the group has offloaded, whoever holds them."""
+        for tensor in tensors:
+            if self._is_offloaded and tensor.size >= self._model.settings.min_offloaded_tensor_size * self._model.item:
                 tensor.storage.resize(0)
 
 

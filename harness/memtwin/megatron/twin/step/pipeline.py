@@ -203,10 +203,11 @@ class Pipeline:
                 [(self._keeping_none(chunk, defers, has_later_batch), number) for chunk, number in chunks],
                 defers,
             )
-        if schedule.peaks_late() or settings.cuda_graph_impl != "none":
-            saving = peak.bytes - schedule.peak().bytes
-        else:
-            saving = peak.bytes - schedule.first_peak(self._first_use(chunks, workspace))
+        is_late = schedule.peaks_late() or settings.cuda_graph_impl != "none"
+        first_peak = schedule.peak().bytes if is_late else 0
+        if not is_late or (settings.use_megatron_fsdp and model.rules.fsdp_fetches_again_in_step_1):
+            first_peak = max(first_peak, schedule.first_peak(self._first_use(chunks, workspace)))
+        saving = peak.bytes - first_peak
         if defers_some:
             deferred = settings.wgrad_deferral_limit * self._run(chunks[-1][0], True)[0].left_over
             peak = peak._replace(bytes=peak.bytes + deferred)

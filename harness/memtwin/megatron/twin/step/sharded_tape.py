@@ -42,6 +42,9 @@ class ShardedTape(Tape):
     def call_at[T](self, path: Path, module: Callable[..., T], *args: Any) -> T:
         name, sharding = dotted(path), self._sharding
         unit, own = sharding.units.get(name), self._buckets_of.get(name, [])
+        is_final_norm = name == "decoder.final_layernorm" and sharding.units
+        if is_final_norm and self.logs_workspaces and sharding.model.rules.fsdp_fetches_again_in_step_1:
+            self._gather(next(iter(sharding.units.values())), 1)
         if unit:
             self._gather(unit, 1 if self._phase == "forward" else 0)
             self.before_backward(partial(self._release, unit))
