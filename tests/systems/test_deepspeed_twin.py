@@ -225,6 +225,7 @@ def test_the_command_reports_every_tensor_rank_without_torch(deepspeed_files):
         ({"zero": {"Stage": 2}}, 2, "Did you mean stage?"),
         ({"bf16": {"enable": True}}, 2, "Did you mean enabled?"),
         ({"zero_optimisation": {"stage": 3}}, 0, "Did you mean zero_optimization?"),
+        ({"zero_optimization": "auto"}, 0, ""),
         ({"zero": {"stage": "auto"}}, 0, "has no number"),
         ({"train_batch_size": 8, "train_micro_batch_size_per_gpu": "auto"}, 0, "from train_batch_size"),
     ],

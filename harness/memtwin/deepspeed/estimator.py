@@ -123,9 +123,10 @@ def _micro_batch(run: Pass, proxy: Module, job: DeepSpeedJob, tree: Module, repl
         # when the same share of the stand-in's have.
         position = run.gradients[bisect_right(ends, (done + size // 2) * ends[-1] // total, hi=len(ends) - 1)][0]
         weights = min(fetched.later, fetched.total * (total - done) // total)
-        before = levels.index(max(levels[start : position + 1]), start)
-        for at, gradients in ((before, held), (position, highest)):
-            best = max(best, (weights + gradients + levels[at], weights, gradients, at))
+        for since, gradients in ((start, held), (position, highest)):
+            level = max(levels[since : position + 1])
+            if weights + gradients + level > best[0]:
+                best = weights + gradients + level, weights, gradients, levels.index(level, since)
         start, held, done = position, left, done + size
 
     def moment(place: Place, weights: int, gradients: int, activations: int) -> Moment:

@@ -98,7 +98,7 @@ def _job(
         "gradient_accumulation_steps": micro_batches,
         "bf16": _without_auto(bf16.content) | {"enabled": dtype == "bf16"},
         "fp16": _without_auto(config.section("fp16").content) | {"enabled": dtype == "fp16"},
-        "zero_optimization": _without_auto(written.get("zero_optimization") or {}) | sizes,
+        "zero_optimization": (_without_auto(written).get("zero_optimization") or {}) | sizes,
     }
     attention = flags.choice("--attn-implementation", ("sdpa", "eager", "flash_attention_2"), "sdpa")
     return DeepSpeedJob(

@@ -51,7 +51,8 @@ class _AllReduce:
         return Backward(earlier, arrivals, self.highest)
 
     def scratch(self, size: int) -> None:
-        self.highest = max(self.highest, self.held + rounded(size))
+        if (level := self.held + rounded(size)) > self.highest:
+            self.highest = level
 
     def keep(self, name: Hashable, size: int) -> None:
         if name not in self.alive:

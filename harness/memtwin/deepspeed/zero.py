@@ -116,7 +116,7 @@ def _flat(job: DeepSpeedJob, partition: Partition) -> State:
         return State(weights, buffers=largest, host=host)
     moments, scratch = 2 * master + _counters(job, 1), master * (job.optimizer == "foreach")
     if accumulates_whole(job):
-        return State(weights, rounded(4 * share * replicas), master, moments, updating=scratch)
+        return State(weights, rounded(4 * share * replicas), master, moments, updating=weights + scratch)
     # The norm is taken in fp64, a parameter at a time.
     piece = max(partition.own.values(), default=0)
     checking = max(rounded(8 * piece), overflow_check(job, piece) * job.checks_overflow)
