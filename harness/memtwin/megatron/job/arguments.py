@@ -31,7 +31,9 @@ _UNMODELLED_IF: dict[str, Callable[[Args], object]] = {
     "deterministic_mode": lambda args: args.linear_attention_freq or "G" in (args.hybrid_layer_pattern or ""),
     # Megatron gives TE's graphs an input in bf16, whatever the model's dtype, and the layers after them get fp32.
     # And TE will not capture modules on which Megatron-FSDP has its hooks.
-    "cuda_graph_impl": lambda args: args.cuda_graph_impl == "transformer_engine" and (not args.bf16 or args.use_megatron_fsdp),
+    "cuda_graph_impl": lambda args: (
+        args.cuda_graph_impl == "transformer_engine" and (not args.bf16 or args.use_megatron_fsdp)
+    ),
     "fine_grained_activation_offloading": lambda args: args.recompute_granularity == "full",
     "overlap_moe_expert_parallel_comm": lambda args: args.recompute_granularity == "full",
     # Only the op fuser's kernel reads interleaved channels in place.

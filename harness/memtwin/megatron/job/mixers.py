@@ -116,6 +116,10 @@ def _quantizes(args: Args, parallel: Parallel, width: int, heads: str) -> Iterat
 def _gated_delta_net(args: Args, parallel: Parallel) -> Iterator[str]:
     if args.linear_attention_freq is None and not args.hybrid_layer_pattern:
         yield "<experimental_attention_variant> needs --linear-attention-freq."
+    if args.mtp_num_layers and (frequency := args.linear_attention_freq) and not args.hybrid_layer_pattern:
+        ends_linear = frequency[-1] if isinstance(frequency, tuple) else args.num_layers % frequency
+        if ends_linear:
+            yield "<mtp_num_layers> needs attention in the last layer. Change --linear-attention-freq."
     if args.linear_num_value_heads % args.linear_num_key_heads:
         yield "<linear_num_value_heads> must be a multiple of <linear_num_key_heads>."
     if args.linear_num_key_heads % (parallel.tensor * parallel.context):

@@ -366,5 +366,5 @@ class Interleaved:
         return any(moment > all_begun and peak[0] == highest for moment, peak in self._peaks.items())
 
     def first_peak(self, first: FirstUse) -> int:
-        early = [self.at(moment, first)[0] for moment in range(-1, self.period)]
+        early = [self.at(moment, first)[0] for moment in range(-self.warm_up, self.period)]
         return max(early + [peak[0] for moment, peak in self._peaks.items() if moment >= self.period])
