@@ -13,18 +13,24 @@ from memtwin.validation.summary import summarize
 pytestmark = pytest.mark.probe
 
 
-SEEDS = range(2)
+SEEDS = range(36)
+KNOWN_MISSES = {}
 
 
 def in_order_of_workers():
-    return sorted(SEEDS, key=lambda seed: worker_of(random_jobs.draw(seed)[0]))
+    seeds = sorted(SEEDS, key=lambda seed: worker_of(random_jobs.draw(seed)[0]))
+    marks = {seed: pytest.mark.xfail(strict=True, reason=cause) for seed, cause in KNOWN_MISSES.items()}
+    return [pytest.param(seed, marks=marks.get(seed, ())) for seed in seeds]
 
 
 @pytest.mark.parametrize("seed", in_order_of_workers())
 def test_a_random_job_is_within_the_tolerances(tracer, seed):
     judge = Judge(tracer)
     drawn = random_jobs.draw(seed, **judge.stack)
-    assert judge.judge(*drawn) == ("within", {}), random_jobs.command(*drawn)[1]
+    outcome = judge.judge(*drawn)
+    if "cannot run here" in outcome.details:
+        pytest.skip(outcome.details["cannot run here"])
+    assert outcome == ("within", {}), random_jobs.command(*drawn)[1]
 
 
 def test_a_stage_that_ends_in_one_offloading_layer_is_traced(tracer, installed):

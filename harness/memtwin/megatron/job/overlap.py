@@ -60,8 +60,8 @@ def _expert_overlap(args: Args, parallel: Parallel) -> Iterator[str]:
         yield f"Megatron fails on {name} where the last layer is dense. Change --moe-layer-freq."
     if args.packs_sequences and args.mtp_num_layers:
         yield f"Megatron fails on {name} with --mtp-num-layers and packed sequences. Keep one."
-    if args.moe_shared_expert_overlap:
-        yield f"{name} cannot be used with --moe-shared-expert-overlap. Keep one."
+    for other in flags_on(args, "moe_shared_expert_overlap", "fsdp_double_buffer"):
+        yield f"{name} cannot be used with {other}. Keep one."
     if "moe" in (args.recompute_modules or ()):
         yield f"{name} cannot be used with --recompute-modules moe. Keep one."
 

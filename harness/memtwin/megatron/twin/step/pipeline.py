@@ -70,7 +70,9 @@ def run_chunk(tape: Tape, trees: Trees, chunk: Chunk, defers: bool, follows: boo
     )
     is_graphs_buffer = received and received.edge.grad and not received.edge.grad.bytes
     return passes._replace(
-        has_own_gradient=not is_graphs_buffer, cuts=forward_cut and (forward_cut, cut_backward(tape, start))
+        has_own_gradient=not is_graphs_buffer,
+        input_kept_by_graph=rounded(model.hidden) if received and received.edge.grad in tape.kept_by_graph else 0,
+        cuts=forward_cut and (forward_cut, cut_backward(tape, start)),
     )
 
 
@@ -214,7 +216,7 @@ class Pipeline:
         remembered = sum(passes.remembered * number for passes, number in runs)
         # What the latest micro-batch has also saved is counted with it.
         peak = peak._replace(bytes=peak.bytes + remembered - sum(passes.also_saved * number for passes, number in runs))
-        kept_by_graph = sum(passes.kept_by_graph * number for passes, number in runs)
+        kept_by_graph = sum((passes.kept_by_graph - passes.input_kept_by_graph) * number for passes, number in runs)
         cached = sum(passes.cached * number for passes, number in runs)
         # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
         angles = sum(rope_tables(model, chunk) * number for chunk, number in chunks)

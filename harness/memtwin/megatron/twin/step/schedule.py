@@ -39,6 +39,8 @@ class Passes(NamedTuple):
     """Bytes that the chunk's modules keep for good."""
     has_own_gradient: bool = True
     """The input's gradient is allocated for it. Where a CUDA graph makes it, it is that graph's buffer."""
+    input_kept_by_graph: int = 0
+    """The part of `kept_by_graph` that is the chunk's input, which an idle chunk keeps anyway."""
     cuts: tuple[Cut, Cut] | None = None
     """Under expert-parallel overlap: the forward pass and the backward pass, node by node."""
 
@@ -284,8 +286,11 @@ class Interleaved:
                 return min(done * self.count + (turn + 1) * size, passes) - 1
             return done * self.count - 1 - (self.count - 1 - turn) * self.group if done else -inf
 
+        def is_idle(chunk: int) -> bool:
+            return self._through(started, chunk) == self._through(finished, self.count - 1 - chunk)
+
         return sum(
-            passes.kept_by_graph
+            passes.kept_by_graph - (passes.input_kept_by_graph if is_idle(chunk) else 0)
             for chunk, passes in enumerate(self.chunks)
             if chunk != running and latest(finished, self.count - 1 - chunk) >= latest(started, chunk) - self.warm_up
         )
