@@ -52,6 +52,14 @@ def test_the_paged_stash_keeps_less_than_the_ranks_capacity():
 
 
 @pytest.mark.probe
+def test_a_partial_graph_agrees_with_the_trace(tracer, installed):
+    flags = "--num-layers 2 --vocab-size 4096 --num-experts 8 --moe-router-topk 2 --expert-model-parallel-size 4"
+    flags += " --cuda-graph-impl transformer_engine --cuda-graph-warmup-steps 0 --te-rng-tracker"
+    job = job_of(f"{flags} --cuda-graph-scope moe_router", world_size=4, megatron_version=installed)
+    assert estimate(job).highest_peak_bytes == pytest.approx(tracer.measure(job).highest_peak_bytes, rel=0.0025)
+
+
+@pytest.mark.probe
 def test_router_padding_agrees_with_the_trace(tracer, installed):
     flags = "--num-layers 1 --vocab-size 4096 --num-experts 32 --expert-model-parallel-size 4"
     flags += " --fp8-format hybrid --fp8-recipe blockwise --moe-router-padding-for-quantization --seq-length 1152"

@@ -15,14 +15,19 @@ def is_graphed(model: Model, scope: str) -> bool:
     return settings.cuda_graph_impl != "none" and scope in (settings.cuda_graph_modules or [scope])
 
 
-def replayed(tape: Tape, block: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    size = x.size
-    span, workspaces = tape.run_aside(block, size)
+def graphs_router(model: Model) -> bool:
+    """A partial graph of a layer with experts ends before the dispatch. It has the norm, router and shared expert."""
+    return model.settings.cuda_graph_impl != "none" and "moe_router" in model.settings.cuda_graph_modules
+
+
+def replayed(tape: Tape, block: Callable[[Tensor], Tensor], x: Tensor, size: int | None = None) -> Tensor:
+    """`size` is the output's, where that is not the input's."""
+    span, workspaces = tape.run_aside(block, x.size)
     tape.state(Captured).append(span)
     if "cublas" in workspaces:
         workspaces["cublas, on the streams of warm-up and capture"] = 2 * workspaces.pop("cublas")
     for name, workspace in workspaces.items():
         tape.keep(name, workspace)
-    output = Tensor(tape.storage(0), size)
+    output = Tensor(tape.storage(0), size or x.size)
     tape.record((output,), (x,), (), lambda *_: (tape.storage(0),))
     return output

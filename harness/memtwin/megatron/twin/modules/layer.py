@@ -11,7 +11,7 @@ from memtwin.megatron.twin.modules import schedule_nodes
 from memtwin.megatron.twin.modules.attention import self_attention
 from memtwin.megatron.twin.modules.basic import StrayMasks, bias_dropout_add, norm
 from memtwin.megatron.twin.modules.gated_delta_net import gated_delta_net
-from memtwin.megatron.twin.modules.graphs import is_graphed, replayed
+from memtwin.megatron.twin.modules.graphs import graphs_router, is_graphed, replayed
 from memtwin.megatron.twin.modules.latent_attention import latent_attention
 from memtwin.megatron.twin.modules.mamba import mamba
 from memtwin.megatron.twin.modules.mlp import mlp
@@ -115,6 +115,9 @@ def _residual(
     run = partial(checkpoint, tape, call) if block.scope == "mlp" and "mlp" in model.recomputed else call
     if layer.children[slot.norm] is IDENTITY:
         return bias_dropout_add(tape, model, run(x), x, has_bias)
+    if block.scope == "moe" and graphs_router(model):
+        output = run(replayed(tape, partial(layer.call, tape, slot.norm), x))
+        return bias_dropout_add(tape, model, output, schedule_nodes.carried(tape, model, x), has_bias)
     group = Group(tape, model, slot.offload_group)
     (normed,), discard = (
         checkpoint_without_output(tape, normalize, x) if "layernorm" in model.recomputed else (normalize(x), None)

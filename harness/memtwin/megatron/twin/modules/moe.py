@@ -9,6 +9,7 @@ from memtwin.megatron.twin.modules import linear, schedule_nodes
 from memtwin.megatron.twin.modules.basic import cast
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
 from memtwin.megatron.twin.modules.experts import routed_experts, stashed_bytes
+from memtwin.megatron.twin.modules.graphs import graphs_router, replayed
 from memtwin.megatron.twin.modules.permutation import permute, unpermute
 from memtwin.megatron.twin.modules.router import gives_indices, router
 from memtwin.megatron.twin.modules.shared_expert import OverlappedSharedExpert, shared_expert
@@ -41,11 +42,16 @@ def _forward(tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Te
     settings, shared = model.settings, None
     if "shared_experts" in moe.children and not settings.moe_shared_expert_overlap:
         run = partial(moe.call, tape, "shared_experts")
-        shared = checkpoint(tape, run, hidden) if "shared_experts" in model.recomputed else run(hidden)
+        run = partial(checkpoint, tape, run) if "shared_experts" in model.recomputed else run
+        shared = replayed(tape, run, hidden) if graphs_router(model) else run(hidden)
     kind = settings.moe_token_dispatcher_type
     dispatcher = _DISPATCHERS.get(settings.moe_flex_dispatcher_backend if kind == "flex" else kind, _deep_ep)
     choices: list[Storage] = []
-    probs = [moe.call(tape, "router", hidden, choices)]
+    if graphs_router(model):
+        size = experts.tokens * experts.total * experts.score_item
+        probs, choices = [replayed(tape, lambda x: moe.call(tape, "router", x, []), hidden, size)], [tape.storage(0)]
+    else:
+        probs = [moe.call(tape, "router", hidden, choices)]
     tokens = [moe.call(tape, "fc1_latent_proj", hidden) if settings.moe_latent_size else hidden]
     output, _variables = dispatcher(tape, model, experts, moe, tokens.pop(), probs.pop(), choices.pop())
     if settings.moe_latent_size:

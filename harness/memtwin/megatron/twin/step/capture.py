@@ -9,7 +9,7 @@ from memtwin.megatron.job import Job
 from memtwin.megatron.twin.layout import Chunks, Kind
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.modules.gpt import Trees
-from memtwin.megatron.twin.modules.graphs import Captured, is_graphed
+from memtwin.megatron.twin.modules.graphs import Captured, graphs_router, is_graphed
 from memtwin.tape.autograd import Tape, rounded
 
 _BLOCKS = ("self_attention", "attn"), ("mlp", "mlp")
@@ -72,5 +72,7 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
     # The gradients of a graph's output and input take turns in two buffers.
     # Expert-parallel overlap has inputs for one more pass. It alternates layer by layer, so the pool does not grow.
     input_sets = min(in_flight + model.runs_in_nodes, micro_batches * parallel.virtual)
-    static = inputs * input_sets // parallel.virtual + 2 * hidden * bool(inputs) + weight_gradients
+    # A graph that ends at the router needs twice as many.
+    outputs = 2 if graphs_router(model) else 1
+    static = inputs * input_sets // parallel.virtual + 2 * outputs * hidden * bool(inputs) + weight_gradients
     return Capture(static, held * in_flight // parallel.virtual + excess)
