@@ -1,7 +1,7 @@
 """Traces jobs with and without the flags that the twin takes to change no figure. `nox -s ignored_flags` runs this.
 
-Those are the flags classed as neutral or as having no effect, and modelled ones whose feature is off. They go in all at once,
-and a set is halved only where it makes a difference.
+Those are the flags classed as neutral or as having no effect, and modelled ones whose feature is off.
+They go in all at once, and a set is halved only where it makes a difference.
 """
 
 import argparse
