@@ -18,6 +18,10 @@ def decoder(model: Model, layers: list[Module], has_final_norm: bool = False, is
     final_norm = "final_norm" if is_hybrid else "final_layernorm"
 
     def forward(tape: Tape, self: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
+        is_view = is_first and model.batch == 1 and not model.settings.hidden_dropout
+        if model.settings.distribute_saved_activations and is_view:
+            # A view cannot be split in place, so the embedding's output stays whole beside its share.
+            hidden = tape.copy(hidden)
         layers = list(self.children["layers"].children.values())
         recomputed, width = _full_recompute(model, len(layers))
         if model.settings.cpu_offloading_num_layers and not is_hybrid:

@@ -92,10 +92,7 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Modu
         if model.runs_in_nodes:
             # The plan of the pass keeps the batch and the decoder's input until both of its directions are done.
             tape.state(schedule_nodes.Nodes).plan = [hidden, tokens, positions, labels, mask]
-        # The decoder cannot split a view in place, so the embedding's output then stays whole beside its share.
-        is_view = chunk.is_first and model.batch == 1 and not settings.hidden_dropout
-        splittable = _view(tape, hidden) if settings.distribute_saved_activations and is_view else hidden
-        output = decoded = self.call(tape, "decoder", splittable, mask)
+        output = decoded = self.call(tape, "decoder", hidden, mask)
         if mtp_layers:
             output = self.call(tape, "mtp", embed, decoded, tokens, mask)
         output = schedule_nodes.begin(tape, model, "loss", output, keeps=chunk.is_last)
@@ -119,12 +116,6 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Modu
     if chunk.is_last:
         children["output_layer"] = _output_layer(model, chunk)
     return Module("HybridModel" if settings.hybrid_layer_pattern else "GPTModel", forward, (), children)
-
-
-def _view(tape: Tape, x: Tensor) -> Tensor:
-    view = Tensor(x.storage, x.size)
-    tape.record((view,), (x,), (), pass_on)
-    return view
 
 
 def _output_layer(model: Model, chunk: Chunk) -> Module:

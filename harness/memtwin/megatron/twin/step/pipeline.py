@@ -161,7 +161,7 @@ class Pipeline:
                     passes, tape = self._first_run(chunk, existing)
                 existing = tape.workspaces
                 absent.append(workspace - sum(existing.values()))
-                peaks.append(passes.backward.peak)
+                peaks.append(passes.backward.peak + passes.in_flight - self._run(chunk, False)[0].in_flight)
         if self._pairs_alone() and passes.cuts and (steady := self._run(chunk, False)[0].cuts):
             peaks = [paired(steady[0], passes.cuts[1])[0]]
         return FirstUse(absent, peaks)
