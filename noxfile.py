@@ -206,6 +206,7 @@ def own_script(session: nox.Session) -> None:
     session.install("--no-deps", "megatron-bridge==0.6.2")
     # Its wheels are for a recent glibc, and a recipe imports only their Python.
     session.install("--python-platform", "x86_64-manylinux_2_39", "nvidia-resiliency-ext==0.6.0")
+    session.run("pytest", "tests/inputs/test_accounting.py")
     session.run("pytest", "tests/probes/script", "-m", "long_script", *session.posargs)
 
 

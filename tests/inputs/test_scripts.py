@@ -76,9 +76,10 @@ def test_a_command_in_a_text_in_a_here_document():
             "if [ -d data ]; then N=8; else echo none; exit 1; fi",
             f"torchrun --nproc_per_node $N {TRAIN} `# --fp16` --bf16",
         ],
+        ["while true; do case $1 in -v) V+=x; shift;; *) break;; esac; done", f"torchrun --nproc_per_node 8 {TRAIN}"],
         ["source ~/.bashrc", ". /opt/env.sh", f"torchrun --nproc_per_node 8 --master_port ${{PORT:-1}} {TRAIN}"],
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_ways_to_start_eight_ranks(read, lines):
     job = read(script(*lines))

@@ -39,7 +39,7 @@ class Statements:
         """The text that is not shell syntax, by its place."""
         self.conditions = 0
         """How many enclose the present statement, decided or not."""
-        self.exits = 0
+        self.exits = self._undecided = 0
         self._redirected: dict[int, list[Node]] = {}
 
     def command(self, node: Node, words: list[str], env: dict[str, str]) -> Truth:
@@ -89,6 +89,7 @@ class Statements:
         try:
             if truth is not None:
                 return then() if truth else otherwise()
+            self._undecided += 1
             before, printed, results = self.words.variables, len(self.printed), []
             for way in (then, otherwise):
                 self.words.variables = dict(before)
@@ -192,7 +193,7 @@ class Statements:
         """A loop ends early where it cannot be decided, or where a round changes nothing."""
         body = partial(self._block, node.children_by_field_name("body"))
         for number in count():
-            before = dict(self.words.variables)
+            before, undecided = dict(self.words.variables), self._undecided
             self.words.spend(len(before))
             if (truth := goes_on() if number < _MOST_ROUNDS else None) is False:
                 break
@@ -204,7 +205,9 @@ class Statements:
                 if leave.args[0] != "continue":
                     raise
             after()
-            if truth is None or (node.type != "for_statement" and before == self.words.variables):
+            # With `while true`, only a `break` that cannot be decided would end it.
+            is_endless = self._undecided > undecided and self.words.source.of(node.named_children[0]) in ("true", ":")
+            if truth is None or is_endless or (node.type != "for_statement" and before == self.words.variables):
                 break
         return True
 

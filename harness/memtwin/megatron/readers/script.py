@@ -19,6 +19,7 @@ from memtwin.megatron.readers.launch import SWIFT, Launch, read_launch
 # What pasting does to a command, and how it is undone. None of these changes the number of lines.
 _PASTING = {
     "\N{NO-BREAK SPACE}": " ",
+    r"\x1b\[[0-9;]*m": "",
     "(?<=[\\s=])[\u201c\u2018]([^\u201c\u201d\u2018\u2019\n]*)[\u201d\u2019]": r'"\1"',
     r"(?m)^(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[^$#\n]{1,200}[$#]|[$%]|\++) ": "",
     r"(?<=\\\n)> ": "",
@@ -79,7 +80,7 @@ class _Reader:
     def describe(self, origin: str, path: Path | None) -> Description:
         script, words = self.script, self.script.words
         for place, text in list(script.unparsed.items())[:3]:
-            if text.count("'") % 2 or text.count('"') % 2:
+            if not self.is_script and (text.count("'") % 2 or text.count('"') % 2):
                 raise InputError(f"{place} has a quote that is never closed. Is the command cut off?")
             self.doubt(f"the syntax of {place}", place, f"{text[:40]!r} is not understood as bash")
         call = self._training_call(origin)
