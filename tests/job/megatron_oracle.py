@@ -13,6 +13,8 @@ from unittest import mock
 
 # TE's native library does not load without CUDA, and Megatron imports without TE.
 sys.modules["transformer_engine"] = None
+# Nor does it need the kernels of Mamba and Gated DeltaNet, which fail to import without a GPU.
+sys.modules["fla"] = sys.modules["mamba_ssm"] = None
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
 
 import torch  # noqa: E402

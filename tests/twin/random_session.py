@@ -97,15 +97,18 @@ class Judge(ExitStack):
             is_alike = refusal is not None and bool(refusal) == (symptom == "only the twin refuses")
             return is_alike and symptom in self.judge(fewer, place).details
 
-        width = len(flags)
-        while True:
-            optional, before = [name for name in flags if name not in random_jobs.REQUIRED], flags
-            width = max(min(width, len(optional)) // 2, 1)
-            for start in range(0, len(optional), width):
-                fewer = {name: values for name, values in flags.items() if name not in optional[start : start + width]}
-                flags = fewer if persists(fewer) else flags
-            if width == 1 and flags is before:
-                return flags
+        before = None
+        while flags is not before:
+            before = flags
+            # Flags that are only valid together stand side by side, so every two neighbours get a try.
+            for width, stride in ((16, 16), (8, 8), (4, 4), (2, 1), (1, 1)):
+                optional = [name for name in flags if name not in random_jobs.REQUIRED]
+                for start in range(0, len(optional), stride):
+                    fewer = {
+                        name: values for name, values in flags.items() if name not in optional[start : start + width]
+                    }
+                    flags = fewer if fewer != flags and persists(fewer) else flags
+        return flags
 
 
 def write_case(path, flags, note):

@@ -39,8 +39,7 @@ def test_a_miss_is_shrunk_to_the_fewest_flags_and_written_as_a_case(monkeypatch,
     assert "Drawing 12 jobs from seed 0." in capsys.readouterr().out
     (case,) = find_cases([str(tmp_path)])
     sizes = {*random_jobs.REQUIRED, "--global-batch-size", "--max-position-embeddings"}
-    assert {"--swiglu", "--tensor-model-parallel-size"} <= case.job().flags.keys() - sizes
-    assert len(case.job().flags.keys() - sizes) <= 3
+    assert case.job().flags.keys() - sizes == {"--swiglu", "--tensor-model-parallel-size"}
 
 
 def test_a_refusal_counts_only_if_megatron_shares_it():
