@@ -20,7 +20,7 @@ from memtwin.megatron.twin import estimate
 from memtwin.planning import factors_for
 from memtwin.report import terminal
 from memtwin.report.layouts import flag_lines, largest_report, search_report
-from memtwin.text import Block
+from memtwin.text import Block, printable
 
 
 @click.command(cls=options.JobCommand)
@@ -78,7 +78,7 @@ def fit(
         return
     terminal.show(blocks)
     if lines:
-        click.echo("\n" + "\n".join(lines))
+        click.echo(printable("\n" + "\n".join(lines)))
 
 
 def _largest(

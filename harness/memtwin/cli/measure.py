@@ -24,6 +24,7 @@ from memtwin.profile import Profile
 from memtwin.report import terminal
 from memtwin.report.measurement import measurement_report
 from memtwin.systems import DEFAULT, AnyJob
+from memtwin.text import printable
 
 
 @click.command(cls=options.JobCommand, epilog=JOB_HELP)
@@ -74,7 +75,7 @@ def measure(
         else:
             terminal.show(measurement_report(measurement, modules))
         if out:
-            click.echo(f"Stored in {_store(out, job, profile)}", err=True)
+            click.echo(printable(f"Stored in {_store(out, job, profile)}"), err=True)
         if snapshot:
             _keep_snapshot(profile, Path(folder), snapshot)
 
@@ -140,4 +141,4 @@ def _keep_snapshot(profile: Profile, folder: Path, path: Path) -> None:
         return
     fullest = max(written, key=lambda rank: rank.peak_bytes or 0).rank
     shutil.copyfile(folder / str(fullest), path)
-    click.echo(f"Rank {fullest}'s allocations are in {path}. Drop it on pytorch.org/memory_viz.", err=True)
+    click.echo(printable(f"Rank {fullest}'s allocations are in {path}. Drop it on pytorch.org/memory_viz."), err=True)

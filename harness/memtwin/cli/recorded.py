@@ -18,7 +18,7 @@ from memtwin.recorded.find import find_recordings
 from memtwin.report import terminal
 from memtwin.report.checkpoint import checkpoint_report
 from memtwin.report.imported import imported_report, many_report
-from memtwin.text import first_of
+from memtwin.text import first_of, printable
 
 
 @click.command("import", cls=options.JobCommand)
@@ -99,7 +99,7 @@ def import_run(
     else:
         terminal.show(many_report(imports) if many else imported_report(imports[0]))
     for file in stored:
-        click.echo(f"Stored in {file}", err=True)
+        click.echo(printable(f"Stored in {file}"), err=True)
 
 
 def _import_checkpoint(path: Path, flags: Sequence[str], world_size: int | None, as_json: bool) -> None:

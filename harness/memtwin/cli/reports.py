@@ -19,6 +19,7 @@ from memtwin.history.store import History
 from memtwin.report import markdown, terminal
 from memtwin.report.calibration import calibration_report
 from memtwin.report.gate import describe_run, gate_json, gate_lines, gate_report, junit
+from memtwin.text import printable
 from memtwin.validation.status import FAILING
 
 _baseline_option = click.option("--baseline", type=FILE, help="The accepted baseline.  [default: DIR/baseline.json]")
@@ -126,4 +127,4 @@ def dashboard(reports: Path, baseline: Path | None, out: Path | None) -> None:
     out = out or reports / "dashboard.html"
     write_text(out, dashboard_page(history, accepted_runs(history, baseline)))
     warn(history.damaged)
-    click.echo(f"The dashboard is {out}.")
+    click.echo(printable(f"The dashboard is {out}."))

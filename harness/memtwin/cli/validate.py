@@ -17,6 +17,7 @@ from memtwin.probes import machine
 from memtwin.probes.targets import TARGETS
 from memtwin.report import outcomes, terminal
 from memtwin.report.progress import progress, progress_line
+from memtwin.text import printable
 from memtwin.validation.budget import Budget
 from memtwin.validation.cases import Case, digest, find_cases, recorded_cases
 from memtwin.validation.probers import choose_for_all
@@ -75,7 +76,10 @@ def validate_cases(
         suite, recorded = find_cases(patterns), recorded_cases() if with_recorded else []
     if list_only:
         for case in [*_share(suite, shard), *_share(recorded, shard)]:
-            click.echo(f"Refused: {case.name}: {case.refusal}" if case.refusal else case.name, err=bool(case.refusal))
+            click.echo(
+                printable(f"Refused: {case.name}: {case.refusal}" if case.refusal else case.name),
+                err=bool(case.refusal),
+            )
         warn(filter(None, (line for case in suite for line in (case.problem, *case.warnings))))
         return
 
