@@ -24,9 +24,14 @@ main()
 @pytest.mark.parametrize(("gpus", "flags", "seconds"), [(2048, [], 2), (16384, ["--optimizer=muon"], 10), (8, [], 10)])
 def test_the_layouts_of_deepseek_v3(benchmark, gpus, flags, seconds):
     command = [sys.executable, "-m", "memtwin", "fit", "deepseek-v3", "--world-size", str(gpus), "--json", "--", *flags]
-    answer = json.loads(benchmark.pedantic(subprocess.check_output, [command], rounds=3))
+    before = os.times()
+    answer = json.loads(benchmark.pedantic(subprocess.check_output, [command]))
+    after = os.times()
     assert len(answer["layouts"]) == 10 or answer["fewest_gpus"] > gpus
-    assert benchmark.disabled or benchmark.stats["min"] < seconds
+    # The search has one thread, so its CPU time is what it takes on a machine that has nothing else to do.
+    spent = after.children_user + after.children_system - before.children_user - before.children_system
+    benchmark.extra_info["cpu_seconds"] = spent
+    assert spent < seconds
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

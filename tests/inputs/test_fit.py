@@ -189,6 +189,12 @@ def test_lower_precision_and_then_offload_are_tried_only_where_nothing_fits():
     assert "--optimizer-cpu-offload" in searched("qwen3-30b-a3b", 4).layouts[0].flags
 
 
+def test_the_report_names_the_remedy_and_the_host_memory_that_it_takes(run_cli):
+    report = " ".join(run_cli("fit", "llama3.2-3b", "--world-size", 1, "--gpu-memory", 36).stdout.split())
+    host = searched("llama3.2-3b", 1, gpu_memory=36).nearest.verdict.host.bytes_per_node
+    assert f"offloaded to the host. The first needs {host / 2**30:.2f} GiB of host memory" in report
+
+
 def test_a_remedy_builds_on_the_users_flags_and_never_overrules_them():
     def remedies(flags):
         return searched("llama3.2-3b", 1, flags, gpu_memory=36).remedies

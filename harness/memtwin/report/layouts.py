@@ -43,6 +43,8 @@ def shortfall(search: Search) -> Iterator[str]:
     remedies, verdict = " and ".join(search.remedies), search.nearest.verdict
     if search.layouts and remedies:
         yield f"No layout fits as the job stands. These have {remedies}."
+        if verdict.host and verdict.host.bytes_per_node:
+            yield f"The first needs {text.size(verdict.host.bytes_per_node)} of host memory on each node."
     if verdict.as_modelled == FITS:
         return
     if search.layouts:
