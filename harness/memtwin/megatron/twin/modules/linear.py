@@ -184,6 +184,7 @@ def _with_norm_output(tape: Tape, model: Model, weight: Parameter, x: Tensor, wa
         wanted.tensor.append(normed)
         return _te_column(tape, model, weight, normed, False)
     wanted.tensor.append(tape.op(x.size * model.parallel.tensor, normed))
+    del normed
     return _plain(tape, model, weight, wanted.tensor[0], False, ())
 
 

@@ -72,7 +72,7 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
     # The gradients of a graph's output and input take turns in two buffers.
     # Expert-parallel overlap has inputs for one more pass. It alternates layer by layer, so the pool does not grow.
     input_sets = min(in_flight + model.runs_in_nodes, micro_batches * parallel.virtual)
-    # One that ends at the router has further outputs: the norm's, attention's and the shared expert's.
-    more = graphs_router(model) * (1 + is_graphed(model, "attn") + bool(settings.moe_shared_expert_intermediate_size))
+    # One that ends at the router has one more for the norm's output, and another with attention or a shared expert.
+    more = graphs_router(model) * (1 + bool(is_graphed(model, "attn") or settings.moe_shared_expert_intermediate_size))
     static = inputs * input_sets // parallel.virtual + (2 + more) * hidden * bool(inputs) + weight_gradients
     return Capture(static, held * in_flight // parallel.virtual + excess)
