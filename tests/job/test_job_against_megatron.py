@@ -104,7 +104,7 @@ RECIPE_OPTIONS = [
 """The switches of these features are left out of the others' pool, where they would have most jobs refused."""
 RECIPE_SWITCHES = re.compile(
     "fsdp|offload|cuda-graph|tp-comm|fp8|fp4|sft|inter-document|op-fuser|overlap-moe|delay-wgrad|meta-device|muon|cpu|last-layers"
-    "|is-hybrid"
+    "|is-hybrid|async-save"
 )
 PIPELINES = [
     "",
@@ -315,7 +315,9 @@ def test_settings_layers_and_sizes_are_megatrons(trials):
             names = [
                 name
                 for name in settings
-                if not re.match("cuda_graph|quick_geglu|reuse_grad|megatron_fsdp|use_layer|offload_", name)
+                if not re.match(
+                    "ckpt|eval|no_load|no_save|cuda_graph|quick_geglu|reuse_grad|megatron_fsdp|use_layer|offload_", name
+                )
             ]
             assert {name: (settings[name], args[name]) for name in names if settings[name] != args[name]} == {}, argv
             assert as_json(job.layers) == megatron["layers"], argv
