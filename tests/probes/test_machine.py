@@ -21,7 +21,7 @@ def packages(monkeypatch):
         "deep_ep",
         "megatron.bridge",
     }
-    present.add("fused_weight_gradient_mlp_cuda")
+    present |= {"fused_weight_gradient_mlp_cuda", "mamba_ssm", "causal_conv1d", "fla"}
 
     def import_engine(code):
         said = "Traceback:\nRuntimeError: curand shared object not found.\n"
