@@ -290,7 +290,9 @@ def _on_top_of(base: Description, case: WrittenCase) -> WrittenCase:
     world_size, warnings = own.world_size or base.world_size, [*case.warnings, *base.warnings]
     flags = merge_flags(base, own.flags, world_size, warnings)
     # Flags that memtwin does not know may be a fork's.
-    flags |= {name: words for name, words in own.flags if not mentioned([(name, words)])}
+    flags |= {name: words for name, words in (*base.flags, *own.flags) if not mentioned([(name, words)])}
+    # So that what was not understood in the base leaves the case unsure too.
+    flags = {"--" + re.sub(r"\W+", "-", name).strip("-"): () for name in base.unknown} | flags
     written = {"MODEL_ARGS": flags, "ENV_VARS": {**base.env, **own.env}, "WORLD_SIZE": str(world_size or "")}
     return replace(case, config={**case.config, **written}, warnings=warnings)
 

@@ -112,6 +112,7 @@ def _expand(
     settings = model.settings
     query = attention.call(tape, "linear_q_up_proj" if settings.q_lora_rank else "linear_q_proj", query_latent)
     copies = model.rules.latent_copied_before_projection
+    copies = copies and attention.children["linear_kv_up_proj"].type != "LoRALinear"
     pair = attention.call(tape, "linear_kv_up_proj", tape.contiguous(latent) if copies else latent)
     if not settings.apply_rope_fusion:
         return _rotate_and_join(tape, model, query, pair, position)

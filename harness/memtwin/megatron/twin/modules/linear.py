@@ -175,14 +175,17 @@ def _te_norm_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, want
 def _with_norm_output(tape: Tape, model: Model, weight: Parameter, x: Tensor, wanted: NormOutput) -> Tensor:
     """Norm and product are then two steps, and the norm's output has a gradient from outside as well."""
     statistics = norm_statistics(tape, model, x.size, weight.shape[1])
-    normed = tape.new(x.size)
+    normed, rows = tape.new(x.size), x.size // model.item // weight.shape[1]
     # TE then saves it, as the product reads it, even for a frozen weight.
-    rows, channels = x.size // model.item // weight.shape[1], weight.shape[1]
-    saved = tape.storage(model.recipe.copy(rows, channels)) if model.recipe else normed.storage
+    saved = tape.storage(0) if model.recipe else normed.storage
+    size = model.recipe.copy(rows, weight.shape[1]) if model.recipe else saved.bytes
     tape.record((normed,), (x,), (x, statistics, saved), None, (weight,))
     if not wanted.is_gathered:
         wanted.tensor.append(normed)
-        return _te_column(tape, model, weight, normed, False)
+        product = _te_column(tape, model, weight, normed, False)
+        saved.resize(size)
+        return product
+    saved.resize(size)
     wanted.tensor.append(tape.op(x.size * model.parallel.tensor, normed))
     del normed
     return _plain(tape, model, weight, wanted.tensor[0], False, ())
