@@ -53,7 +53,7 @@ def _run(trees: Trees, chunk: Chunk, earlier: OwnerTape | None = None, keeps: bo
     if model.settings.cuda_graph_impl != "none":
         # A graphed layer's own `forward` is not called, so what it allocates falls to its parent.
         for path, module in trees[chunk].named_modules():
-            if module.is_fsdp_unit:
+            if module.is_fsdp_unit and None in (tape.peaks.get(f"{path}.{name}", 0) for name in module.children):
                 parent = path.rpartition(".")[0].removesuffix(".layers")
                 tape.held[parent] += tape.held.pop(path, 0)
                 tape.peaks[path] = None

@@ -65,6 +65,8 @@ class Rules:
         self.mamba_scan_is_module = megatron >= (0, 21)
         self.mamba_transposes_hidden = megatron >= (0, 21)
         """Mamba puts the batch first before its projection, and not after it."""
+        self.mamba_projection_uses_muon = megatron < (0, 21)
+        self.repeated_layer_caches_weights = megatron < (0, 21)
         self.mamba_has_inference_cache = megatron >= (0, 21)
         """Each mixer keeps fp32 room for its convolution, even in training."""
         self.delta_net_releases_early = megatron >= (0, 20)

@@ -1,5 +1,6 @@
 """A model chunk: the part of `GPTModel` that one virtual stage runs, with the batch that feeds it."""
 
+from functools import partial
 from itertools import groupby
 
 from memtwin.megatron.twin.layout import Chunk, Kind
@@ -10,7 +11,7 @@ from memtwin.megatron.twin.modules.decoder import decoder
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES, embedding, fuses_gradient, vocabulary_table
 from memtwin.megatron.twin.modules.layer import layer
 from memtwin.megatron.twin.modules.loss import token_losses
-from memtwin.megatron.twin.modules.prediction import attach_losses, multi_token_prediction
+from memtwin.megatron.twin.modules.prediction import attach_losses, multi_token_prediction, predicting
 from memtwin.megatron.twin.modules.tuning import Tuning
 from memtwin.tape.autograd import Tape, Tensor, pass_on
 
@@ -32,7 +33,8 @@ class Trees(dict[Chunk, Module]):
         layers: list[Module] = []
         for kind, like in groupby(chunk.layers):
             layers += [self.layer(kind)] * len(list(like))
-        tree = _gpt(self.model, chunk, layers, [self.layer(kind) for kind in chunk.mtp_layers])
+        build = self.layer if (ahead := predicting(self.model)) is self.model else partial(layer, ahead)
+        tree = _gpt(self.model, chunk, layers, [build(kind) for kind in chunk.mtp_layers])
         return self.setdefault(chunk, self._tune(tree) if self._tune else tree)
 
 

@@ -65,7 +65,10 @@ def mamba(model: Model, _: Kind) -> Module:
     def norm(tape: Tape, self: Module, y: Tensor) -> Tensor:
         return tape.op(y.size, y, weights=self.parameters, saves=(y, tape.floats(model.tokens * own.groups)))
 
-    children = {"in_proj": linear.norm_column(model, channels, own.projected), "act": Module("SiLU")}
+    projection = linear.norm_column(model, channels, own.projected)
+    if not model.rules.mamba_projection_uses_muon:
+        projection.parameters = tuple(each._replace(uses_muon=False) for each in projection.parameters)
+    children = {"in_proj": projection, "act": Module("SiLU")}
     if model.rules.mamba_scan_is_module:
         children["split_conv1d_scan"] = Module(
             "TritonMambaSplitConv1dScan", lambda tape, _, x, weights: _scan(tape, model, scanned, x, weights)

@@ -15,20 +15,31 @@ from memtwin.tape.recompute import checkpoint
 Embed = Callable[[Tensor], Tensor]
 
 
+def predicting(model: Model) -> Model:
+    """The model as the prediction layers see it. One that is repeated quantizes its weights at every pass."""
+    is_uncached = model.settings.mtp_use_repeated_layer and not model.rules.repeated_layer_caches_weights
+    return model.in_op_fuser if is_uncached else model
+
+
 def multi_token_prediction(model: Model, layer: Module) -> Module:
     count, repeats = model.settings.mtp_num_layers or 0, model.settings.mtp_use_repeated_layer
 
     def forward(tape: Tape, self: Module, embed: Embed, hidden: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
         """The hidden states of every depth, end to end, the decoder's first."""
-        depths = [hidden]
+        depths, remembered, left_over = [hidden], len(tape.attributes), len(tape.left_over)
         for index in range(count):
-            cached = tape.cached
+            cached, earlier = (
+                tape.cached,
+                (slice(remembered, len(tape.attributes)), slice(left_over, len(tape.left_over))),
+            )
             depths.append(self.call_item(tape, "layers", 0 if repeats else index, embed, depths[-1], tokens, mask))
             if repeats and index:
+                # One layer has one cache, and remembers its last pass only.
                 tape.cached = cached
+                del tape.attributes[earlier[0]], tape.left_over[earlier[1]]
         return tape.op(len(depths) * hidden.size, *depths, backward=lambda grads, _: grads * (count + 1))
 
-    layers = module_list([_depth(model, layer)] * (1 if repeats else count))
+    layers = module_list([_depth(predicting(model), layer)] * (1 if repeats else count))
     return Module("MultiTokenPredictionBlock", forward, (), {"layers": layers})
 
 

@@ -210,6 +210,6 @@ def _masked_attention(tape: Tape, model: Model, query: Tensor, key: Tensor) -> T
     weights = masked(weights)
     del scores, logits
     weights = tape.op(count * model.item, weights)
-    value = tape.storage(model.batch * keys * rank * model.item * copies * (model.batch > 1))
-    output = tape.op(model.wide(model.heads * rank), weights, key, saves=(weights, key, value))
+    value = tape.storage(model.batch * keys * rank * model.item * copies) if model.batch > 1 else key
+    output = tape.op(model.wide(model.heads * rank), weights, key, saves=(weights, value))
     return tape.copy(output)
