@@ -50,6 +50,9 @@ def conclusion(run: Run) -> str:
         rest += f"; too large for the GPU: {text.first_of(large)}"
     if own := sum(bool(result.case.tolerances) for result in run.results):
         rest += f"; {own} with tolerances of their own"
+    if alone := sum(result.passed and not result.estimate for result in run.results):
+        rest += f"; {text.plural(alone, 'training script')} ran, which only the gate judges"
+        passes -= alone
     if run.passed:
         return f"PASSED: the twin is within tolerance of {against} on {passes} of {cases}{rest}."
     if run.nothing_judged:

@@ -19,6 +19,7 @@ from memtwin.history.store import add_run
 from memtwin.measurement import judged
 from memtwin.megatron.script import load_script
 from memtwin.report.measurement import measurement_report
+from memtwin.report.outcomes import conclusion
 from memtwin.validation.cases import read_cases
 from memtwin.validation.run import Run, compare_stored
 
@@ -88,7 +89,7 @@ def test_the_gate_names_a_module_of_the_fork_that_grew(gated, tmp_path):
 
     def night(profile):
         result = compare_stored(case, profile)
-        assert result.passed, result
+        assert "on 0 of 1 case; 1 training script ran" in conclusion(Run("trace", [result]))
         add_run(tmp_path, Run("trace", [result]))
         return CliRunner().invoke(main, ["gate", "--reports", str(tmp_path)])
 
