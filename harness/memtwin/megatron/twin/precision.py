@@ -18,6 +18,8 @@ class Recipe(NamedTuple):
     """Blackwell multiplies FP8 with a single scale in any layout, so one copy serves both ways."""
     caches_weights: bool = True
     """TE's layers keep their quantized weights between micro-batches. The op fuser's ops do not."""
+    saves_both_copies: bool = False
+    """A layer of TE's that is told not to cache its weights saves them whole, at each pass."""
 
     @classmethod
     def of(cls, settings: Settings, any_layout: bool) -> Self | None:

@@ -17,8 +17,9 @@ Embed = Callable[[Tensor], Tensor]
 
 def predicting(model: Model) -> Model:
     """The model as the prediction layers see it. One that is repeated quantizes its weights at every pass."""
-    is_uncached = model.settings.mtp_use_repeated_layer and not model.rules.repeated_layer_caches_weights
-    return model.in_op_fuser if is_uncached else model
+    if model.recipe and model.settings.mtp_use_repeated_layer and not model.rules.repeated_layer_caches_weights:
+        return model._replace(recipe=model.recipe._replace(caches_weights=False, saves_both_copies=True))
+    return model
 
 
 def multi_token_prediction(model: Model, layer: Module) -> Module:

@@ -53,8 +53,10 @@ def quantized_linear(
     weights = len(splits) * (not model.settings.fp8_param_gather)
     tape.cached += weights * recipe.both(width, channels, is_weight=True) * recipe.caches_weights
     # Without a cache, each pass quantizes the weights anew, and saves the copy that backward needs.
-    saved_weights = tape.storage(weights * recipe.copy(channels, width, is_weight=True) * (not recipe.caches_weights))
-    _used_now = tape.storage(saved_weights.bytes if tape.recording and not recipe.one_copy else 0)
+    is_whole, in_fuser = recipe.saves_both_copies, not (recipe.caches_weights or recipe.saves_both_copies)
+    each = recipe.both(width, channels, is_weight=True) if is_whole else recipe.copy(channels, width, is_weight=True)
+    saved_weights = tape.storage(weights * each * (not recipe.caches_weights))
+    _used_now = tape.storage(saved_weights.bytes if in_fuser and tape.recording and not recipe.one_copy else 0)
     amax_histories(tape, model, len(splits), is_stashed=not tape.recording)
     # The pass that makes the cache returns it, and so autograd makes up a gradient of zeros for it.
     makes_cache = tape.logs_workspaces and recipe.caches_weights and not tape.is_in_backward
@@ -72,7 +74,7 @@ def quantized_linear(
             _for_norm = tape.storage(size * has_norm)
             return (tape.storage(size),)
         _zeros = tape.storage(weights * weight.elements * model.item if makes_cache else 0)
-        if not recipe.caches_weights:
+        if in_fuser:
             tape.state(HeldByFuser).append(saved[-1])
         grad = _quantized_gradient(tape, recipe, shape, width, overlaps)
         again = [by_columns(), by_rows() if transposes else None] if saves_original else []
