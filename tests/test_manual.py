@@ -75,9 +75,9 @@ def test_a_page_begins_with_an_example(page):
 @pytest.mark.parametrize("example", examples("console"))
 def test_commands_print_what_is_shown(example):
     assert example.startswith("$ ")
-    for step in re.split(r"^\$ ", example.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
-        command, _, shown = step.partition("\n")
-        program, *arguments = shlex.split(command, comments=True)
+    for step in re.split(r"^\$ ", example, flags=re.MULTILINE)[1:]:
+        command, shown = re.split(r"(?<!\\)\n", step, maxsplit=1)
+        program, *arguments = shlex.split(command.replace("\\\n", ""), comments=True)
         if program == "cat":
             Path(*arguments).write_text(shown, "utf-8")
             continue
