@@ -109,6 +109,7 @@ class Pipeline:
         self.trees = Trees(self.model)
         self._order = Order(self.model, job.micro_batches)
         self._summaries: dict[Hashable, Summary] = {}
+        self._first_runs: dict[Hashable, tuple[Passes, Tape]] = {}
         self._buckets: dict[tuple[str, Path], tuple[int, int]] = {}
         self._passes: dict[tuple[Chunk, bool, bool], tuple[Passes, dict[Hashable, int]]] = {}
 
@@ -146,19 +147,26 @@ class Pipeline:
         return alone._replace(backward=self._run(chunk, False)[0].backward) if follows else alone
 
     def _first_run(self, chunk: Chunk, existing: Mapping[Hashable, int]) -> tuple[Passes, Tape]:
-        tape = self.tape_for(chunk)
-        tape.workspaces, tape.logs_workspaces = _union(tape.workspaces, existing), True
-        defers = chunk.is_last and self.model.settings.defer_embedding_wgrad_compute
-        return run_chunk(tape, self.trees, chunk, defers), tape
+        """A run that finds only the `existing` workspaces."""
+        key = chunk, frozenset(existing.items())
+        if key not in self._first_runs:
+            tape = self.tape_for(chunk)
+            tape.workspaces, tape.logs_workspaces = _union(tape.workspaces, existing), True
+            before = sum(tape.workspaces.values())
+            defers = chunk.is_last and self.model.settings.defer_embedding_wgrad_compute
+            passes, forward = run_chunk(tape, self.trees, chunk, defers), tape.state(ForwardWorkspaces)
+            # Its backward pass is also that of a run which finds all that its forward pass allocates.
+            passes = passes._replace(in_flight=passes.in_flight - sum(forward.values()) + before)
+            self._first_runs[key] = self._first_runs[chunk, frozenset(forward.items())] = passes, tape
+        return self._first_runs[key]
 
     def _first_use(self, chunks: Chunks, workspace: int) -> FirstUse:
         """Every chunk has run forward by the time that the first runs backward."""
         existing = _union(*(self._first_run(chunk, {})[1].state(ForwardWorkspaces) for chunk, _ in chunks))
         absent, peaks = [workspace - sum(existing.values())], []
         for chunk, number in reversed(chunks):
-            for index in range(number):
-                if index < 2:
-                    passes, tape = self._first_run(chunk, existing)
+            for _ in range(number):
+                passes, tape = self._first_run(chunk, existing)
                 existing = tape.workspaces
                 absent.append(workspace - sum(existing.values()))
                 peaks.append(passes.backward.peak + passes.in_flight - self._run(chunk, False)[0].in_flight)
