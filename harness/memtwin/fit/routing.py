@@ -38,7 +38,7 @@ def routing(job: Job, profile: Profile) -> Routing | None:
         return round(start + STEP * steps, 6)
 
     def estimate(steps: int) -> Profile:
-        return twin.estimate(with_imbalance(job, imbalance(steps)), ranks)
+        return twin.estimate(with_imbalance(job, imbalance(steps)), ranks, quick=True)
 
     def fails(profile: Profile) -> bool:
         return judge(job, profile, allow_for_routing=False).headroom.high < 0
@@ -46,7 +46,7 @@ def routing(job: Job, profile: Profile) -> Routing | None:
     added = estimate(1).highest_peak_bytes - profile.highest_peak_bytes
     span = None
     if may_route_unevenly(job):
-        usual = twin.estimate(with_imbalance(job, USUAL_IMBALANCE), ranks)
+        usual = twin.estimate(with_imbalance(job, USUAL_IMBALANCE), ranks, quick=True)
         span = profile.highest_peak_bytes, usual.highest_peak_bytes
     if fails(profile) or not fails(estimate(MOST_STEPS)):
         return Routing(start, added, None, start if fails(profile) else imbalance(MOST_STEPS), span)

@@ -35,7 +35,7 @@ def savings(job: Job, profile: Profile, reload: Reload | None, most: int | None 
             continue
         if changed.flags == job.flags or set(changed.unmodelled) - set(job.unmodelled):
             continue
-        estimate = twin.estimate(changed)
+        estimate = twin.estimate(changed, quick=True)
         if (saved := profile.highest_peak_bytes - estimate.highest_peak_bytes) > 0:
             found.append(Saving(change, saved, judge(changed, estimate).answer))
     return sorted(found, key=lambda saving: -saving.bytes)[:most]

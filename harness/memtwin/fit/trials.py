@@ -58,7 +58,7 @@ class _FirstStage(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        rank = twin.estimate(job, [0]).ranks[0]
+        rank = twin.estimate(job, [0], quick=True).ranks[0]
         assert rank.peak_at and rank.at_peak
         parts = rank.at_peak if rank.peak_at.phase in ("forward", "backward") else {}
         return cls(
@@ -136,7 +136,7 @@ class Trials:
             return False
         if candidate.pipeline > 2:
             # The first two stages hold the most micro-batches: most layouts need no look at the others.
-            early = twin.estimate(_at_worst(job, wanted), [0, job.parallel.stage_stride])
+            early = twin.estimate(_at_worst(job, wanted), [0, job.parallel.stage_stride], quick=True)
             if judge(job, early, allow_for_routing=False).as_modelled not in wanted:
                 return False
         return self.estimate(candidate).verdict.as_modelled in wanted

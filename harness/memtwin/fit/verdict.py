@@ -151,7 +151,8 @@ def judge(job: Job, profile: Profile, allow_for_routing: bool = True) -> Verdict
     fails_in = next(filter(is_too_large, _IN_ORDER), None)
     uneven: Sequence[RankProfile | None] = [None] * len(peaks)
     if is_estimate and allow_for_routing and not fails_in and may_route_unevenly(job):
-        uneven = twin.estimate(with_imbalance(job, USUAL_IMBALANCE), [rank.rank for rank in profile.ranks]).ranks
+        ranks = [rank.rank for rank in profile.ranks]
+        uneven = twin.estimate(with_imbalance(job, USUAL_IMBALANCE), ranks, quick=True).ranks
     needs = []
     for rank, own, busier in zip(profile.ranks, peaks, uneven, strict=True):
         phase = max(("step 2", "load", "evaluation", "save"), key=lambda phase: own.get(phase, 0))

@@ -19,13 +19,16 @@ from memtwin.tape.rows import LazyRows, dotted
 from memtwin.version import __version__
 
 
-def estimate(job: Job, ranks: Sequence[int] | None = None) -> Profile:
-    """Predict the memory of the given global ranks, or else of one rank of each pipeline stage."""
+def estimate(job: Job, ranks: Sequence[int] | None = None, quick: bool = False) -> Profile:
+    """Predict the memory of the given global ranks, or else of one rank of each pipeline stage.
+
+    With `quick`, step 1 is taken to have all workspaces from its start, which leaves the other figures as they are.
+    """
     parallel, twins, figures = job.parallel, {}, []
     for rank in parallel.select(list(ranks or ())):
         place = parallel.context_rank_of(rank), parallel.data_rank_of(rank), parallel.expert_data_rank_of(rank)
         if place not in twins:
-            twins[place] = Twin(job, *place)
+            twins[place] = Twin(job, *place, quick)
         figures.append(twins[place].rank(rank))
     versions = {"memtwin": __version__, **job.stack.to_dict()}
     return Profile("twin", job.gpu, tuple(figures), versions, job.unmodelled, (*job.warnings, *_misnamed(twins[place])))
@@ -70,9 +73,9 @@ def uncounted_pool(job: Job) -> int:
 class Twin:
     """The ranks of one pipeline."""
 
-    def __init__(self, job: Job, context_rank: int, data_rank: int, expert_data_rank: int) -> None:
+    def __init__(self, job: Job, context_rank: int, data_rank: int, expert_data_rank: int, quick: bool = False) -> None:
         self.job, self.stages, self.replays_from = job, stages_of(job), first_replayed_step(job)
-        self.eager = Pipeline(without_graphs(job), context_rank)
+        self.eager = Pipeline(without_graphs(job), context_rank, quick)
         self.second = Pipeline(job, context_rank) if self.replays_from <= 2 else self.eager
         self.evaluating = evaluation_pipeline(job, context_rank) if evaluates(job.settings) else None
         planner = ShardedPlanner if job.settings.use_megatron_fsdp else Planner

@@ -104,7 +104,8 @@ class Step(NamedTuple):
 class Pipeline:
     """The stages of one pipeline, which share the work done for like chunks and like layers."""
 
-    def __init__(self, job: Job, context_rank: int) -> None:
+    def __init__(self, job: Job, context_rank: int, quick: bool = False) -> None:
+        self._quick = quick
         self.job, self.model = job, Model.of(job, context_rank)
         self.trees = Trees(self.model)
         self._order = Order(self.model, job.micro_batches)
@@ -213,7 +214,7 @@ class Pipeline:
                 [(self._keeping_none(chunk, defers, has_later_batch), number) for chunk, number in chunks],
                 defers,
             )
-        is_late = schedule.peaks_late() or settings.cuda_graph_impl != "none"
+        is_late = self._quick or schedule.peaks_late() or settings.cuda_graph_impl != "none"
         first_peak = schedule.peak().bytes if is_late else 0
         if not is_late or (settings.use_megatron_fsdp and model.rules.fsdp_fetches_again_in_step_1):
             first_peak = max(first_peak, schedule.first_peak(self._first_use(chunks, workspace)))
