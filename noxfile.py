@@ -180,6 +180,7 @@ def random(session: nox.Session) -> None:
     """Hold the twin against the trace on 400 random jobs from a fresh seed. `-- --help` lists the options."""
     install(session, "-e", ".[trace]")
     install_kernels(session)
+    session.install("--no-deps", "megatron-bridge==0.6.2")
     session.run("python", "tests/twin/random_session.py", *session.posargs)
 
 

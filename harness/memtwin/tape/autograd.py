@@ -147,6 +147,9 @@ class Tape:
     def release_from_last_step(self, size: int) -> None:
         """The first forward pass of a step releases so many bytes here. That shows only in modules' own figures."""
 
+    def hold_through_checkpoint(self, storage: Storage) -> None:
+        """Until the running checkpoint's first pass ends. The second needs more, so this too shows only in modules."""
+
     def before_weight_gradient(self) -> None:
         """An op is about to add to its weight's gradient buffer. A tape that allocates those on demand does so here."""
 

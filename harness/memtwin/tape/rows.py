@@ -21,6 +21,7 @@ class OwnerTape(Tape):
         self.owners: WeakKeyDictionary[Storage, Path] = WeakKeyDictionary()
         self.peaks: dict[str, int | None] = {}
         """How far each module's forward pass rises above where it starts; None if it is only run aside."""
+        self._in_checkpoint: list[Storage] = []
         self.graph_holders: dict[int | None, Path] = {}
         """The last module that remembers a tensor with its graph: in each checkpoint, and outside any."""
         self.released_with_graph: dict[Path, int] = {}
@@ -41,6 +42,14 @@ class OwnerTape(Tape):
             # No op is noted during a checkpoint, so their number tells one from the next.
             self.graph_holders[None if self.recording else len(self.nodes)] = self.path
             self.release_from_last_step(self.released_with_graph.pop(self.path, 0))
+
+    def hold_through_checkpoint(self, storage: Storage) -> None:
+        self._in_checkpoint.append(storage)
+
+    def record(self, *op: Any, **options: Any) -> None:
+        if self.recording:
+            self._in_checkpoint.clear()
+        super().record(*op, **options)
 
     def release_from_last_step(self, size: int) -> None:
         self.log.append(-size)

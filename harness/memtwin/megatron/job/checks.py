@@ -190,6 +190,10 @@ def _latent_attention(args: Args, stack: Stack) -> Iterator[str]:
     uneven = args.qk_head_dim + args.qk_pos_emb_head_dim != args.v_head_dim
     if uneven and args.attention_backend == "flash" and versions.FLASH_NEEDS_EVEN_HEADS.holds(stack):
         yield "Megatron fails on --attention-backend flash where --v-head-dim differs from the keys' width. Use fused."
+    if args.position_embedding_type == "yarn" and not args.hybrid_layer_pattern:
+        yield "Megatron fails on --multi-latent-attention with --position-embedding-type yarn. Use --rope-type yarn."
+    if args.experimental_attention_variant == "dsa" and args.qk_layernorm and not args.q_lora_rank:
+        yield "<experimental_attention_variant> with --qk-layernorm needs --q-lora-rank."
     if args.apply_rope_fusion and args.rope_type == "rope":
         yield "--multi-latent-attention fuses only YaRN. Add --no-rope-fusion, or use --rope-type yarn."
 

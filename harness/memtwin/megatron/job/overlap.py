@@ -96,8 +96,9 @@ def _op_fuser(args: Args, parallel: Parallel) -> Iterator[str]:
     name = "--use-transformer-engine-op-fuser"
     if not args.use_transformer_engine_op_fuser:
         return
-    if args.squared_relu and not args.num_experts:
-        yield f"{name} has no --squared-relu. Keep one."
+    if not (args.num_experts or args.hybrid_layer_pattern):
+        for other in flags_on(args, "squared_relu", "quick_geglu"):
+            yield f"{name} has no {other}. Keep one."
     if args.num_experts and args.moe_grouped_gemm:
         if parallel.expert_tensor > 1:
             yield f"{name} with grouped experts needs --expert-tensor-parallel-size 1."
@@ -114,6 +115,9 @@ def _graphs(args: Args) -> Iterator[str]:
             yield f"{name} cannot recompute {module} with dropout. Add --{kind}-dropout 0."
     if args.cuda_graph_impl == "full_iteration":
         return
+    is_unbounded = args.packs_sequences and not args.cuda_graph_thd_max_packed_sequences
+    if is_unbounded and args.cuda_graph_impl == "transformer_engine" and "attn" in (scopes or ["attn"]):
+        yield f"Megatron fails on {name} around attention with packed sequences. Change --cuda-graph-scope."
     if args.recompute_granularity == "full":
         yield f"{name} cannot be used with --recompute-granularity full. Use selective."
     if scopes & {"moe", "moe_router"} and not args.num_experts:

@@ -13,6 +13,8 @@ _CAPABILITIES = {"blockwise": ((9, 0), (99, 0)), "mxfp8": ((10, 0), (12, 0)), "n
 def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
     if args.fp8 and args.fp4:
         yield "--fp8-format and --fp4-format are both set. Keep one."
+    if args.fp8_param_gather and not (args.fp8 and (args.use_distributed_optimizer or args.use_torch_fsdp2)):
+        yield "--fp8-param-gather needs --fp8-format and --use-distributed-optimizer."
     if not (args.fp8 or args.fp4) or args.transformer_impl == "local":
         return
     recipe = "nvfp4" if args.fp4 else args.fp8_recipe
@@ -21,8 +23,6 @@ def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
     able = [name for name, gpu in GPUS.items() if first <= gpu.capability < beyond]
     if args.gpu not in able:
         yield f"<gpu> cannot run {flags}. That takes one of {', '.join(able)}."
-    if args.fp8_param_gather and not (args.fp8 and (args.use_distributed_optimizer or args.use_torch_fsdp2)):
-        yield "--fp8-param-gather needs --fp8-format and --use-distributed-optimizer."
     if args.tp_comm_overlap and recipe in ("blockwise", "nvfp4"):
         yield f"Transformer Engine cannot use --tp-comm-overlap with {flags}. Keep one."
     if recipe == "delayed":

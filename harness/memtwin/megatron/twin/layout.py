@@ -141,7 +141,8 @@ def _mtp_layers(settings: Settings, own: Sequence[Kind], kinds: Sequence[Kind]) 
         depth = settings.hybrid_layer_pattern.rpartition("/")[2]
         return tuple([Kind(*_SYMBOLS[symbol], settings.cp_comm_type[0], False) for symbol in depth])
     if own:
-        return (own[-1]._replace(stays_bf16=False),)
+        # Its layer has the number 1, and so that layer's window and RoPE.
+        return (own[-1]._replace(stays_bf16=False, changes=kinds[0].changes),)
     return (Kind(kinds[-1].mixer, "moe" if settings.num_experts else "mlp", settings.cp_comm_type[-1], False),)
 
 

@@ -34,10 +34,6 @@ def _drop(tape: Tape, model: Model, x: Tensor, probability: float) -> Tensor:
     return tape.op(x.size, x, saves=(tape.storage(x.size // model.item),))
 
 
-class StrayMasks(list[Storage]):
-    """Megatron enables gradients for the residual sum even inside a checkpoint, where a bias then saves the mask."""
-
-
 def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, has_bias: bool) -> Tensor:
     settings = model.settings
     if not settings.bias_dropout_fusion:
@@ -49,7 +45,8 @@ def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, has_
     size = x.size
     mask = tape.storage(size // model.item)
     if has_bias and not tape.recording:
-        tape.state(StrayMasks).append(mask)
+        # Megatron enables gradients for this sum even inside a checkpoint, and for the bias's sake it saves the mask.
+        tape.hold_through_checkpoint(mask)
     return tape.op(size, residual, x, saves=(mask,), backward=lambda grads, _: (grads[0], tape.storage(size)))
 
 

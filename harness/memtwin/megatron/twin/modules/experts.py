@@ -197,4 +197,4 @@ def _weighted(tape: Tape, model: Model, experts: Experts, x: Tensor, probs: Tens
         _for_probs, grad = tape.storage(product), tape.storage(product)
         return grad if product == size else tape.storage(size), tape.storage(probs_size)
 
-    return tape.op(product, x, probs, saves=(x, probs), backward=backward), item
+    return tape.op(product, x, probs, saves=(probs.edge.requires_grad and x, probs), backward=backward), item

@@ -126,7 +126,7 @@ def _expand(
 def _rotate_and_join(tape: Tape, model: Model, query: Tensor, pair: Tensor, position: Tensor) -> Sequence[Tensor]:
     size, turned = query.size, position.size * model.heads
     table = model.length * model.settings.qk_pos_emb_head_dim * model.item
-    cosines_and_sines = [tape.storage(table) for _ in range(4)]
+    cosines_and_sines = [tape.storage(table) for _ in range(4 if tape.recording else 0)]
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         tape.scratch(turned, turned, turned)

@@ -9,7 +9,7 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import IDENTITY, Module
 from memtwin.megatron.twin.modules import schedule_nodes
 from memtwin.megatron.twin.modules.attention import self_attention
-from memtwin.megatron.twin.modules.basic import StrayMasks, bias_dropout_add, norm
+from memtwin.megatron.twin.modules.basic import bias_dropout_add, norm
 from memtwin.megatron.twin.modules.gated_delta_net import gated_delta_net
 from memtwin.megatron.twin.modules.graphs import graphs_router, is_graphed, replayed
 from memtwin.megatron.twin.modules.latent_attention import latent_attention
@@ -93,8 +93,6 @@ def layer(model: Model, kind: Kind) -> Module:
                 hidden = schedule_nodes.begin(tape, model, "attention" if block is blocks[0] else "mlp", hidden)
             run = partial(_residual, tape, model, self, block, [] if block.slot is _MLP else [mask])
             hidden = replayed(tape, run, hidden) if is_graphed(model, block.scope) else run(hidden)
-        if not tape.recording:
-            tape.state(StrayMasks).clear()
         return hidden
 
     return Module(name, forward, (), children, is_fsdp_unit=True)

@@ -21,7 +21,7 @@ def mlp(model: Model, _: Kind) -> Module:
     def fused(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
         return fused_layers(tape, model, self, hidden)
 
-    if is_fused := settings.use_transformer_engine_op_fuser and not model.experts:
+    if is_fused := settings.use_transformer_engine_op_fuser and not (model.experts or settings.hybrid_layer_pattern):
         model = model.in_op_fuser
     children = {
         "linear_fc1": linear.norm_column(model, settings.hidden_size, model.fc1_width, settings.add_bias_linear),

@@ -191,9 +191,8 @@ def _deep_ep(
     output = schedule_nodes.begin(tape, model, "combine", output, frees_input=True)
     held = None if model.rules.moe_releases_early else received
     del received
-    output, results = tape.op(hidden.size, output), output
+    output = tape.op(hidden.size, output)
     shared.second_half()
-    del results
     return shared.add_to(output), held
 
 
@@ -221,8 +220,8 @@ def _hybrid_ep(
     rows = schedule_nodes.begin(tape, model, "mlp", rows, frees_input=bool(model.recipe))
     results = schedule_nodes.begin(tape, model, "combine", moe.call(tape, "experts", rows, row_probs), frees_input=True)
     output = tape.op(hidden.size, results)
-    shared.second_half()
     del results
+    shared.second_half()
     return shared.add_to(output), None if model.rules.moe_releases_early else rows
 
 

@@ -63,12 +63,12 @@ def _warm_up(stage: Stage) -> Iterator[Moment]:
     if not rules.warms_up_what_runs:
         # An input, and the outputs of two calls.
         copies = 2 if settings.swiglu else 3
-    elif model.fuses_activation:
+    elif model.gating == 1 or (model.fuses_activation and settings.swiglu):
         # An input and an output, and the gradients of both.
         copies = 2 * (model.gating + 1)
     else:
         # Unfused, SwiGLU has a double input and three results in each.
-        copies = 8 if settings.swiglu else 0
+        copies = 8
     if rules.warms_up_what_runs:
         width = max(width, (settings.moe_shared_expert_intermediate_size or 0) // model.parallel.tensor)
     most = copies * model.wide(width)
