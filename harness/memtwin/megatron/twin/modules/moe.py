@@ -112,6 +112,9 @@ def _all_to_all(
     row, own_rows = model.settings.hidden_size * model.item, experts.rows // parallel.expert_tensor
     shared = OverlappedSharedExpert(tape, model, moe)
     shared.gather(hidden)
+    if model.settings.moe_router_padding_for_quantization:
+        # The dispatcher keeps a padded copy of the router's choices.
+        choices = tape.storage(choices.bytes)
     sent, sent_probs, mapping = permute(tape, model, hidden, probs, experts.total, experts.sent, padded)
     assert sent_probs
     size = hidden.size
