@@ -11,6 +11,10 @@ class InputError(MemtwinError):
     """A job, case or option is wrong."""
 
 
+class RefusedError(InputError):
+    """Each of a job's values is sound, but the system that runs it would refuse them together."""
+
+
 class ProbeError(MemtwinError):
     """A probe could not run."""
 

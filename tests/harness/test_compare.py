@@ -63,7 +63,7 @@ def test_parameters_are_exact_per_module_even_where_the_type_adds_up(profile):
     moved = {"decoder.layers.0.mlp": {"parameters": 999}, MLP: {"parameters": 1001}}
     (failure,) = compare(profile("twin", modules=moved), profile("trace")).failures
     assert "decoder.layers.0.mlp has 999 parameters in the twin and 1,000" in failure.problem
-    assert "1 more" in failure.problem
+    assert "2 modules differ" in failure.problem
 
 
 def test_a_ranks_parameters_get_no_slack(profile):
@@ -139,3 +139,9 @@ def test_profiles_of_different_stacks_say_so_wherever_a_failure_is_read(profile)
 @pytest.mark.parametrize("versions", [{}, {"megatron": "0.19", "memtwin": "9.9"}, {"torch": "2.11.1+cu130"}])
 def test_only_the_release_series_that_both_name_count(profile, versions):
     assert compare(replace(profile("twin"), versions=versions), profile("trace")).hint is None
+
+
+def test_every_place_of_the_modules_that_differ_is_named(profile):
+    twin = profile("twin", modules={f"decoder.layers.{index}.mlp": None for index in range(3)})
+    (problem,) = (check.problem for check in compare(twin, profile("trace")).failures if check.quantity == "modules")
+    assert problem.endswith("(3 modules differ, at decoder.layers.*.mlp)")

@@ -1,5 +1,6 @@
 """A team's own cases: bases, grids and tolerances, and the same job from every command."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -142,3 +143,36 @@ def test_each_own_tolerance_holds_for_its_figure_alone(sides, case_file, key):
     (result,) = memtwin.validate(case_file(TOLERANCES={key: "37%"})).results
     quantities = {check.quantity for check in result.comparison.checks if check.tolerance == 0.37}
     assert quantities == {f"{key.removesuffix('s')}_bytes"}
+
+
+@pytest.mark.parametrize(
+    ("grid", "status"),
+    [
+        ("GPU: [a100, h1000]", "error"),
+        (f"{TP}: [1, two]", "error"),
+        ("--attention-backend: [flash, flsh]", "error"),
+        ("--hidden-size: [256, false]", "error"),
+        ("--fp16: [false, true]", "refused"),
+        ("WORLD_SIZE: [2, 3]", "refused"),
+    ],
+)
+def test_bad_input_in_a_grid_is_no_refusal(run_cli, sides, write, case_file, tmp_path, grid, status):
+    path = write("g.yaml", f"BASE: {case_file(flags={TP: 2 if 'WORLD' in grid else 1})}\nGRID:\n  {grid}")
+    assert run_cli("validate", path).exit_code == (status == "error")
+    assert [case.status for case in History(tmp_path / "reports").newest().cases] == ["pass", status]
+
+
+@pytest.mark.parametrize("text", ["BASE: absent.yaml", "BASE: a.yaml", "BASE: gpt2-124m\nWORLDSIZE: 2", "MODEL_ARGS:"])
+def test_the_list_sets_apart_what_cannot_run(run_cli, write, case_file, text):
+    listed = run_cli("validate", write("a.yaml", text), case_file(), "--list")
+    assert (listed.stdout, listed.stderr.startswith("Cannot run: a: ")) == ("tiny\n", True)
+
+
+def test_the_reports_have_the_micro_batches_in_flight(run_cli, tmp_path):
+    run_cli("validate", "--probe", "recorded", "b200-llama370b-l12-pp2")
+    latest = tmp_path / "reports/latest"
+    (case,) = json.loads((latest / "results.json").read_text())["cases"]
+    held = {rank["rank"]: rank["micro_batches_in_flight"] for rank in case["estimate"]["ranks"]}
+    rows = csv.DictReader((latest / "ranks.csv").read_text().splitlines())
+    assert {int(row["rank"]): float(row["micro_batches_in_flight"]) for row in rows} == held
+    assert "| In flight |" in (latest / "report.md").read_text()

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from memtwin import probes, text
+from memtwin.case_file import builtin_folder
 from memtwin.cli.options import FOLDER, SECONDS, probe_option, reports_option, time_limit_option, warn
 from memtwin.errors import InputError, ProbeError
 from memtwin.history import resume
@@ -76,11 +77,9 @@ def validate_cases(
         suite, recorded = find_cases(patterns), recorded_cases() if with_recorded else []
     if list_only:
         for case in [*_share(suite, shard), *_share(recorded, shard)]:
-            click.echo(
-                printable(f"Refused: {case.name}: {case.refusal}" if case.refusal else case.name),
-                err=bool(case.refusal),
-            )
-        warn(filter(None, (line for case in suite for line in (case.problem, *case.warnings))))
+            obstacle = _obstacle(case)
+            click.echo(printable(obstacle or case.name), err=bool(obstacle))
+        warn(line for case in suite for line in case.warnings)
         return
 
     allowed = Budget(budget) if budget else None
@@ -159,6 +158,17 @@ def recompare(files: Sequence[Path], reports: Path) -> None:
     run = Run(earlier.evidence, results)
     path = add_run(reports, run, source=earlier)
     _conclude([(run, path)], reports / "latest")
+
+
+def _obstacle(case: Case) -> str | None:
+    """Why it would not run. The cases that ship with memtwin are sound, and so are not loaded."""
+    is_own = case.path and builtin_folder() not in case.path.parents
+    try:
+        if case.problem or case.refusal or (is_own and not case.script):
+            case.job()
+    except InputError as error:
+        return f"{'Refused' if case.refusal else 'Cannot run'}: {case.name}: {error}"
+    return None
 
 
 def _lost(record: CaseRecord) -> CaseResult:

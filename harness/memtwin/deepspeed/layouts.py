@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from memtwin.errors import InputError
+from memtwin.errors import RefusedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,4 +80,4 @@ def fused(layout: str, rows: int, hidden: int, heads: int, dealer: Dealer, rank:
 
 def _need(holds: bool, what: str) -> None:
     if not holds:
-        raise InputError(f"DeepSpeed cannot shard this model by tensor_parallel.autotp_size: {what}.")
+        raise RefusedError(f"DeepSpeed cannot shard this model by tensor_parallel.autotp_size: {what}.")

@@ -12,7 +12,7 @@ from typing import Any
 from memtwin.deepspeed import keys, releases, specs
 from memtwin.deepspeed.families import read_model
 from memtwin.deepspeed.job import AutoTP, DeepSpeedJob, Zero
-from memtwin.errors import InputError
+from memtwin.errors import InputError, RefusedError
 from memtwin.gpus import capacity, gpu_named
 from memtwin.inputs.argv import group_flags, respell
 from memtwin.inputs.files import read_json, read_text
@@ -91,7 +91,7 @@ def _job(
     zero = _zero(zero_config)
     accumulation = config.section("data_types").choice("grad_accum_dtype", _DTYPES, dtype)
     if accumulation != dtype and not zero.stage:
-        raise InputError(f"{config.name('data_types.grad_accum_dtype')} can differ from the model's only under ZeRO.")
+        raise RefusedError(f"{config.name('data_types.grad_accum_dtype')} can differ from the model's only under ZeRO.")
     bf16 = config.section(config.first("bf16", "bfloat16"))
     filled = {
         "train_micro_batch_size_per_gpu": micro_batch_size,
@@ -160,7 +160,7 @@ def _parallel(tensor: Values, world_size: int | None, warnings: list[str]) -> Pa
     if not 0 < world_size <= MAX_WORLD_SIZE:
         raise InputError(f"--world-size must be from 1 to {MAX_WORLD_SIZE:,}, not {world_size}.")
     if world_size % size:
-        raise InputError(f"{tensor.name('autotp_size')} is {size}, which does not divide --world-size {world_size}.")
+        raise RefusedError(f"{tensor.name('autotp_size')} is {size}, which does not divide --world-size {world_size}.")
     if "dtype" in tensor:
         warnings.append(
             f"{tensor.name('dtype')} has no effect in training: bf16.enabled and fp16.enabled set the type. "
@@ -187,7 +187,7 @@ def _dtype(config: Values, flags: Values, warnings: list[str]) -> str:
     sections = {"bf16": config.section(config.first("bf16", "bfloat16")), "fp16": config.section("fp16")}
     enabled = [name for name, section in sections.items() if _agreed(section, "enabled", flags, f"--{name}", False)]
     if len(enabled) > 1:
-        raise InputError(f"{config.name('bf16.enabled and fp16.enabled')} are both on. Choose one.")
+        raise RefusedError(f"{config.name('bf16.enabled and fp16.enabled')} are both on. Choose one.")
     if not enabled and any(section.is_auto("enabled") for section in sections.values()):
         warnings.append('The precision is "auto" and neither --bf16 nor --fp16 is given, so the model trains in fp32.')
     return enabled[0] if enabled else "fp32"
@@ -211,7 +211,7 @@ def _batches(config: Values, flags: Values, data: int, warnings: list[str]) -> t
         size = size or total // (data * (steps or 1))
         steps = steps or total // (data * size or 1)
         if size * steps * data != total:
-            raise InputError(
+            raise RefusedError(
                 f"{config.name('train_batch_size')} is {total}, which is not the micro-batch size times the "
                 f"accumulation steps times the {data} data-parallel ranks."
             )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from memtwin.errors import InputError
+from memtwin.errors import RefusedError
 from memtwin.fastertransformer.job import ITEM_BYTES, FasterTransformerJob, Model
 from memtwin.fastertransformer.model_files import from_hugging_face, layer_numbers, read_ini
 from memtwin.gpus import GPUS, capacity, gpu_named
@@ -87,7 +87,7 @@ def load_job(
     dtype = settings.choice("data_type", [*ITEM_BYTES, "int8"], "fp16")
     int8_mode = settings.count("int8_mode", int(dtype == "int8"), least=0, most=2)
     if int8_mode and dtype == "fp32":
-        raise InputError(f"{settings.name('int8_mode')} needs fp16 or bf16: FasterTransformer has no int8 with fp32.")
+        raise RefusedError(f"{settings.name('int8_mode')} needs fp16 or bf16: FasterTransformer has no int8 with fp32.")
     if model.head_size not in _HEAD_SIZES:
         warnings.append(f"FasterTransformer has no kernel for heads of size {model.head_size}, and would not run this.")
     if model.positions and input_len + output_len > model.positions:
@@ -179,7 +179,7 @@ def _parallel(settings: _Settings, model: Model, world_size: int | None) -> Para
     pipeline = settings.count("pipeline_para_size", 1)
     tensor = settings.count("tensor_para_size", max((world_size or 1) // pipeline, 1))
     if world_size not in (None, tensor * pipeline):
-        raise InputError(
+        raise RefusedError(
             f"--world-size is {world_size}, not --tensor-para-size {tensor} times --pipeline-para-size {pipeline}."
         )
     for key, ranks, what, size in (
@@ -189,5 +189,5 @@ def _parallel(settings: _Settings, model: Model, world_size: int | None) -> Para
         ("pipeline_para_size", pipeline, "num_layer", model.layers),
     ):
         if size % ranks:
-            raise InputError(f"{settings.name(key)} is {ranks}, which does not divide the model's {what}, {size}.")
+            raise RefusedError(f"{settings.name(key)} is {ranks}, which does not divide the model's {what}, {size}.")
     return Parallel(tensor=tensor, pipeline=pipeline)

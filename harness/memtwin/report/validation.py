@@ -56,7 +56,7 @@ def full_report(run: Run, summary: Summary) -> Iterator[Block]:
         _module_types(run, summary),
         _parallel(run, summary),
         _matrix(run, summary),
-        _ranks(run, summary.ranks, "case and rank"),
+        _ranks(run, summary.ranks, "case and rank", "In flight: the micro-batches that the stage holds at its peak."),
         _warnings(run),
     ]
     yield from (table for table in tables if table.rows)
@@ -166,7 +166,7 @@ def _own_tolerances(run: Run) -> Table:
     return Table("Cases that set their own tolerances", rows, _WORDS)
 
 
-def _ranks(run: Run, ranks: pd.DataFrame, title: str) -> Table:
+def _ranks(run: Run, ranks: pd.DataFrame, title: str, note: str = "") -> Table:
     rows = [
         {
             "Case": row["case"],
@@ -174,11 +174,12 @@ def _ranks(run: Run, ranks: pd.DataFrame, title: str) -> Table:
             "Rank": str(row["rank"]),
             f"{run.evidence.capitalize()} peak": text.size(row["peak_measured"]),
             "Twin peak": text.size(row["peak_estimated"]),
+            "In flight": UNKNOWN if row["micro_batches_in_flight"] is None else f"{row['micro_batches_in_flight']:g}",
             **_rank_errors(row),
         }
         for row in _records(ranks)
     ]
-    return _table(run, f"Error per {title}", rows)
+    return _table(run, f"Error per {title}", rows, note)
 
 
 def _parallel(run: Run, summary: Summary) -> Table:

@@ -14,7 +14,7 @@ from typing import Self
 
 from memtwin import systems
 from memtwin.case_file import WrittenCase, builtin_folder, written_cases, yaml_files
-from memtwin.errors import InputError
+from memtwin.errors import InputError, RefusedError
 from memtwin.megatron.job import Job
 from memtwin.megatron.job.script import ScriptJob
 from memtwin.megatron.script import load_script
@@ -157,6 +157,8 @@ def _checked(written: WrittenCase) -> Case:
     try:
         if case.grid and not case.problem and not case.script:
             case.job()
-    except InputError as error:
+    except RefusedError as error:
         return replace(case, refusal=str(error))
+    except InputError as error:
+        return replace(case, problem=str(error))
     return case

@@ -221,7 +221,11 @@ def _module_checks(
     for module_type, (mine, yours) in sorted(by_type.items()):
         check = partial(Check, rank, module_type=module_type)
         alone = [key for key in mine | yours if key not in mine or key not in yours]
-        problem = _unmatched(ours.get(alone[0]), theirs.get(alone[0])) + _more(len(alone)) if alone else None
+        problem = (
+            _unmatched(ours.get(alone[0]), theirs.get(alone[0])) + _all_of([path for _, path in alone])
+            if alone
+            else None
+        )
         yield check("modules", len(mine), len(yours), 0.0, problem=problem)
 
         pairs = [(row, yours[key]) for key, row in mine.items() if key in yours]
@@ -230,7 +234,7 @@ def _module_checks(
         if miscounted:
             a, b = miscounted[0]
             problem = f"{_name(a)} has {a.parameters:,} parameters in the twin and {b.parameters:,} in the real model"
-            problem += _more(len(miscounted))
+            problem += _all_of([row.path for row, _ in miscounted])
         yield check("parameters", _total(mine, "parameters"), _total(yours, "parameters"), 0.0, problem=problem)
 
         differing = [(abs(a.activation_bytes - b.activation_bytes), a) for a, b in pairs]
@@ -270,5 +274,6 @@ def _unmatched(twin: ModuleRow | None, real: ModuleRow | None) -> str:
     return f"{_name(real)} is only in the real model"
 
 
-def _more(count: int) -> str:
-    return f" (and {count - 1} more of this type)" if count > 1 else ""
+def _all_of(paths: Sequence[str]) -> str:
+    places = dict.fromkeys(re.sub(r"\.\d+", ".*", path) or "the model" for path in paths)
+    return f" ({len(paths)} modules differ, at {', '.join(places)})" if paths[1:] else ""

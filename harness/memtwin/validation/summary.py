@@ -57,6 +57,10 @@ def summarize(run: Run) -> Summary:
     modules = compared[compared["module_type"].notna()]
     of_modules = ["activation_bytes", "forward_peak_bytes"]
     by_rank = _grouped(compared, ["case", "parallel", "rank", "stage"], list(_PREFIXES))
+    ranks = ((each.case.name, rank) for each in run.results if each.estimate for rank in each.estimate.ranks)
+    held = {(name, rank.rank): rank.micro_batches_in_flight for name, rank in ranks}
+    places = zip(by_rank["case"], by_rank["rank"], strict=True)
+    by_rank["micro_batches_in_flight"] = pd.array([held.get(place) for place in places], dtype="Float64")
     return Summary(
         cases=_cases(run, checks),
         checks=checks,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from memtwin.errors import InputError
+from memtwin.errors import InputError, RefusedError
 from memtwin.inputs.limits import MAX_INTEGER
 from memtwin.megatron.job.flags import Flag, defaults, flag_table, flags_by_dest
 from memtwin.megatron.job.refused import other_architecture, refuse_named_architecture
@@ -99,7 +99,7 @@ def flags_on(args: Args, *dests: str) -> list[str]:
     return [flags_by_dest()[dest].name for dest in dests if getattr(args, dest)]
 
 
-def refusal(args: Args, message: str) -> InputError:
+def refusal(args: Args, message: str) -> RefusedError:
     """In the message, `<num_layers>` stands for that argument's flag and value, and `<tp>` for a parallel size's."""
 
     def spell(match: re.Match[str]) -> str:
@@ -109,7 +109,7 @@ def refusal(args: Args, message: str) -> InputError:
         name = flags_by_dest()[dest].name if dest in flags_by_dest() else "--" + dest.replace("_", "-")
         return f"{name} {getattr(args, dest)}"
 
-    return InputError(re.sub(r"<(\w+)>", spell, message))
+    return RefusedError(re.sub(r"<(\w+)>", spell, message))
 
 
 def _holds_scores(args: Args) -> bool:

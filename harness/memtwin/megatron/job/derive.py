@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import lcm
 
-from memtwin.errors import InputError
+from memtwin.errors import InputError, RefusedError
 from memtwin.inputs.limits import MAX_LAYERS, MAX_MTP_LAYERS, MAX_UNLIKE_LAYERS, MAX_WORLD_SIZE
 from memtwin.megatron.job.arguments import Args, refusal
 from memtwin.megatron.job.experts import derive_experts
@@ -77,9 +77,9 @@ def _require_sizes(args: Args, given: Sequence[Flag]) -> None:
         if flag.kind == "int" and values[flag.dest] < flag.least and flag.effect != "unmodelled":
             raise InputError(f"{flag.name} must be at least {flag.least}, not {values[flag.dest]}.")
     if args.num_layers and args.encoder_num_layers:
-        raise InputError("--num-layers and --encoder-num-layers are both set. Keep one.")
+        raise RefusedError("--num-layers and --encoder-num-layers are both set. Keep one.")
     if args.seq_length and args.encoder_seq_length:
-        raise InputError("--seq-length and --encoder-seq-length are both set. Keep one.")
+        raise RefusedError("--seq-length and --encoder-seq-length are both set. Keep one.")
     args.num_layers = args.num_layers or args.encoder_num_layers
     args.seq_length = args.seq_length or args.encoder_seq_length
     shape = ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "max_position_embeddings")
@@ -142,7 +142,7 @@ def _derive_model(args: Args) -> None:
 
 def _derive_precision(args: Args) -> None:
     if args.bf16 and args.fp16:
-        raise InputError("--bf16 and --fp16 are both set. Keep one.")
+        raise RefusedError("--bf16 and --fp16 are both set. Keep one.")
     args.params_dtype = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
     if args.bf16:
         if args.accumulate_allreduce_grads_in_fp32 and args.main_grads_dtype != "fp32":

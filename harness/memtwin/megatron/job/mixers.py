@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from memtwin.errors import InputError
+from memtwin.errors import InputError, RefusedError
 from memtwin.megatron.job import versions
 from memtwin.megatron.job.arguments import Args, flags_on
 from memtwin.megatron.job.experts import layer_pattern
@@ -26,7 +26,7 @@ def derive_mixers(args: Args) -> None:
         if isinstance(text := getattr(args, dest), str):
             setattr(args, dest, layer_pattern(dest, text))
     if args.hybrid_layer_pattern and args.hybrid_override_pattern:
-        raise InputError("--hybrid-layer-pattern and --hybrid-override-pattern are both set. Keep the first.")
+        raise RefusedError("--hybrid-layer-pattern and --hybrid-override-pattern are both set. Keep the first.")
     args.hybrid_layer_pattern = args.hybrid_layer_pattern or args.hybrid_override_pattern
     variant = args.experimental_attention_variant
     if args.hybrid_layer_pattern:

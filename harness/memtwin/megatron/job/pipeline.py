@@ -2,7 +2,7 @@
 
 import re
 
-from memtwin.errors import InputError
+from memtwin.errors import InputError, RefusedError
 from memtwin.inputs.limits import MAX_LAYOUT_LENGTH
 from memtwin.megatron.job.arguments import Args, flags_on, refusal
 from memtwin.megatron.job.flags import flags_by_dest
@@ -35,7 +35,7 @@ def split_layers(args: Args) -> Layers:
     for these, those, way_out in _CONFLICTS:
         for this in these:
             if getattr(args, this) and (others := flags_on(args, *those)):
-                raise InputError(f"{flags_by_dest()[this].name} cannot be used with {others[0]}. {way_out}")
+                raise RefusedError(f"{flags_by_dest()[this].name} cannot be used with {others[0]}. {way_out}")
     args.mtp_stage = args.pipeline_model_parallel_size - 1 if args.mtp_num_layers else None
     if args.pipeline_model_parallel_layout is not None:
         return _from_layout(args)
@@ -88,7 +88,7 @@ def _uneven_stages(args: Args) -> list[int]:
 def _from_pattern(args: Args) -> Layers:
     pipeline, counts = args.pipeline_model_parallel_size, args.hybrid_layer_pattern.partition("/")[0].split("|")
     if uneven := flags_on(args, _FIRST, _LAST):
-        raise InputError(f"{uneven[0]} cannot be used with a | in --hybrid-layer-pattern. Keep one.")
+        raise RefusedError(f"{uneven[0]} cannot be used with a | in --hybrid-layer-pattern. Keep one.")
     if len(counts) % pipeline:
         raise refusal(args, f"--hybrid-layer-pattern has {len(counts)} parts, which must be a multiple of <pp>.")
     return tuple([tuple(map(len, counts[stage::pipeline])) for stage in range(pipeline)])
@@ -104,14 +104,14 @@ def _from_layout(args: Args) -> Layers:
         raise InputError(f"{_LAYOUT} must run from one E through the t layers and any m layers to one L.")
     for symbol, name, count in (("t", "--num-layers", args.num_layers), ("m", "--mtp-num-layers", args.mtp_num_layers)):
         if symbols.count(symbol) != (count or 0):
-            raise InputError(f"{_LAYOUT} has {symbols.count(symbol)} {symbol} layers, but {name} is {count or 0}.")
+            raise RefusedError(f"{_LAYOUT} has {symbols.count(symbol)} {symbol} layers, but {name} is {count or 0}.")
     if len(chunks) % pipeline:
         raise refusal(args, f"{_LAYOUT} has {len(chunks)} parts between its | signs, which must be a multiple of <pp>.")
     if args.mtp_num_layers:
         first, last = (layout.count("|", 0, place) for place in (layout.index("m"), layout.rindex("m")))
         args.mtp_stage = first - len(chunks) + pipeline
         if args.mtp_stage < 0 or first != last:
-            raise InputError(f"{_LAYOUT} must have all its m layers in one part, the last of its pipeline stage.")
+            raise RefusedError(f"{_LAYOUT} must have all its m layers in one part, the last of its pipeline stage.")
     counts = tuple([chunk.count("t") for chunk in chunks])
     return tuple([counts[stage::pipeline] for stage in range(pipeline)])
 
