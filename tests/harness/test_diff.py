@@ -61,3 +61,16 @@ def test_stored_runs_pair_their_cases_and_lead_with_the_largest_change(run_cli, 
     assert diff("gpt2-124m", "reports:grows", "--megatron-version", "0.21")["versions"][0]["name"] == "torch"
     assert "no case in common" in run_cli("diff", "gpt2-124m", "reports").stderr
     assert "cannot change what is stored" in run_cli("diff", first, "reports", "--gpu", "a100").stderr
+
+
+@pytest.mark.parametrize("name", ["gh200-gdn-1b", "fastertransformer-gpt-350m-1x128"])
+def test_a_recorded_case_is_set_beside_its_estimate(run_cli, night, result, tmp_path, name):
+    run_cli("validate", "--probe", "recorded", name)
+    (case,) = json.loads((tmp_path / "reports/latest/results.json").read_text())["cases"]
+    twin, real = (max(rank["peak_bytes"] for rank in case[side]["ranks"]) for side in ("estimate", "measured"))
+    night(result())
+    for pair, change in (((name, f"reports:{name}"), real - twin), ((f"reports:{name}", name), twin - real)):
+        printed = json.loads(run_cli("diff", *pair, "--json").stdout)
+        assert (printed["change_bytes"], printed["flags"]) == (change, [])
+    shown = run_cli("diff", name, f"reports:{name}").stdout
+    assert ("The peak goes from" in shown, "another pipeline stage" in shown) == (True, False)

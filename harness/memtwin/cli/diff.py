@@ -34,10 +34,21 @@ def diff(a: str, b: str | None, flags: Sequence[str], vocab_size: int | None, as
         raise click.UsageError("Name B, or give the flags that make B of A after a lone '--'.")
     given = {name: value for name, value in given.items() if value}
     stored = stored_sides(a), stored_sides(b) if b else None
-    if stored[0] and (not b or (stored[1] and (flags or vocab_size or given.keys() - {"system"}))):
+    changes_job = flags or vocab_size or given.keys() - {"system"}
+    if stored[0] and (not b or (stored[1] and changes_job)):
         raise click.UsageError("Flags and options change a job, and cannot change what is stored.")
-    first = stored[0] or [job_side(a, flags=options.with_options(flags if b else (), vocab_size), **given)]
-    second = stored[1] or [job_side(b or a, flags=options.with_options(flags, vocab_size), **given)]
+
+    def estimated(source: str, own: Sequence[str], other: str) -> list[Side]:
+        try:
+            return [job_side(source, flags=options.with_options(own, vocab_size), **given)]
+        except InputError:
+            # A recorded or imported case has no file, so `CASE RUN:CASE` estimates the job that the run holds.
+            if not changes_job and other.endswith(f":{source}") and (found := stored_sides(other, estimated=True)):
+                return found
+            raise
+
+    first = stored[0] or estimated(a, flags if b else (), b or "")
+    second = stored[1] or estimated(b or a, flags, a)
 
     differences = sorted(_paired(first, second), key=lambda each: -abs(each.change_bytes))
     if not differences:

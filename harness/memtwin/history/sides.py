@@ -14,8 +14,9 @@ from memtwin.history.store import History
 from memtwin.inputs.files import JsonError, open_text, read_json
 from memtwin.megatron.job import Job
 from memtwin.profile import Profile
-from memtwin.validation.cases import Case, selects
+from memtwin.validation.cases import Case, recorded_cases, selects
 from memtwin.validation.difference import Side
+from memtwin.validation.run import compare_stored
 
 
 def job_side(source: str, **options: Any) -> Side:
@@ -30,10 +31,10 @@ def _definition(job: systems.AnyJob) -> Mapping[str, Any]:
     return {name: value for name, value in asdict(job).items() if name not in derived}
 
 
-def stored_sides(source: str) -> list[Side] | None:
+def stored_sides(source: str, *, estimated: bool = False) -> list[Side] | None:
     """The measurements in a profile, a results.json, a history file or a reports folder's newest run; else None.
 
-    `SOURCE:CASE` picks cases of a run.
+    `SOURCE:CASE` picks cases of a run. If they are `estimated`, the twin's figures for a run's jobs take their place.
     """
     place, pattern = source, "*"
     if not os.path.exists(source) and ":" in source:  # noqa: PTH110
@@ -43,8 +44,8 @@ def stored_sides(source: str) -> list[Side] | None:
     path = Path(place)
     path = path / "results.json" if (path / "results.json").is_file() else path
     if path.suffix == ".zip" or (path / "history").is_dir():
-        sides = _in_history(History(path) if path.is_dir() else History(path.parent, [path]), pattern)
-    elif (found := _in_json(path, pattern)) is None:
+        sides = _in_history(History(path) if path.is_dir() else History(path.parent, [path]), pattern, estimated)
+    elif (found := _in_json(path, pattern, estimated)) is None:
         return None
     else:
         sides = found
@@ -53,16 +54,18 @@ def stored_sides(source: str) -> list[Side] | None:
     return sides
 
 
-def _in_history(history: History, pattern: str) -> list[Side]:
-    run = history.newest()
-    history.require_intact(run, any_probe=True)
+def _in_history(history: History, pattern: str, estimated: bool) -> list[Side]:
+    newest = history.newest()
+    runs = (run for run in (newest, *history.latest) for case in run.cases if selects(pattern, case.name, case.model))
+    run = next(runs, newest)
+    history.require_intact(run, any_probe=run is newest)
     results = [history.details(case) for case in run.cases if selects(pattern, case.name, case.model)]
     if not all(results):
         raise InputError(history.damaged[-1])
-    return [_side(result.case, result.measured) for result in results if result and result.measured]
+    return [_side(result.case, result.measured, estimated) for result in results if result and result.measured]
 
 
-def _in_json(path: Path, pattern: str) -> list[Side] | None:
+def _in_json(path: Path, pattern: str, estimated: bool) -> list[Side] | None:
     if not path.is_file():
         return None
     try:
@@ -76,8 +79,8 @@ def _in_json(path: Path, pattern: str) -> list[Side] | None:
             side = Side(str(path), Profile.from_dict(stored))
             return [side] if side.peak_bytes >= 0 else []
         cases: Iterable[Any] = (case for case in stored["cases"] if selects(pattern, case["name"], ""))
-        measured = (case for case in cases if "measured" in case)
-        return [_side(Case(case["name"], case["job"]), Profile.from_dict(case["measured"])) for case in measured]
+        measured = ((Case(case["name"], case["job"]), case["measured"]) for case in cases if "measured" in case)
+        return [_side(case, Profile.from_dict(profile), estimated) for case, profile in measured]
     except MALFORMED as error:
         raise InputError(f"{path} is no profile or results.json ({type(error).__name__}: {error}).") from error
 
@@ -87,8 +90,14 @@ def _starts_with_brace(path: Path) -> bool:
         return file.read(1024).lstrip().startswith("{")
 
 
-def _side(case: Case, measured: Profile) -> Side:
+def _side(case: Case, measured: Profile, estimated: bool) -> Side:
     """Its flags are spelt as a job's are, unless today's memtwin refuses it."""
+    if estimated:
+        # A run that ships with memtwin says what its figure includes.
+        result = compare_stored(next((each for each in recorded_cases() if each.hash == case.hash), case), measured)
+        if not (result.estimate and result.job):
+            raise InputError(f"{case.name} cannot be estimated. {result.error}")
+        return Side(case.name, result.estimate, _definition(result.job))
     with suppress(InputError):
         return Side(case.name, measured, _definition(case.job(versions=measured.versions)))
     return Side(case.name, measured, case.definition)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -64,6 +64,7 @@ def add_run(
     """
     started = run.started.astimezone(UTC)
     order = started if imported not in (None, started) else _after_all(reports, started)
+    records = [CaseRecord.of(result) for result in run.results]
     header = {
         "schema": SCHEMA,
         "started": started.isoformat(),
@@ -76,9 +77,10 @@ def add_run(
         "absent_shards": source.absent_shards if source and source.absent_shards else None,
         "imported": imported and imported.isoformat(),
         "order": order.isoformat(),
+        "series": RunRecord(started, run.evidence, None, records).series,
     }
     path = reports / "history" / f"{order:{_STAMP}}-{run.evidence}-{uuid.uuid4().hex[:12]}.zip"
-    members = {"run.json": known(header), "cases.json": [CaseRecord.of(result).to_dict() for result in run.results]}
+    members = {"run.json": known(header), "cases.json": [record.to_dict() for record in records]}
     with replacing(path) as file, ZipFile(file, "w", ZIP_DEFLATED) as archive:
         for member, content in members.items():
             archive.writestr(member, json.dumps(content, separators=(",", ":")))
@@ -114,6 +116,8 @@ class _Part:
     absent_shards: Sequence[str]
     imported: str
     order: datetime
+    series: tuple[str, ...]
+    """Format 1 does not say."""
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -132,6 +136,7 @@ class _Part:
                 [str(each) for each in header.get("absent_shards", ())],
                 str(header.get("imported", "")),
                 datetime.fromisoformat(header.get("order", header["started"])).astimezone(UTC),
+                tuple(map(str, header.get("series", ()))),
             )
 
     def joins(self, parts: Sequence[Self]) -> bool:
@@ -198,6 +203,29 @@ class History:
         kind = f"{evidence} run" if evidence else "run"
         missing = f"{self.reports / 'history'} holds no readable {kind}. `memtwin validate --out DIR` makes one in DIR."
         raise InputError(" ".join([*self.damaged, missing]))
+
+    @cached_property
+    def latest(self) -> list[RunRecord]:
+        """The newest run of each series, newest first, unless later runs have taken its place."""
+        runs: dict[tuple[str, ...], RunRecord] = {}
+        headers, covered = set(), set[tuple[str, ...]]()
+        for parts in reversed(self._runs):
+            # Most runs are known by their headers to be of a series that was met, and so need not be read.
+            header = parts[0].evidence, frozenset(part.series for part in parts)
+            if header not in headers and (run := self._merged(parts)):
+                if () not in header[1] or run.evidence in ("trace", "cpu"):
+                    headers.add(header)
+                own = {(*run.gpus, case.name) for case in run.cases} if run.imported else {run.series}
+                # A run that measured nothing names no GPU, so any later run of its probe continues it.
+                if not own <= covered:
+                    runs.setdefault(run.series, run)
+                covered |= own if run.imported else {*own, (run.evidence,)}
+        return list(runs.values())
+
+    def stored_at(self, run: RunRecord) -> datetime:
+        """An import may be of a run long past."""
+        first = self._first_part(run)
+        return datetime.fromisoformat(first.imported) if first.imported else first.order
 
     def before(self, run: RunRecord) -> Iterator[RunRecord]:
         """The earlier runs, newest first."""

@@ -12,7 +12,7 @@ _MOST_MODULES, _MOST_CASES = 12, 15
 def difference_report(difference: Difference) -> Iterator[Block]:
     a, b, flags = difference.a, difference.b, difference.flags
     yield "\n".join([_about("A", a), _about("B", b), _peak(difference)])
-    if a.fullest.stage != b.fullest.stage:
+    if len({a.fullest.stage, b.fullest.stage} - {None}) > 1:
         yield "The highest peak is on another pipeline stage, so the two sides below hold different modules."
     if flags is None:
         yield "A profile does not hold its flags, so they are not compared."
