@@ -147,7 +147,7 @@ def test_estimate_applies_the_likest_factors_and_shows_the_raw_figure(run_cli, p
 )
 def test_a_doubtful_factor_applies_only_on_request(run_cli, planted, estimate, ratio, models, doubt):
     planted([ratio] * 4, models)
-    assert "withheld" in run_cli("calibrate").stdout.partition(" proposed.")[0]
+    assert "0 proposed and 1 withheld" in run_cli("calibrate").stdout
     usual, asked = (json.loads(estimate("--json", *options).stdout) for options in ([], ["--all-factors"]))
     assert [each["ranks"][0]["peak_bytes"] for each in (usual, asked)] == [10 * GIB, round(10 * GIB * ratio)]
     assert doubt in usual["calibration"]["withheld"][0]["reason"]
@@ -211,3 +211,12 @@ def test_fit_rests_on_calibrated_figures(run_cli, planted, options):
     (usual, withheld), (leaner, applied) = best(), best("--all-factors")
     assert (withheld, applied) == ([], [pytest.approx(1.3)])
     assert leaner < usual
+
+
+def test_a_defect_stands_under_its_table_and_needs_enough_cases(run_cli, night, result):
+    off = {"peak_bytes": 13 * GIB}
+    night(result("alone", off, gpu="a100"))
+    night(*(result(name, off) for name in "abc"))
+    own, other = " ".join(run_cli("calibrate").stdout.split()).split("for megatron on a100")
+    assert "this far off: peak 1.300. GPU: h100; " in own
+    assert ("PROBABLE DEFECT" in other, "0 proposed and 1 withheld" in other) == (False, True)

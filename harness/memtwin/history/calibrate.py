@@ -47,7 +47,7 @@ def _calibration(cases: Sequence[CaseRecord]) -> Calibration:
             helps = after <= (1 - MIN_GAIN) * before and not fit.low <= 1 <= fit.high
             decision = UNNEEDED if before < MIN_ERROR else PROPOSED if helps else NO_HELP
         module_type, quantity = figure
-        suspect = abs(fit.factor - 1) > DEFECT
+        suspect = decision != TOO_FEW and abs(fit.factor - 1) > DEFECT
         models = _count_models([case for case in cases if figure in case.ratios])
         factors.append(Factor(module_type or None, quantity, *fit, before, after, decision, suspect, models))
     assert cases[0].setup

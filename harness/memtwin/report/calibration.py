@@ -12,23 +12,26 @@ def calibration_report(calibrations: Sequence[Calibration]) -> Iterator[Block]:
     newest = {(each.system, each.evidence, each.gpu): each for each in reversed(calibrations)}
     for calibration in sorted(newest.values(), key=calibrations.index):
         yield _origin(calibration)
+        subject = f"{calibration.system} on {calibration.gpu}"
         for quantity in (None, *MODULE_QUANTITIES):
             factors = [each for each in calibration.factors if (each.module_type and each.quantity) == quantity]
             factors.sort(key=lambda factor: -abs(factor.factor - 1))
             rows = [_row(factor) for factor in factors if not quantity or _notable(factor)]
             if rows:
-                title = f"Measured over estimated: {figure(None, quantity or 'the whole rank')}"
+                title = f"Measured over estimated for {subject}: {figure(None, quantity or 'the whole rank')}"
                 yield Table(title, rows, ["Of", "Decision"])
+        if suspects := ", ".join(f"{f.name} {f.factor:.3f}" for f in calibration.factors if f.probable_defect):
+            stack = text.stack([calibration.gpu], calibration.versions)
+            yield f"PROBABLE DEFECT, since a sound twin is not this far off: {suspects}. {stack}"
     factors = [factor for calibration in newest.values() for factor in calibration.factors]
-    if suspects := [f"{f.name} {f.factor:.3f}" for f in factors if f.probable_defect]:
-        yield f"PROBABLE DEFECT, since a sound twin is not this far off: {', '.join(dict.fromkeys(suspects))}."
+    decisions = [_row(factor)["Decision"] for factor in factors]
     older = len(calibrations) - len(newest)
     yield (
-        f"Of {text.plural(len(factors), 'factor')}, {sum(factor.proposed for factor in factors)} proposed. "
+        f"Of {text.plural(len(factors), 'factor')}, {decisions.count('proposed')} proposed "
+        f"and {decisions.count('withheld')} withheld. "
         "One that is a probable defect or rests on one model is withheld, unless `--all-factors` asks for it. "
-        "A factor is "
-        "the median over cases, and its 95% interval lies within the given distance. The errors, before and after it, "
-        "are mean sizes on cases left out of the fit. Module types within 0.01% of 1 are not shown."
+        "A factor is the median over cases, and its 95% interval lies within the given distance. The errors, before "
+        "and after it, are mean sizes on cases left out of the fit. Module types within 0.01% of 1 are not shown."
         + (f" The file also holds {text.plural(older, 'calibration')} for other versions." if older else "")
     )
 

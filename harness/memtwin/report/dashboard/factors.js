@@ -24,7 +24,8 @@ function shownCalibrations() {
   const isNewest = (each) => each === data.calibrations.find(({ setup, model }) => setup === each.setup && model === each.model);
   return data.calibrations.filter((each) => each.factors.length && each.model === (route.model ?? "") && (!route.gpu || each.gpu === route.gpu)
       && (!evidence || each.evidence === evidence) && (!gpus.length || gpus.includes(each.gpu)))
-    .sort((a, b) => isNewest(b) - isNewest(a) || drifts(b) - drifts(a) || prominence(a) - prominence(b) || mostCases(b) - mostCases(a));
+    .sort((a, b) => isNewest(b) - isNewest(a) || drifts(b) - drifts(a) || (b.system === "megatron") - (a.system === "megatron")
+      || prominence(a) - prominence(b) || mostCases(b) - mostCases(a));
 }
 
 const standingFor = (calibration) => data.findings.filter((finding) => sources.get(finding.source).evidence === calibration.evidence);
