@@ -9,7 +9,7 @@ from memtwin.history.baseline import read_baseline
 from memtwin.history.gate import run_gate
 from memtwin.history.store import History, Shard
 from memtwin.profile import Profile, RankProfile
-from memtwin.validation.cases import find_cases
+from memtwin.validation.cases import Case, find_cases
 from memtwin.validation.run import CaseResult, compare_stored
 
 MIB, GIB = 2**20, 2**30
@@ -238,3 +238,71 @@ def test_the_headline_gives_what_a_changed_job_did_to_the_peak(run_cli, night, r
     night(result(both={"peak_bytes": 10 * GIB}))
     night(result(job="other", both={"peak_bytes": 15 * GIB}))
     assert "the measured peak of tiny rose by 5.0 GiB" in run_cli("gate").stdout.splitlines()[-1]
+
+
+def verdicts(run_cli, tmp_path):
+    """Whether the gate fails, and whether the dashboard says so."""
+    run_cli("dashboard")
+    return run_cli("gate").exit_code, "<title>memtwin: gate failed" in (tmp_path / "reports/dashboard.html").read_text()
+
+
+@pytest.mark.parametrize(("accept", "hour"), [(True, 25), (True, 500), (False, 25)])
+@pytest.mark.parametrize(("first", "second"), [("recorded", "recorded"), ("cuda", "trace"), ("recorded", "trace")])
+def test_a_later_series_hides_no_regression(run_cli, night, result, tmp_path, first, second, accept, hour):
+    night(result("A", evidence=first))
+    if accept:
+        run_cli("gate", "--accept")
+    night(result("A", both={"peak_bytes": 11 * GIB}, evidence=first))
+    night(result("B", evidence=second), hour=hour)
+    assert verdicts(run_cli, tmp_path) == (1, True)
+    assert [run_cli("gate", name).exit_code for name in "AB"] == [1, 0]
+    run_cli("gate", "--accept")
+    advice = f"gate --accept --evidence {first} A"
+    assert f"`memtwin {advice}`" in run_cli("gate").stdout
+    assert [run_cli(*advice.split()).exit_code, run_cli("gate", "--accept", "absent").exit_code] == [0, 2]
+    assert verdicts(run_cli, tmp_path) == (0, False)
+
+
+def test_an_old_series_without_a_baseline_is_named_and_can_be_asked_for(run_cli, night, result, tmp_path):
+    night(result("A", real={"peak_bytes": 11 * GIB}, evidence="recorded"))
+    night(result("B", evidence="recorded"))
+    assert verdicts(run_cli, tmp_path) == (0, False)
+    assert "no accepted baseline: import A of 2001-01-01" in run_cli("gate").stderr
+    assert run_cli("gate", "A").exit_code == 1
+
+
+def test_an_imported_name_keeps_its_baseline_in_other_company(run_cli, night, result, tmp_path):
+    night(*(result(name, evidence="recorded") for name in "AB"))
+    run_cli("gate", "--accept")
+    night(result("A", both={"peak_bytes": 11 * GIB}, evidence="recorded"), result("C", evidence="recorded"))
+    assert verdicts(run_cli, tmp_path) == (1, True)
+
+
+def test_a_crashed_gpu_run_fails_the_night_until_it_is_repeated(run_cli, night, result, tmp_path):
+    night(CaseResult(result().case, error="It crashed."), hour=0)
+    night(result(evidence="trace"), hour=1)
+    assert run_cli("gate", "--accept").exit_code == 0
+    assert verdicts(run_cli, tmp_path) == (1, True)
+    night(result(), hour=2)
+    assert verdicts(run_cli, tmp_path) == (0, False)
+
+
+def test_accepting_names_the_cases_that_the_baseline_loses(run_cli, night, result):
+    night(*map(result, "abcd"))
+    assert run_cli("gate", "--accept").stderr == ""
+    night(result("a"), result("renamed", job="b"))
+    assert "that this run lacks: c, d." in run_cli("gate", "--accept").stderr
+
+
+def test_a_mended_case_is_no_changed_job(night, result, found):
+    night(result(), CaseResult(Case("mended"), error="Its BASE is missing."))
+    night(result(), result("mended"))
+    assert found() == {("not comparable", "mended", "", None)}
+
+
+def test_a_changed_job_lists_every_flag(run_cli, night, result):
+    night(result())
+    now = result()
+    now.case.config["ENV_VARS"] = {f"NVTE_{number}": "1" for number in range(20)}
+    night(now)
+    assert run_cli("gate").stdout.count(" added") == 20

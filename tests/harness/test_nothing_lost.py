@@ -137,6 +137,9 @@ def test_a_gate_that_passes_never_exits_with_1(night, result, tmp_path):
     closed = gate(tmp_path, stdout=writer)
     os.close(writer)
     assert (closed.returncode, closed.stderr) == (141, b"")
+    shut = gate(tmp_path, preexec_fn=lambda: os.close(1))
+    assert (shut.returncode, b"Traceback" in shut.stderr) == (2, False)
+    assert gate(tmp_path, stdout=subprocess.PIPE, preexec_fn=lambda: os.close(2)).returncode == 0
     if Path("/dev/full").exists():
         with Path("/dev/full").open("w") as full:
             done = gate(tmp_path, stdout=full)
@@ -200,6 +203,7 @@ def test_a_case_too_large_for_its_gpu_is_flagged_and_fails_the_strict_gate(
     usual, strict = run_cli("gate"), run_cli("gate", "--strict")
     assert (usual.exit_code, "too large for the GPU: tiny" in usual.stdout) == (0, True)
     assert (strict.exit_code, "FAILED: 1 case too large for the GPU" in strict.stdout) == (1, True)
+    assert "--accept" not in strict.stdout
 
 
 @pytest.mark.parametrize(("peak", "status"), [(12, 1), (10.001, 0), (8, 0)])

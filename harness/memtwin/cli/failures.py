@@ -29,6 +29,9 @@ codecs.register_error("memtwin", _plain)
 
 @contextmanager
 def reported(as_json: bool) -> Iterator[None]:
+    # Python has None for a stream that the shell closed. Output then fails as on a full disk, and messages are dropped.
+    sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="memtwin")
@@ -61,7 +64,7 @@ def _end(status: int, message: str, as_json: bool, *, shown: bool = False) -> No
             click.echo(fitted(message if status == _INTERRUPTED else f"Error: {message}", err=True), err=True)
         if as_json:
             click.echo(json.dumps({"error": message, "exit_status": status}))
-    for stream in filter(None, (sys.stdout, sys.stderr)):
+    for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:  # Python would try again as it exits, and change the status.

@@ -37,8 +37,12 @@ def read_baseline(path: Path) -> list[RunRecord]:
         ) from error
 
 
-def accept_runs(path: Path, runs: Sequence[RunRecord]) -> None:
-    """Make each run the baseline of its series. Those of other series stay, as do the cases that a run left out."""
+def accept_runs(path: Path, runs: Sequence[RunRecord]) -> list[str]:
+    """Make each run the baseline of its series, and name the cases that are no longer in it.
+
+    The baselines of other series stay, as do the cases that a run skipped.
+    """
+    dropped: list[str] = []
     baselines = {run.series: run for run in read_baseline(path)} if path.exists() else {}
     for run in runs:
         if run.absent_shards:
@@ -51,9 +55,12 @@ def accept_runs(path: Path, runs: Sequence[RunRecord]) -> None:
             earlier.get(case.name, case) if case.status in (Status.SKIPPED, Status.NOT_RUN) else case
             for case in run.cases
         ]
+        kept = {each for case in cases for each in (case.name, case.hash)}
+        dropped += [name for name, case in earlier.items() if kept.isdisjoint((name, case.hash))]
         baselines[run.series] = replace(run, cases=cases)
     lines = ",\n".join(_text(run) for _, run in sorted(baselines.items()))
     write_text(path, f'{{"schema": {SCHEMA}, "runs": [\n{lines}\n]}}\n')
+    return dropped
 
 
 def _text(run: RunRecord) -> str:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from operator import attrgetter
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -18,6 +20,8 @@ from memtwin.validation.cases import selects
 from memtwin.validation.compare import SLACK_BYTES, TOLERANCES, Check
 from memtwin.validation.status import UNJUDGED, Status, nothing_judged
 
+NIGHT = timedelta(hours=12)
+"""Runs that are stored this close to the newest are of the same night."""
 REAL, TWIN, BOTH = "real model", "twin", "both"
 _FAILING_KINDS = ("tolerance", "error", "unexpected pass", "nothing judged", "missing", "growth", "drift")
 _REMARKS = ("moved", "skipped", "not run", "expected failure", "new", "not comparable", "refused")
@@ -89,6 +93,34 @@ def accepted_runs(history: History, path: Path | None) -> list[RunRecord]:
     return [history.located(run) for run in read_baseline(path or default)] if path or default.exists() else []
 
 
+def due_runs(history: History, accepted: Sequence[RunRecord], evidence: str | None = None) -> list[RunRecord]:
+    """The current runs, and the newest of each other series that has a baseline, is later than all, or is tonight's."""
+    runs = {run.series: run for run in history.current(evidence)}
+    latest = [run for run in history.latest if evidence in (None, run.evidence)]
+    tonight = max(map(history.stored_at, [*runs.values(), *latest])) - NIGHT
+    since = min(tonight, max((run.started for run in accepted), default=tonight))
+    for run in latest:
+        if history.stored_at(run) > since or accepted_for(run, accepted):
+            runs.setdefault(run.series, run)
+    return list(runs.values())
+
+
+def runs_with(history: History, patterns: Sequence[str], evidence: str | None) -> list[RunRecord]:
+    """Of the newest run of each series, those that have one of these cases."""
+    return [run for run in history.latest if evidence in (None, run.evidence) and _only(run, patterns).cases]
+
+
+def accepted_for(run: RunRecord, accepted: Sequence[RunRecord]) -> RunRecord | None:
+    """That of its series. An imported name keeps its baseline, whichever other names are imported with it."""
+    own = next((each for each in accepted if each.series == run.series), None)
+    if own or not run.imported:
+        return own
+    names = {case.name for case in run.cases}
+    alike = sorted((each for each in accepted if each.imported and each.gpus == run.gpus), key=attrgetter("started"))
+    found = {case.name: (each, case) for each in alike for case in each.cases if case.name in names}
+    return next((replace(each, cases=[case for _, case in found.values()]) for each, _ in found.values()), None)
+
+
 def run_gate(
     history: History,
     baseline_path: Path | None = None,
@@ -97,19 +129,21 @@ def run_gate(
     *,
     strict: bool = False,
 ) -> list[GateResult]:
-    """Judge the current runs. A baseline that is named must be comparable; `patterns` limit all to some cases."""
-    runs = history.current(evidence)
-    accepted = {run.series: run for run in accepted_runs(history, baseline_path)}
+    """Judge the runs that are due. A baseline that is named must be comparable; `patterns` limit all to some cases."""
+    accepted = accepted_runs(history, baseline_path)
+    runs = due_runs(history, accepted, evidence)
+    if elsewhere := [each for each in patterns if not any(_only(run, [each]).cases for run in runs)]:
+        runs += runs_with(history, elsewhere, evidence)
     results = []
     for run in runs:
-        baseline = accepted.get(run.series)
+        baseline = own = accepted_for(run, accepted)
         if not baseline and not baseline_path:
             baseline = next((each for each in history.before(run) if precedes(each, run)), None)
         baseline = baseline and _only(baseline, patterns)
-        results.append(check_run(_only(run, patterns), baseline, history, accepted=run.series in accepted))
+        results.append(check_run(_only(run, patterns), baseline, history, accepted=bool(own)))
     for pattern in patterns:
         if not any(_concerns(result, [pattern]) for result in results):
-            raise InputError(f"Neither the newest run nor its baseline has a case {pattern!r}.")
+            raise InputError(f"Neither the newest runs nor their baselines have a case {pattern!r}.")
     results = [result for result in results if not patterns or _concerns(result, patterns)]
     # The recorded runs' baseline must not stand in for one of the probe, which comes first.
     if baseline_path and results[0].passed and not results[0].compared:
@@ -118,7 +152,8 @@ def run_gate(
             "nothing was gated. `memtwin gate --accept` makes this run the baseline."
         )
     results = [_strictly(result) if strict else result for result in results]
-    return [with_lost_runs(result, history, any_probe=not evidence) for result in results]
+    newest = None if evidence else runs[0].files
+    return [with_lost_runs(result, history, any_probe=result.run.files == newest) for result in results]
 
 
 def _strictly(result: GateResult) -> GateResult:
@@ -182,7 +217,7 @@ def check_run(run: RunRecord, baseline: RunRecord | None, history: History, *, a
         if old and comparable(old, case):
             moves = _moves(old, case)
             pairs[case.setup].append(_Pair(old, case, moves))
-        elif old and old.hash != case.hash and not case.error:
+        elif old and old.hash != case.hash and not case.error and (old.sizes or not old.error):  # Both had a job.
             remark, change = redefinition(old, case, history)
             grew = (change or 0) * GIB > max(threshold(run.evidence) * (old.peak_bytes or 0), SLACK_BYTES)
             findings.append(

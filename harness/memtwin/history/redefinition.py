@@ -5,16 +5,13 @@ from memtwin.history.store import History
 from memtwin.text import GIB
 from memtwin.validation.difference import changes
 
-_MOST_CHANGES = 12
-
 
 def redefinition(old: CaseRecord, new: CaseRecord, history: History) -> tuple[str, float | None]:
     """The sentence, and the change of the peak in GiB where the two can be compared."""
     sentence = "its definition changed"
     before, after = history.details(old), history.details(new)
     if before and after and (found := list(map(str, changes(before.case.definition, after.case.definition)))):
-        rest = f" and {len(found) - _MOST_CHANGES} more" if found[_MOST_CHANGES:] else ""
-        sentence += f": {', '.join(found[:_MOST_CHANGES])}{rest}"
+        sentence += f": {', '.join(found)}"
     if old.peak_bytes is None or new.peak_bytes is None or old.setup != new.setup:
         return sentence, None
     first, second = old.peak_bytes / GIB, new.peak_bytes / GIB

@@ -65,7 +65,7 @@ def gate_lines(results: Sequence[GateResult]) -> Iterator[str]:
 
 def _conclusions(results: Sequence[GateResult]) -> Iterator[str]:
     for result in results:
-        which = f" ({result.run.evidence})" if results[1:] else ""
+        which = f" ({describe_series(result.run)})" if results[1:] else ""
         yield f"{'PASSED' if result.passed else 'FAILED'}{which}: {headline(result)}"
 
 
@@ -146,9 +146,14 @@ def evidence_kinds(run: RunRecord) -> list[str]:
     return sorted({case.setup.evidence for case in run.cases if case.setup} or {run.evidence})
 
 
+def describe_series(run: RunRecord) -> str:
+    return f"import {text.first_of([case.name for case in run.cases])}" if run.imported else " ".join(run.series)
+
+
 def describe_run(run: RunRecord) -> str:
     gpus = f"{'on' if run.evidence in ('cuda', 'recorded') else 'for'} {', '.join(run.gpus)}" if run.gpus else ""
     parts = [f"{run.started:%Y-%m-%d %H:%M} UTC", f"{run.evidence} {gpus}".strip()]
+    parts += [run.cases[0].name] if run.imported and len(run.cases) == 1 else []
     parts += [f"commit {run.commit}"] if run.commit else []
     parts += [f"measurements of {run.measured_at:%Y-%m-%d %H:%M}"] if run.measured_at else []
     return ", ".join(parts)

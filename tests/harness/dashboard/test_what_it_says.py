@@ -266,3 +266,18 @@ def test_a_run_that_measured_nothing_and_a_damaged_file_are_shown(show, night, r
     assert "It ran past the time limit." in screen.visit("view=cases").click(".name").words(".findings")
     night(result())
     assert show().words("#verdict.good .tag").startswith("Gate passed")
+
+
+def test_only_a_case_that_passed_has_last_passed(show, night, result):
+    night(result("a"), result("b"), CaseResult(result("c").case, error="It crashed."))
+    night(result("a"))
+    lines = [line for line in show().all(".failure p") if line.startswith("Since")]
+    assert [line.split("; ")[1].split(".")[0] for line in lines] == [
+        "last passed 2001-01-01 00:00",
+        "last seen 2001-01-01 00:00 (error)",
+    ]
+
+
+def test_the_factors_open_on_megatron(show, night, result):
+    night(result(), *(result(name, system="fastertransformer") for name in "abc"))
+    assert show("view=factors").page.locator("#calibration").input_value().startswith("megatron")

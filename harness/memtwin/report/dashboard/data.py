@@ -2,13 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 
 from memtwin import text
 from memtwin.gpus import GPUS
 from memtwin.history.calibrate import MIN_CASES
 from memtwin.history.calibration import MODULE_QUANTITIES
-from memtwin.history.gate import TWIN, Finding, GateResult, check_run, comparable, counterparts, with_lost_runs
+from memtwin.history.gate import (
+    TWIN,
+    Finding,
+    GateResult,
+    accepted_for,
+    check_run,
+    comparable,
+    counterparts,
+    due_runs,
+    with_lost_runs,
+)
 from memtwin.history.records import RunRecord
 from memtwin.history.store import History
 from memtwin.report import gate
@@ -18,8 +27,6 @@ from memtwin.report.dashboard.standing import Standing, with_predecessors
 from memtwin.report.dashboard.verdict import accuracy, verdict
 from memtwin.validation.compare import SLACK_BYTES
 
-NIGHT = timedelta(hours=12)
-"""Runs that start this close to the newest are of the same night."""
 FULL_CHANGES = 10_000
 """Once the newest runs have this many findings, older ones list only the gravest of each case."""
 _SOURCES = {
@@ -35,33 +42,32 @@ _CHANGES = ("moved", "redefined")
 
 
 def page_data(history: History, accepted: Sequence[RunRecord]) -> Data:
-    gated = [run.files for run in history.current()]
-    baselines = {run.series: run for run in accepted}
+    gated = [run.files for run in due_runs(history, accepted)]
     standings: dict[tuple[str, ...], Standing] = {}
     factors, runs, listed = Factors(), {}, 0
     for age, run, earlier in with_predecessors(reversed(history)):
         if run.series in standings:
             standings[run.series].look_back(run, earlier)
         else:
-            standings[run.series] = Standing(run, earlier, baselines.get(run.series), history)
+            standings[run.series] = Standing(run, earlier, accepted_for(run, accepted), history)
         factors.add(age, run)
         runs[age] = _run(check_run(run, earlier, history, accepted=True), in_full=listed < FULL_CHANGES)
         listed += len(runs[age]["findings"])
 
-    newest = max(standing.result.run.started for standing in standings.values())
     sources: dict[str, Data] = {}
     cases: dict[object, Data] = {}
     findings: list[Data] = []
     for standing in sorted(standings.values(), key=_prominence):
         run = standing.result.run
-        recent = run.files in gated or newest - run.started < NIGHT
+        is_gated = run.files in gated
         # A run that measured nothing names no GPU, and so may be a series that no later run continues.
-        if recent or run.has_figures:
-            result = with_lost_runs(standing.result, history) if run.files in gated else standing.result
+        if is_gated or run.has_figures:
+            result = standing.result
+            if is_gated:
+                result = with_lost_runs(result, history, any_probe=run.files == gated[0])
             source = sources.setdefault(_source(run), _source_data(result))
             ids = _add_cases(cases, result, history)
-            marks = {"recent": recent, "gated": run.files in gated}
-            findings += [each | marks for each in _standing_findings(standing, result, ids)]
+            findings += _standing_findings(standing, result, ids, gated=is_gated)
     for source in sources.values():
         source["accuracy"] = accuracy([case for case in cases.values() if case["source"] == source["id"]])
     return {
@@ -134,11 +140,12 @@ def _add_cases(cases: dict[object, Data], result: GateResult, history: History) 
     return ids
 
 
-def _standing_findings(standing: Standing, result: GateResult, ids: dict[str, str]) -> Iterator[Data]:
+def _standing_findings(standing: Standing, result: GateResult, ids: dict[str, str], *, gated: bool) -> Iterator[Data]:
     superseded = {case.name for case in result.run.cases} - ids.keys()
-    current = [finding for finding in result.findings if finding.case not in superseded]
+    current = [each for each in result.findings if each.case not in superseded or (gated and each.fails)]
     for finding, data in zip(current, _findings(result, current), strict=True):
-        yield data | {"case": ids.get(finding.case), "source": _source(result.run), "since": _since(standing, finding)}
+        place = {"case": ids.get(finding.case), "source": _source(result.run), "gated": gated}
+        yield data | place | {"since": _since(standing, finding)}
 
 
 def _since(standing: Standing, finding: Finding) -> Data | None:
@@ -151,7 +158,10 @@ def _since(standing: Standing, finding: Finding) -> Data | None:
     same = [each for each in own if (each.module_type, each.quantity) == (finding.module_type, finding.quantity)]
     # Slow growth moves nothing in any one run, and then only the baseline tells the side.
     side = next(filter(None, map(gate.side, [*same, finding])), "")
+    earlier = {case.name: case for case in onset.before.cases} if onset.before else {}
+    was = (earlier | counterparts(standing.result.run, onset.before)).get(finding.case)
     return {
+        "was": was and was.status,
         "time": onset.run.started.timestamp(),
         "commit": onset.run.commit,
         "runs": onset.runs,

@@ -20,7 +20,7 @@ function verdictCard() {
   const days = Math.floor((Date.now() / 1000 - newest) / 86400);
   const line = (term, ...words) => [h("dt", {}, term), h("dd", {}, words)];
   const gaps = UNCHECKED.map((status) => [status, shownCases({ status }).length]).filter(([, cases]) => cases);
-  const older = data.sources.filter((source) => data.findings.some((each) => each.source === source.id && each.fails && !each.recent));
+  const older = data.sources.filter((source) => data.findings.some((each) => each.source === source.id && each.fails && !each.gated));
   return h(`section.card.verdict.${tone}`, { id: "verdict" },
     h("p.status", {}, tag(state === "gate passed" ? "good" : tone, capital(state)), ` Newest run: ${when(newest)} UTC `,
       days > 1 && tag("warn", `${plural(days, "day")} old`), older.map((source) => [" ", tag("warn", `${source.title}: an older run still fails`)])),
@@ -46,10 +46,11 @@ function accuracyText(accuracy) {
     `, over ${plural(accuracy.cases, "case")}. The tolerance is ${toleranceText(accuracy)}.`];
 }
 
-function sinceText({ time, commit, runs, before, side, changes, versions }, kind) {
+function sinceText({ time, commit, runs, before, was, side, changes, versions }, kind) {
   const lasting = runs > 1 ? ` (${runs} runs in a row)` : "";
   if (!before) return [`First seen ${when(time)}${lasting}, with no earlier run to compare it with. `, versionsText(versions) && `Versions: ${versionsText(versions)}.`];
-  const start = ["Since ", h("b", {}, when(time)), commit && ` at commit ${commit}`, `${lasting}; last passed ${when(before)}. `];
+  const last = was === "pass" ? `last passed ${when(before)}` : was ? `last seen ${when(before)} (${was})` : `the run before was at ${when(before)}`;
+  const start = ["Since ", h("b", {}, when(time)), commit && ` at commit ${commit}`, `${lasting}; ${last}. `];
   if (kind === "missing") return [start, "The run lacks them, so they were not checked."];
   return [start, SIDES[side] && [h("b", {}, SIDES[side]), " "],
     Object.keys(changes).length ? ["Versions that changed then: ", versionTags(changes)] : `No version changed then (${versionsText(versions)}).`];
@@ -57,7 +58,7 @@ function sinceText({ time, commit, runs, before, side, changes, versions }, kind
 
 /** A line for the failures that are of one kind and began together. It opens to all of them. */
 function failureGroups(failures) {
-  const together = ({ source, kind, since }) => [source, kind, since?.before && since.time, since?.side].join("\n");
+  const together = ({ source, kind, since }) => [source, kind, since?.before && since.time, since?.side, since?.was].join("\n");
   return [...Map.groupBy(failures, together).values()].map((group) => {
     // Each import is gated by itself, so their findings come unsorted.
     if (group[0].source === "imported") group.sort((a, b) => Math.abs(checkOf(b)?.error ?? 0) - Math.abs(checkOf(a)?.error ?? 0));

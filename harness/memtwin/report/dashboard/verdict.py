@@ -34,9 +34,9 @@ def accuracy(cases: Sequence[Data]) -> Data | None:
 
 
 def verdict(cases: Sequence[Data], findings: Sequence[Data]) -> Data:
-    """The night fails if any of its runs does, even one that the gate passes over. Missing cases are no regression."""
+    """The state is the gate's. Missing cases are no regression."""
     failures = [finding for finding in findings if finding["fails"]]
-    tonight = [finding for finding in failures if finding["recent"]]
+    tonight = [finding for finding in failures if finding["gated"]]
     is_wrong = any(case["status"] == Status.FAIL for case in cases)
     if any(finding["kind"] != "missing" for finding in tonight):
         tone = "bad"
@@ -48,9 +48,8 @@ def verdict(cases: Sequence[Data], findings: Sequence[Data]) -> Data:
             joint = "and" if is_wrong or not any(case["checks"] for case in cases) else "but"
             headline += f", {joint} {phrase.format(text.plural(len(troubled), 'case'))}"
             break
-    state = "night failed" if tonight else "gate passed"
     return {
-        "state": "gate failed" if any(finding["gated"] for finding in failures) else state,
+        "state": "gate failed" if tonight else "gate passed",
         "tone": tone,
         "headline": headline,
         "real": accuracy([case for case in cases if case["real"]]),
