@@ -85,7 +85,7 @@ def culprits(judge, flags, plain, added):
         return [(added[0][0], *finding)]
     halves = added[: len(added) // 2], added[len(added) // 2 :]
     found = [culprit for half in halves for culprit in culprits(judge, flags, plain, half)]
-    return found or [(" and ".join(name for name, _ in added), *finding)]
+    return found or [(f"Neither half of {len(added)} flags, but their union,", *finding)]
 
 
 def megatrons_checks():
@@ -118,6 +118,8 @@ def main():
         for title, text in JOBS.items():
             flags = random_jobs.by_name(f"{SIZES} {text}")
             added = {name: value for name, value in values.items() if is_ignored(name, value, flags, judge.stack)}
+            # Megatron refuses this with --calculate-per-token-loss, but only as it wraps the model.
+            added.pop("--ddp-average-in-collective" if title == "dense" else "--calculate-per-token-loss", None)
             usual, fine, findings = refusal(flags), flags, []
             for name in [name for name in added if name not in reported]:
                 if (why := refusal(fine | {name: added[name]})) == usual:
