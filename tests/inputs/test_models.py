@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from memtwin import estimate, load_job
 from memtwin.cli import main
 from memtwin.errors import InputError
+from memtwin.inputs.hub import built_in_like
 from memtwin.inputs.models import MODELS
 from memtwin.megatron.readers.families import FAMILIES
 
@@ -235,3 +236,16 @@ def test_a_config_as_windows_saves_it(read, encoding):
 def test_a_bad_config_is_refused_with_the_cause(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["google/gemma-3-27b-it", "meta-llama/Llama-4-Maverick-17B-128E-Instruct", "nvidia/Nemotron-H-8B-Base-8K"],
+)
+def test_a_publishers_name_finds_the_built_in_model(name):
+    assert built_in_like(name) in MODELS
+
+
+def test_alternating_windows_cannot_use_ring_attention():
+    with pytest.raises(InputError, match="a2a or all_gather"):
+        load_job("gemma3-1b", flags=["--context-parallel-size", "2"], world_size=2, environ={})

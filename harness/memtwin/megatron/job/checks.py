@@ -167,7 +167,8 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
         yield f"--cp-comm-type has {len(args.cp_comm_type)} values. Give one, or one for each of <num_layers>."
     if "allgather" in args.cp_comm_type and "D" not in args.symbols:
         yield "Transformer Engine does not know --cp-comm-type allgather. Write all_gather."
-    if args.window_size and not args.window_attn_skip_freq and "p2p" in args.cp_comm_type:
+    has_ring_for_some = args.window_attn_skip_freq and len(set(args.cp_comm_type)) > 1
+    if args.window_size and "p2p" in args.cp_comm_type and not has_ring_for_some:
         yield "<cp> with --window-size needs --cp-comm-type a2a or all_gather."
     if "a2a+p2p" in args.cp_comm_type and not args.hierarchical_context_parallel_sizes:
         yield "--cp-comm-type a2a+p2p needs --hierarchical-context-parallel-sizes."

@@ -67,6 +67,8 @@ def _even_stages(args: Args) -> list[int]:
     if total % pipeline:
         counted = f" ({total} with {' and '.join(extra)})" if extra else ""
         uneven = f"with --decoder-first-pipeline-num-layers, --decoder-last-pipeline-num-layers or {_LAYOUT}"
+        if args.hybrid_layer_pattern:
+            uneven = "with a | between the stages in --hybrid-layer-pattern"
         raise refusal(args, f"<num_layers>{counted} must be a multiple of <pp>. Change one, or split them {uneven}.")
     return [total // pipeline] * pipeline
 

@@ -15,6 +15,8 @@ def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "--fp8-format and --fp4-format are both set. Keep one."
     if args.fp8_param_gather and not (args.fp8 and (args.use_distributed_optimizer or args.use_torch_fsdp2)):
         yield "--fp8-param-gather needs --fp8-format and --use-distributed-optimizer."
+    if args.fp8_param_gather and not (args.fp8 or args.fp4 or args.skip_argument_checks):
+        yield "--fp8-param-gather needs --fp8-format."
     if not (args.fp8 or args.fp4) or args.transformer_impl == "local":
         return
     recipe = "nvfp4" if args.fp4 else args.fp8_recipe

@@ -141,7 +141,7 @@ _MAMBA = Family(
     """--num-layers {=hybrid_layers} --hybrid-layer-pattern {=hybrid_pattern} --position-embedding-type none
     --spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec --rotary-percent false
     --kv-channels {head_dim|attention_head_dim} --mamba-num-heads {mamba_num_heads} --mamba-head-dim {mamba_head_dim}
-    --mamba-num-groups {mamba_n_groups|n_groups} --mamba-state-dim {ssm_state_size}
+    --mamba-num-groups {mamba_n_groups|n_groups|mamba_num_groups} --mamba-state-dim {ssm_state_size|mamba_state_dim}
     --mtp-hybrid-override-pattern {=mtp_pattern} --mtp-use-repeated-layer {=repeats_mtp} --num-experts {=hybrid_experts}
     --moe-shared-expert-intermediate-size {moe_shared_expert_intermediate_size?} --moe-latent-size {moe_latent_size?}
     --moe-router-dtype fp32""",
@@ -149,7 +149,7 @@ _MAMBA = Family(
     dict.fromkeys(("use_bias", "mamba_proj_bias", "residual_in_fp32"), (False,))
     | {"conv_kernel": (4,), "use_conv_bias": (True,), "mamba_hidden_act": ("silu",), "n_shared_experts": (1,)},
     """num_hidden_layers expand chunk_size time_step_.* rescale_prenorm_residual use_mamba_kernels mamba_ssm_cache_dtype
-    partial_rotary_factor moe_shared_expert_overlap""",
+    partial_rotary_factor moe_shared_expert_overlap num_query_groups""",
 )
 _GPT_OSS = Family(
     """--position-embedding-type yarn --disable-bias-linear false --add-qkv-bias false --softmax-type learnable
@@ -215,7 +215,7 @@ FAMILIES = {
     "qwen3_5_text": _family(_QWEN3, _DELTA_NET),
     "qwen3_5_moe_text": _DELTA_NET_EXPERTS,
     "qwen3_vl_moe_text": _family(_QWEN3, _QWEN_EXPERTS, norm_topk_prob=True),
-    "mimo": _family(_QWEN2, Family("", harmless="auto_map")),
+    "mimo": _family(_QWEN2, Family("", harmless="auto_map attention_bias")),
     "deepseek_v2": _family(_DECODER, _DEEPSEEK_EXPERTS, _LATENT, Family("", only={"scoring_func": ("softmax",)})),
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _family(_DEEPSEEK_V3, _INDEXER),
