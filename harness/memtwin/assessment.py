@@ -72,8 +72,10 @@ def assess(
         every_stage = system.estimate(job, None) if ranks else raw
         savings = system.savings(job, every_stage, reload)
     diagnosis = None
-    if verdict and not isinstance(job, SystemJob) and job.failure:
-        from memtwin.fit.diagnosis import diagnose, in_view_of
+    if not isinstance(job, SystemJob) and (run := job.failed_run) and run.failure:
+        from memtwin.fit.diagnosis import diagnose
+        from memtwin.fit.verdict import lacking
 
-        diagnosis, verdict = diagnose(job.failure, job), in_view_of(job.failure, verdict)
+        if lacking(run, job) > 0:
+            diagnosis = diagnose(run.failure, replace(run, gpu_memory_bytes=job.gpu_memory_bytes))
     return Assessment(profile, verdict, savings, system.routing(job, raw), calibrated, diagnosis)

@@ -17,10 +17,10 @@ from memtwin.inputs.argv import respell
 from memtwin.inputs.files import read_text
 from memtwin.inputs.limits import MAX_FILE_BYTES, MAX_VALUES
 from memtwin.megatron.job.argv import mentioned
-from memtwin.megatron.load import merge_flags
+from memtwin.megatron.load import merge_flags, read_job
 from memtwin.megatron.readers.description import Description
 from memtwin.megatron.readers.model_config import read_model_config
-from memtwin.megatron.readers.source import is_built_in, read_source
+from memtwin.megatron.readers.source import is_built_in
 
 SCHEMA = 2
 MAX_CASES = 5_000
@@ -239,7 +239,7 @@ class _Reader:
         if (text, folder) not in self._bases:
             try:
                 source = folder / text if os.path.exists(folder / text) else text  # noqa: PTH110
-                self._bases[text, folder] = self.find(text, folder) or read_source(source)
+                self._bases[text, folder] = self.find(text, folder) or read_job(source, ())[0]
             except InputError as error:
                 raise InputError(f"The BASE of {origin or 'the job'} is no model, config or case. {error}") from None
         return self._bases[text, folder]

@@ -48,7 +48,7 @@ def find_layouts(
 ) -> search.Search:
     """The layouts in which a job fits, best first.
 
-    It takes what `load_job` does, `node_size` and `nvlink_domain`, and a calibration as `assess` does.
+    It takes what `load_job` does, `nvlink_domain`, and a calibration as `assess` does.
     """
     case = single_case(source)
     description = case.description() if case else read_source(source)

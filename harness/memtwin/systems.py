@@ -73,7 +73,7 @@ def _megatron() -> System["Job"]:
         estimate=twin.estimate,
         describe=traits.describe,
         read_source=read_source,
-        own_options=("environ", *_VERSION_OPTIONS),
+        own_options=("environ", "node_size", *_VERSION_OPTIONS),
         judge=verdict.judge,
         savings=savings.savings,
         routing=routing.routing,
@@ -160,7 +160,7 @@ def load_job(
         options["flags"] = [*options.get("flags", ()), "--host-memory", str(host_memory)]
     if "environ" not in row.own_options:
         options.pop("environ", None)
-    for name in _VERSION_OPTIONS:
+    for name in ("node_size", *_VERSION_OPTIONS):
         if name not in row.own_options and options.pop(name, None):
             raise InputError(f"--{name.replace('_', '-')} has no meaning with --system {system}.")
     if case:

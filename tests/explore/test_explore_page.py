@@ -148,3 +148,20 @@ def test_pasted_text_stays_text(visit):
     page.get_by_label("Other flags").fill(f"--wandb-project '{MARKUP}'")
     expect(page.locator("#flags")).to_contain_text(MARKUP)
     assert page.locator("img").count() == 0
+
+
+def test_a_pasted_job_keeps_nothing_of_the_one_before(visit):
+    page = visit()
+    page.locator("[name=model]").select_option("pasted")
+    for gpus in (3, 5):
+        page.get_by_label("A script").fill(
+            f"NPROC_PER_NODE={gpus} megatron sft --model gpt2-124m --global_batch_size 15"
+        )
+        expect(page.locator("h1")).to_contain_text(f"on {gpus} x h100")
+        page.locator("[name=gpus]").fill("1")
+
+
+def test_on_a_phone_a_long_module_path_stays_in_its_card(visit):
+    note = visit(f"{START}+--vocab-size+128&lora=8", PHONE).locator("#course > p")
+    expect(note).to_contain_text("decoder.layers")
+    assert note.evaluate("note => note.scrollWidth <= note.clientWidth")

@@ -13,8 +13,11 @@ from click.testing import CliRunner
 
 from memtwin import estimate, judge, load_job
 from memtwin.cli import main
+from memtwin.explore.answers import Explorer
 from memtwin.explore.controls import CONTROLS
 from memtwin.explore.server import MAX_REQUEST_BYTES
+from memtwin.inputs.models import MODELS
+from memtwin.megatron.readers.source import read_source
 from memtwin.megatron.twin.course import course
 
 JSON = {"Content-Type": "application/json"}
@@ -165,3 +168,13 @@ def test_the_course_of_a_step_has_the_stages_peak_and_its_micro_batches_in_fligh
         assert max(stretch.peak for stretch in course(job, rank.stage)) == rank.peak_bytes
         assert phases.index("backward") / chunks == rank.micro_batches_in_flight
         assert phases.count("forward") == phases.count("backward") == 8 * chunks
+
+
+def test_a_request_cannot_have_ms_swift_open_a_model(tmp_path):
+    for name in ("named", "other"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(MODELS["gpt2-124m"]))
+    (script := tmp_path / "job.sh").write_text("megatron sft --model named --max_length 64")
+    page = Explorer("job.sh", read_source(script), [])
+    assert page.answer("verdict", {"model": "given", "flags": "--max_length 128"})["values"]["seq"] == "128"
+    assert "not looked up" in page.answer("verdict", {"model": "given", "flags": "--model other"})["refusal"]

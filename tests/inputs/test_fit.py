@@ -14,6 +14,7 @@ from sample_logs import FLAGS, VOCABULARY, dump
 
 import memtwin
 from memtwin import estimate, find_largest, find_layouts, judge, load_job
+from memtwin.errors import InputError
 from memtwin.fit.search import MOST_COST, cheapest
 from memtwin.fit.trials import Trials
 from memtwin.gpus import cluster_of
@@ -288,3 +289,39 @@ def test_bad_input_exits_with_2(run_cli, arguments, message):
 def test_the_world_size_comes_from_a_job_that_has_one(run_cli, write):
     assert json.loads(run_cli("fit", write(dump() + VOCABULARY), "--json").stdout)["world_size"] == 16
     assert "Add --world-size" in run_cli("fit", "llama3-8b").stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--eval-iters 4 --eval-micro-batch-size 32", "--eval-micro-batch-size 1"),
+        ("--load x --use-precision-aware-optimizer --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16", "--no-load-optim"),
+    ],
+)
+def test_savings_are_of_the_phase_that_the_verdict_rests_on(flags, expected):
+    def peak(*more):
+        return judge(load_job("llama3-8b", flags=[*words, *more], world_size=4)).highest.allocated
+
+    words = ["--seq-length", "1024", *flags.split()]
+    found = memtwin.find_savings(load_job("llama3-8b", flags=words, world_size=4))
+    assert all(saving.bytes == peak() - peak(*saving.change.overrides) for saving in found)
+    costs = {" ".join(saving.change.flags): saving.cost for saving in found}
+    assert bool(costs[expected]) == ("load" in expected)
+
+
+def test_the_host_and_the_size_of_its_node_count_in_every_command(run_cli, layouts):
+    def offloads(*options):
+        first = layouts("llama3-8b", "--world-size", 2, "--gpu-memory", 28, *options)[:1]
+        assert "--host-memory" not in str(first)
+        return "--optimizer-cpu-offload" in str(first)
+
+    assert offloads() and not offloads("--host-memory", 100) and offloads("--host-memory", 100, "--node-size", 1)
+    job = ["llama3-8b", "--world-size", 8, "--json", "--", "--use-precision-aware-optimizer", "--optimizer-cpu-offload"]
+    whole, half = (json.loads(run_cli("estimate", "--node-size", size, *job).stdout)["fit"]["host"] for size in (8, 4))
+    assert whole["bytes_per_node"] == 2 * half["bytes_per_node"]
+    assert "--host-memory" in run_cli("explore", "--help").stdout
+
+
+def test_the_size_of_experts_needs_experts():
+    with pytest.raises(InputError, match="needs --num-experts"):
+        load_job("llama3-8b", flags=["--moe-ffn-hidden-size", "128"])

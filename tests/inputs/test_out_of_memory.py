@@ -5,8 +5,10 @@ import json
 import pytest
 from sample_logs import HEAD, LOG, prefixed
 
-from memtwin import load_job
+from memtwin import assess, find_largest, find_layouts, judge, load_job
 from memtwin.errors import InputError
+from memtwin.explore.answers import Explorer
+from memtwin.megatron.readers.source import read_source
 
 GIB = 2**30
 
@@ -75,6 +77,43 @@ def test_the_diagnosis_comes_first_and_a_job_that_died_does_not_fit_for_certain(
     assert "The twin did not expect it" in said and "GiB): unsure" in said
     assert "GiB): fits" in run_cli("estimate", path, "--gpu", "h200").stdout
     assert "GiB): fits" in run_cli("estimate", path, "--", "--micro-batch-size", "8").stdout
+
+
+@pytest.mark.parametrize("flags", ["", "--lr 1e-4", "--micro-batch-size 16", "--micro-batch-size 32"])
+def test_a_job_that_died_is_unsure_everywhere_until_it_saves_memory(run_cli, write, flags):
+    path = write(log := HEAD + died("forward_step"))
+    assert run_cli("estimate", path, "--check", "--", *flags.split()).exit_code == 1
+    assert judge(load_job(path, flags=flags.split())).answer == "unsure"
+    page = Explorer("run.log", read_source(path), [])
+    for source in ({"model": "given"}, {"model": "pasted", "text": log}):
+        assert page.answer("verdict", source | {"flags": flags})["verdict"] == "unsure"
+
+
+def test_no_search_offers_the_job_that_died(write):
+    job = load_job(path := write(HEAD + died("forward_step")))
+    assert find_largest(job, "micro-batch-size").value < 16
+    peaks = [layout.verdict.highest.allocated for layout in find_layouts(path).layouts]
+    assert peaks and max(peaks) < judge(job).highest.allocated - 1.5 * GIB
+
+
+def test_changes_are_judged_beside_another_process(read):
+    found = assess(read(HEAD + died("forward_step", process=15.5, allocated=6))).diagnosis
+    assert found.suffice and found.changes
+    assert all(judge(read(HEAD, " ".join(each.change.flags), gpu_memory=16)).answer == "fits" for each in found.changes)
+
+
+def test_changes_are_for_the_phase_that_failed(read, run_cli, write):
+    log = HEAD + died("load_checkpoint", allocated=76)
+    assert judge(read(log, "--micro-batch-size 1")).answer == "unsure"
+    changes = assess(read(log)).diagnosis.changes
+    assert changes and not any(word in str(changes) for word in ("recompute", "loss", "micro-batch"))
+    assert "No single change is sure to be enough" in run_cli("estimate", write(log)).stdout
+
+
+def test_estimate_points_to_import_for_what_holds_no_job(read):
+    for content in (died("step"), b"\x80\x04\x95" + bytes(2**21)):
+        with pytest.raises(InputError, match="`memtwin import "):
+            read(content)
 
 
 def test_an_error_without_a_dump_is_still_explained(run_cli, write):

@@ -5,10 +5,12 @@ import re
 
 import pytest
 from click.testing import CliRunner
+from sample_logs import VOCABULARY, dump
 
-from memtwin import load_job
+from memtwin import find_layouts, load_job
 from memtwin.cli import main
 from memtwin.errors import InputError
+from memtwin.megatron.script import load_script
 
 FLAGS = (
     "--num-layers 4 --hidden-size 256 --num-attention-heads 4 --seq-length 128 --max-position-embeddings 128 "
@@ -140,3 +142,16 @@ def test_the_program_of_another_architecture_is_refused(read, program):
 def test_an_unknown_number_of_nodes_is_not_taken_as_one(read, launch, message):
     with pytest.raises(InputError, match=f"{message}.*Add --world-size"):
         read(f"{launch} --nproc_per_node 8 pretrain_gpt.py {FLAGS}")
+
+
+@pytest.mark.parametrize("form", [repr, lambda words: json.dumps(words, indent=1), "Command '{}' died".format])
+def test_a_command_as_python_prints_it(read, form):
+    assert read(form(f"{TORCHRUN} {FLAGS}".split())).flags == EXPECTED.flags
+
+
+def test_another_architecture_reaches_its_own_script(write):
+    command = write(f"torchrun --nproc_per_node 2 pretrain_t5.py {FLAGS} --decoder-num-layers 3", "t5.sh")
+    for source in (command, write(dump(decoder_num_layers=3) + VOCABULARY)):
+        assert load_script(command.with_name("pretrain_t5.py"), source).flags["--decoder-num-layers"] == ("3",)
+        with pytest.raises(InputError, match="T5"):
+            find_layouts(source)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from memtwin import load_job
+from memtwin import find_largest, load_job
 from memtwin.errors import InputError
 from memtwin.megatron.readers.source import read_pasted, read_source
 
@@ -225,3 +225,32 @@ def test_slime_beside_an_engine_or_a_reference_model_is_unsure(read, write, flag
     job = read((SCRIPTS / "slime_sft.txt").read_text().replace("--debug-train-only", flag))
     assert job.unmodelled == (flag,)
     assert why in job.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--max_length 8192", "--train_type full", "--model Qwen/Qwen3-8B", "--packing true", "--seq-length 512"]
+)
+def test_ms_swifts_own_flags_override_its_script(read, flags):
+    script = f"{SWIFT} --train_type lora --max_length 2048"
+    job, edited = read(script, flags), read(f"{script} {flags.replace('seq-', 'max_')}")
+    assert (job.settings, job.warnings, job.unmodelled) == (edited.settings, edited.warnings, ())
+    assert (job.settings, job.warnings) != (read(script).settings, read(script).warnings)
+
+
+def test_an_override_is_not_blamed_on_the_script(read):
+    job = read(f"{SWIFT} --lora_bias none --max_length $(pick)", "--lora_bias all --max_length 64")
+    assert job.unmodelled == ("--lora_bias",) and "line" not in f"{job.warnings} {job.places}"
+
+
+def test_slimes_own_flags_override_its_script():
+    flags = ["--max-tokens-per-gpu", "1024", "--actor-num-nodes", "2", "--context-parallel-size", "2"]
+    job = load_job(SCRIPTS / "slime_sft.txt", flags=flags, environ={})
+    assert (job.settings.seq_length, job.world_size, job.unmodelled) == (2048, 16, ())
+    found = find_largest(job, "seq-length")
+    assert found.flags == ("--max-tokens-per-gpu", str(found.value // 2))
+
+
+@pytest.mark.parametrize("flags", ["--max_length", "--packing true --packing_length"])
+def test_the_longest_sequence_is_given_in_ms_swifts_flag(read, flags):
+    found = find_largest(read(f"{SWIFT} --model Qwen/Qwen3-0.6B {flags} 64"), "seq-length")
+    assert found.flags == (flags.split()[-1], str(found.value))

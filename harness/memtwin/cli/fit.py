@@ -42,7 +42,6 @@ def fit(
     flags: Sequence[str],
     vocab_size: int | None,
     expert_imbalance: float | None,
-    node_size: int | None,
     nvlink_domain: int | None,
     setting: str | None,
     calibration: Path | None,
@@ -62,7 +61,7 @@ def fit(
     if setting:
         job, content, blocks, lines = _largest(description, flags, setting, given)
     else:
-        found = search(description, flags=flags, node_size=node_size, nvlink_domain=nvlink_domain, **given)
+        found = search(description, flags=flags, nvlink_domain=nvlink_domain, **given)
         options.warn(found.warnings)
         job, content, blocks, lines = found.nearest.job, found.to_dict(), [*search_report(found)], [*flag_lines(found)]
     if calibration:

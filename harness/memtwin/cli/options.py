@@ -126,8 +126,18 @@ gpu_memory_option = click.option(
     metavar="GIB",
     help="The GPU's capacity, where it is not the usual one.",
 )
+host_memory_option = click.option(
+    "--host-memory",
+    type=click.FloatRange(0, min_open=True),
+    metavar="GIB",
+    help="A node's host memory. Offload and asynchronous saves must then fit it.",
+)
+node_size_option = click.option(
+    "--node-size", type=_POSITIVE, metavar="N", help="GPUs in a node.  [default: the usual for --gpu]"
+)
 cluster_options = _together(
-    click.option("--node-size", type=_POSITIVE, metavar="N", help="GPUs in a node.  [default: the usual for --gpu]"),
+    host_memory_option,
+    node_size_option,
     click.option("--nvlink-domain", type=_POSITIVE, metavar="N", help="GPUs that NVLink joins.  [default: the same]"),
 )
 megatron_options = _together(
@@ -161,12 +171,7 @@ job_options = _together(
     world_size_option,
     gpu_option(),
     gpu_memory_option,
-    click.option(
-        "--host-memory",
-        type=click.FloatRange(0, min_open=True),
-        metavar="GIB",
-        help="A node's host memory. Offload and asynchronous saves must then fit it.",
-    ),
+    host_memory_option,
     megatron_options,
     stack_options,
     imbalance_option,

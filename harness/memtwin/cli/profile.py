@@ -25,6 +25,7 @@ With --system deepspeed or fastertransformer, JOB is the model's config and FLAG
 
 @click.command(cls=options.JobCommand, epilog=JOB_HELP)
 @options.job_options
+@options.node_size_option
 @options.calibration_options
 @click.option("--snapshot", type=options.FILE, help="Write the fullest rank's step for PyTorch's memory_viz.")
 @click.option("--check", is_flag=True, help="Exit with 1 unless the verdict is 'fits'.")

@@ -23,6 +23,7 @@ from memtwin.megatron.job import Job
 from memtwin.megatron.job.argv import Flags, collect
 from memtwin.megatron.load import load_job
 from memtwin.megatron.readers.description import Description
+from memtwin.megatron.readers.launch import overridden
 from memtwin.megatron.readers.source import read_pasted, read_source
 from memtwin.megatron.twin.course import course, micro_batches_shown
 from memtwin.parallel import parallel_label
@@ -48,13 +49,11 @@ class Explorer:
         world_size: int | None = None,
         gpu: str = "h100",
         gpu_memory: float | None = None,
-        node_size: int | None = None,
         nvlink_domain: int | None = None,
-        **versions: str | None,
+        **options: Any,
     ) -> None:
         """`name` is that of the command's JOB, if it has one, and `given` is what that holds."""
-        self.name, self.given, self.versions = name, given, versions
-        self.cluster: dict[str, Any] = {"node_size": node_size, "nvlink_domain": nvlink_domain}
+        self.name, self.given, self.options, self.nvlink_domain = name, _sealed(given, flags), options, nvlink_domain
         model = name if name in MODELS and given == read_source(MODELS[name]) else GIVEN
         self.first = {"model": model if name or flags else FIRST_MODEL, "gpu": gpu, "flags": shlex.join(flags)}
         self.first |= {"gpus": str(world_size or ""), "memory": str(gpu_memory or "")}
@@ -160,7 +159,7 @@ class Explorer:
 
     def _uncached_search(self, items: Iterable[tuple[str, str]], words: Sequence[str]) -> Search:
         state = dict(items)
-        return search(self._source(state), flags=words, **self._options(state), **self.cluster)
+        return search(self._source(state), flags=words, nvlink_domain=self.nvlink_domain, **self._options(state))
 
     def _source(self, state: State) -> Description:
         model = state.get("model", "")
@@ -181,7 +180,7 @@ class Explorer:
 
     def _options(self, state: State) -> dict[str, Any]:
         sizes = {"world_size": _number(state, "gpus", int), "gpu_memory": _number(state, "memory", float)}
-        return {"gpu": state.get("gpu") or "h100", **sizes, **self.versions}
+        return {"gpu": state.get("gpu") or "h100", **sizes, **self.options}
 
     def _job(self, state: State, further: Sequence[str] = ()) -> Job:
         return load_job(self._source(state), flags=[*words_of(state), *further], **self._options(state))
@@ -191,6 +190,15 @@ class Explorer:
         job = load_job(self._source(state), flags=words, **self._options(state))
         kept = {name: state[name] for name in ("model", "text", "gpu", "gpus", "memory") if name in state}
         return kept | state_of(words, job, self._model_flags(state))
+
+
+def _sealed(given: Description, flags: Sequence[str]) -> Description:
+    """With the models that the command names, and no way to open one that a request names."""
+    if not (launch := given.launch):
+        return given
+    with suppress(InputError):
+        launch = launch._replace(models=(overridden(given, flags)[0].launch or launch).models)
+    return given._replace(launch=launch._replace(path=None))
 
 
 def _number[N](state: State, name: str, kind: Callable[[str], N]) -> N | None:

@@ -49,7 +49,7 @@ function fill(id, children) {
 }
 
 const start = await ask("start", {});
-let state, pin, shown, pinned, lastEdited, typingIn, timer;
+let state, pin, shown, pinned, lastEdited, typingIn, timer, replacesText;
 
 function buildControls() {
   form.elements.model.append(...Object.entries(start.models).map(([value, name]) => new Option(name, value)));
@@ -148,7 +148,10 @@ function edit(input) {
   const replaces = typingIn === input;
   lastEdited = input.name;
   typingIn = input.options ? null : input;
-  go(link({ ...state, [input.name]: input.value }), replaces);
+  // A pasted job brings its own settings and number of GPUs.
+  const isNewJob = input.name === "text" ? replacesText : input.name === "model" && input.value === "pasted";
+  const { model, text = "", gpu = "", memory = "" } = state;
+  go(link({ ...(isNewJob ? { model, text, gpu, memory } : state), [input.name]: input.value }), replaces && !isNewJob);
 }
 
 function pinAnd(current, toPin) {
@@ -162,6 +165,7 @@ async function copy(text) {
 }
 
 buildControls();
+form.elements.text.onbeforeinput = ({ target }) => (replacesText = target.value && target.selectionEnd - target.selectionStart === target.value.length);
 form.oninput = (event) => edit(event.target);
 form.onchange = () => (typingIn = null);
 form.onsubmit = (event) => event.preventDefault();

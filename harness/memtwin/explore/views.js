@@ -103,7 +103,7 @@ export function advice(answer, link) {
   const rows = answer.savings.map((saving, index) => {
     const words = [saving.flags.join(" "), saving.remove.length ? `remove ${saving.remove.join(" ")}` : ""].filter(Boolean).join("; ");
     return {
-      Change: element("a", { id: `saving-${index}`, href: link(saving.state) }, element("code", {}, words)),
+      Change: element("a", { id: `saving-${index}`, href: link(saving.state) }, element("code", {}, words), saving.cost ? ` (${saving.cost})` : ""),
       "Saves GiB": gib(saving.saving_bytes),
       Then: tag(saving.verdict),
     };

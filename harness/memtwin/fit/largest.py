@@ -55,7 +55,7 @@ def largest(job: Job, setting: str, reload: Reload | None = None) -> Largest:
 
     def is_beyond(wanted: Sequence[str], value: int) -> bool:
         try:
-            return tried(value)[1].as_modelled not in wanted
+            return tried(value)[1].for_a_search not in wanted
         except InputError:
             return True
 
@@ -72,6 +72,9 @@ def largest(job: Job, setting: str, reload: Reload | None = None) -> Largest:
             if own.micro_batches <= best.micro_batches:
                 best, verdict = own, judge(own, twin.estimate(own))
     flags = difference({name: words for name, words in job.flags.items() if name != f"--{setting}"}, best).flags
+    if setting == "seq-length" and job.length_flag:
+        ranks = job.parallel.context if job.length_flag.endswith("-per-gpu") else 1
+        flags = (job.length_flag, str(best.settings.seq_length // ranks))
     return Largest(setting, value, last([FITS, TIGHT]), flags, verdict)
 
 

@@ -1,6 +1,7 @@
 """The flags that lay a job out on its GPUs, and changes to a job's flags."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memtwin.megatron.job import Job
@@ -55,7 +56,7 @@ class Change(NamedTuple):
 
 def with_flags(job: Job, flags: Sequence[str]) -> Job:
     """The `Reload` of a job whose source is not at hand."""
-    return load_job(
+    changed = load_job(
         Description(list(job.flags.items()), unknown={name: "" for name in job.unmodelled if name not in job.flags}),
         flags=flags,
         world_size=job.world_size,
@@ -66,13 +67,15 @@ def with_flags(job: Job, flags: Sequence[str]) -> Job:
         te_version=job.te_version,
         environ=job.env,
         factors=job.factors,
+        node_size=job.node_size,
     )
+    return replace(changed, failed_run=job.failed_run)
 
 
 def difference(before: Flags, job: Job) -> Change:
-    """What makes `job` of the flags `before`. The routing is no flag of Megatron's, and is left out."""
+    """What makes `job` of the flags `before`. Routing and host memory are not the job's to set, and are left out."""
     added = {name: words for name, words in job.flags.items() if before.get(name) != words}
-    added.pop("--expert-imbalance", None)
+    added = {name: words for name, words in added.items() if name not in ("--expert-imbalance", "--host-memory")}
     # A model's window is dropped only where it is as long as the sequence, and then it may as well stay.
     gone = [name for name in before if name not in job.flags and name != "--window-size"]
     return Change(tuple(join_argv(added)), tuple(gone))

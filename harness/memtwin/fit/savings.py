@@ -6,27 +6,42 @@ from typing import Any, NamedTuple
 from memtwin.errors import InputError
 from memtwin.fit.layouts import BF16_MOMENTS, FULL_RECOMPUTE, INTERLEAVING, RECOMPUTE, Change, with_flags
 from memtwin.fit.layouts import Reload as Reload
-from memtwin.fit.verdict import judge
+from memtwin.fit.verdict import judge, peaks_in
 from memtwin.megatron import twin
 from memtwin.megatron.job import Job
 from memtwin.profile import Profile
 
 MOST_SHOWN = 5
+_FP32_MOMENTS = "--exp-avg-dtype fp32 --exp-avg-sq-dtype fp32"
+_COSTS = {
+    "--no-load-optim": "Adam's moments start again from zero",
+    _FP32_MOMENTS: "training then takes more memory",
+    BF16_MOMENTS: "changes the numerics",
+    "--grad-reduce-in-bf16": "changes the numerics",
+}
 
 
 class Saving(NamedTuple):
     change: Change
     bytes: int
-    """By how much the highest allocated peak of any stage falls."""
+    """By how much the highest allocated peak of any stage and phase falls."""
     verdict: str
 
+    @property
+    def cost(self) -> str:
+        """Other than time."""
+        return _COSTS.get(" ".join(self.change.flags), "")
+
     def to_dict(self) -> dict[str, Any]:
-        return {**self.change.to_dict(), "saving_bytes": self.bytes, "verdict": self.verdict}
+        cost = {"cost": self.cost} if self.cost else {}
+        return {**self.change.to_dict(), "saving_bytes": self.bytes, "verdict": self.verdict, **cost}
 
 
-def savings(job: Job, profile: Profile, reload: Reload | None, most: int | None = MOST_SHOWN) -> list[Saving]:
-    """The largest first. `profile` covers every stage."""
-    found = []
+def savings(
+    job: Job, profile: Profile, reload: Reload | None, most: int | None = MOST_SHOWN, phase: str | None = None
+) -> list[Saving]:
+    """The largest first. `profile` covers every stage. With a `phase`, only the peak of that counts."""
+    found, peak = [], max(peaks_in(phase, job, profile).values())
     for flags, replaced in _changes(job):
         change = Change(tuple(flags.split()), tuple(name for name in replaced if name in job.flags))
         try:
@@ -36,9 +51,13 @@ def savings(job: Job, profile: Profile, reload: Reload | None, most: int | None 
         if changed.flags == job.flags or set(changed.unmodelled) - set(job.unmodelled):
             continue
         estimate = twin.estimate(changed, quick=True)
-        if (saved := profile.highest_peak_bytes - estimate.highest_peak_bytes) > 0:
+        if (saved := peak - max(peaks_in(phase, changed, estimate).values())) > 0:
             found.append(Saving(change, saved, judge(changed, estimate).answer))
     return sorted(found, key=lambda saving: -saving.bytes)[:most]
+
+
+def _half(size: int) -> int:
+    return 1 if size % 2 else size // 2
 
 
 def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:
@@ -57,8 +76,14 @@ def _changes(job: Job) -> Iterator[tuple[str, Sequence[str]]]:
             if module not in already:
                 yield f"--recompute-granularity selective --recompute-modules {' '.join([*already, module])}", ()
     if settings.micro_batch_size > 1:
-        smaller = settings.micro_batch_size // 2 if settings.micro_batch_size % 2 == 0 else 1
-        yield f"--micro-batch-size {smaller}", ()
+        yield f"--micro-batch-size {_half(settings.micro_batch_size)}", ()
+    if (evaluated := settings.eval_micro_batch_size or 1) > 1:
+        for size in sorted({_half(evaluated), 1}):
+            yield f"--eval-micro-batch-size {size}", ()
+    if settings.load or settings.pretrained_checkpoint:
+        yield "--no-load-optim", ()
+        if settings.exp_avg_dtype != "fp32" or settings.exp_avg_sq_dtype != "fp32":
+            yield _FP32_MOMENTS, ()
 
     sequence_parallel = "--sequence-parallel" if parallel.tensor == 1 else ""
     yield f"--tensor-model-parallel-size {2 * parallel.tensor} {sequence_parallel}", ()

@@ -17,7 +17,8 @@ from memtwin.fit.verdict import FITS, TIGHT, Verdict
 from memtwin.gpus import Cluster, cluster_of
 from memtwin.megatron.job import Job
 from memtwin.megatron.job.argv import Flags
-from memtwin.megatron.readers.source import Source, read_source
+from memtwin.megatron.load import read_job
+from memtwin.megatron.readers.source import Source
 from memtwin.profile import SCHEMA
 
 if TYPE_CHECKING:
@@ -147,11 +148,11 @@ def search(
 
     The settings in `flags` stay as they are, and so do those of a file that someone wrote.
     """
-    description, cluster = read_source(source), cluster_of(gpu, node_size, nvlink_domain)
+    (description, flags), cluster = read_job(source, flags), cluster_of(gpu, node_size, nvlink_domain)
     world_size = description.world_size if world_size is None else world_size
     if type(world_size) is not int or world_size < 1:
         raise InputError("The job does not say how many GPUs there are. Add --world-size, as a whole number.")
-    on = partial(Trials, description, flags, cluster=cluster, options={"gpu": gpu, **options})
+    on = partial(Trials, description, flags, cluster=cluster, options={"gpu": gpu, "node_size": node_size, **options})
 
     tried: list[tuple[Sequence[str], Trials]] = []
     for remedies, trials in _with_remedies(on, world_size, _REMEDY_STEPS):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from memtwin.errors import InputError
@@ -25,7 +26,7 @@ from memtwin.gpus import Cluster
 from memtwin.megatron import twin
 from memtwin.megatron.job import Job, Settings
 from memtwin.megatron.job.argv import collect, mentioned, split_argv
-from memtwin.megatron.load import load_job, merge_flags, not_understood
+from memtwin.megatron.load import load_job, logged_job, merge_flags, not_understood
 from memtwin.megatron.readers.description import Description
 from memtwin.profile import Profile
 
@@ -91,6 +92,7 @@ class Trials:
             unknown=not_understood(source, own),
             places=source.places,
         )
+        self.failed_run = logged_job(source, own, world_size, **options) if source.failure else None
         turned_off = {name for name, words in own if words == ("false",)}
         self.space = Space(given, turned_off, world_size, cluster)
         self.further: list[str] = []
@@ -139,12 +141,13 @@ class Trials:
             early = twin.estimate(_at_worst(job, wanted), [0, job.parallel.stage_stride], quick=True)
             if judge(job, early, allow_for_routing=False).as_modelled not in wanted:
                 return False
-        return self.estimate(candidate).verdict.as_modelled in wanted
+        return self.estimate(candidate).verdict.for_a_search in wanted
 
     def estimate(self, candidate: Candidate) -> Estimate:
         if candidate not in self._estimates:
             job = self.job(candidate)
             assert job
+            job = replace(job, failed_run=self.failed_run) if self.failed_run else job
             profile = twin.estimate(job)
             self._estimates[candidate] = Estimate(job, profile, judge(job, profile))
         return self._estimates[candidate]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memtwin.gpus import GPUS
+from memtwin.inputs.out_of_memory import NOTABLE
 from memtwin.megatron import twin
 from memtwin.megatron.job import Job
 from memtwin.megatron.traits import uses_expandable_segments
@@ -92,6 +93,8 @@ class Verdict(NamedTuple):
     expandable_segments: bool
     places: Mapping[str, str] = {}
     host: HostNeed | None = None
+    would_fail_again: bool = False
+    """The twin finds room, but the job saves too little over a run of it that ran out of GPU memory."""
 
     @property
     def headroom(self) -> Band:
@@ -116,6 +119,10 @@ class Verdict(NamedTuple):
     def as_modelled(self) -> str:
         on_gpus = FITS if self.has_room else TIGHT if self.headroom.high >= 0 else DOES_NOT_FIT
         return max(on_gpus, self.host.answer if self.host else FITS, key=(FITS, TIGHT, DOES_NOT_FIT).index)
+
+    @property
+    def for_a_search(self) -> str:
+        return TIGHT if self.would_fail_again else self.as_modelled
 
     @property
     def answer(self) -> str:
@@ -155,7 +162,7 @@ def judge(job: Job, profile: Profile, allow_for_routing: bool = True) -> Verdict
         uneven = twin.estimate(with_imbalance(job, USUAL_IMBALANCE), ranks, quick=True).ranks
     needs = []
     for rank, own, busier in zip(profile.ranks, peaks, uneven, strict=True):
-        phase = max(("step 2", "load", "evaluation", "save"), key=lambda phase: own.get(phase, 0))
+        phase = max(_HIGHEST, key=lambda phase: own.get(phase, 0))
         allocated, most = own[phase], calibrated(job, "peak_bytes", busier.peak_bytes) if busier else None
         low, high = (reserved_band(job, rank.rank, size) for size in (allocated, max(allocated, most or 0)))
         if phase == "step 2":
@@ -166,10 +173,47 @@ def judge(job: Job, profile: Profile, allow_for_routing: bool = True) -> Verdict
     if not fails_in and host and host.answer == DOES_NOT_FIT:
         fails_in = "host"
     expandable = uses_expandable_segments(job)
-    return Verdict(job.gpu_memory_bytes, needs, fails_in, profile.unmodelled, expandable, job.places, host)
+    verdict = Verdict(job.gpu_memory_bytes, needs, fails_in, profile.unmodelled, expandable, job.places, host)
+    return _in_view_of(job.failed_run, job, verdict) if job.failed_run and is_estimate else verdict
+
+
+def _in_view_of(run: Job, job: Job, verdict: Verdict) -> Verdict:
+    """A job does not get "fits" after a run that failed, unless it saves what that lacked or has a larger GPU."""
+    failure = run.failure
+    assert failure
+    is_larger = failure.capacity is not None and verdict.capacity > failure.capacity + NOTABLE
+    if verdict.as_modelled != FITS or is_larger or not failure.is_certain or lacking(run, job) <= 0:
+        return verdict
+    doubt = f"whatever ran this job out of memory (line {failure.line})"
+    return verdict._replace(unmodelled=(*verdict.unmodelled, doubt), would_fail_again=failure.kind != "host")
+
+
+def lacking(run: Job, job: Job) -> int:
+    """What `job` would still lack where `run` failed, beside other processes and all that the twin did not foresee."""
+    failure = run.failure
+    assert failure
+    if failure.kind == "host":
+        before, after = (sum(host_bytes(each, _node_size(job)).values()) for each in (run, job))
+        return 1 + after - before
+    before = max(peaks_in(failure.twin_phase, run, twin.estimate(run, quick=True)).values())
+    peaks = peaks_in(failure.twin_phase, job, twin.estimate(job, quick=True))
+    requested = failure.requested or NOTABLE
+    unforeseen = failure.held_by_others + max(0, (failure.allocated or 0) + requested - before)
+    needed = max(reserved_band(job, rank, peak).high for rank, peak in peaks.items()) + outside_allocator(job).high
+    short = max(requested - (failure.free or 0), 1) - (before - max(peaks.values()))
+    return max(short, needed + unforeseen - (failure.capacity or job.gpu_memory_bytes))
+
+
+def peaks_in(phase: str | None, job: Job, profile: Profile) -> dict[int, int]:
+    """By rank. Without a phase, those on which the verdict rests. A phase that is not modelled holds the state."""
+    peaks = {rank.rank: _peaks(job, rank) for rank in profile.ranks}
+    if phase:
+        return {rank: own.get(phase, own["resident state"]) for rank, own in peaks.items()}
+    return {rank: max(own.get(name, 0) for name in _HIGHEST) for rank, own in peaks.items()}
 
 
 _IN_ORDER = ("resident state", "load", "step 1", "step 2", "evaluation", "save")
+_HIGHEST = ("step 2", "load", "evaluation", "save")
 
 
 def calibrated(job: Job, quantity: str, size: float | None) -> int:
@@ -187,8 +231,12 @@ def _peaks(job: Job, rank: RankProfile) -> dict[str, int]:
 
 
 def _host(job: Job) -> HostNeed | None:
-    parts, capacity = host_bytes(job, GPUS[job.gpu].cluster.node_size), job.settings.host_memory
+    parts, capacity = host_bytes(job, _node_size(job)), job.settings.host_memory
     return HostNeed(parts, int(capacity * GIB) if capacity else None) if parts or capacity else None
+
+
+def _node_size(job: Job) -> int:
+    return job.node_size or GPUS[job.gpu].cluster.node_size
 
 
 def may_route_unevenly(job: Job) -> bool:

@@ -28,6 +28,10 @@ _PHASES = {
     r"finalize_model_grads": "the reduction of gradients",
     r"step|step_with_ready_grads": "the optimizer step",
 }
+_IN_THE_TWIN = {"loading the checkpoint": "load", "saving a checkpoint": "save", "evaluation": "evaluation"}
+_IN_THE_TWIN |= {"building the model": "build", "starting up": "build"}
+NOTABLE = 2**30
+"""The driver's own part of a GPU belongs to no process, and a cache always has some pieces that are too small."""
 _SIZE = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(bytes|kib|mib|gib)"
 _UNITS = {"bytes": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 # In text without spaces. PyTorch changed the wording in 2.1.
@@ -61,6 +65,18 @@ class Failure(NamedTuple):
     """Reserved by the allocator, and not allocated."""
     process: int | None = None
     """All that the process holds of the GPU."""
+
+    @property
+    def twin_phase(self) -> str | None:
+        return self.phase and _IN_THE_TWIN.get(self.phase, "step 2")
+
+    @property
+    def held_by_others(self) -> int:
+        """The bytes of the GPU that other processes had, if they are notable."""
+        if self.capacity is None or self.free is None or self.process is None:
+            return 0
+        others = self.capacity - self.free - self.process
+        return others if others >= NOTABLE else 0
 
 
 def kind_of(line: str) -> Kind | None:

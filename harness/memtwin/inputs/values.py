@@ -82,20 +82,6 @@ class Values:
             self.refuse(key, f"one of {', '.join(choices)}")
         return word
 
-    def only(self, keys: Collection[str]) -> None:
-        for key in self.content:
-            if key not in keys:
-                raise InputError(f"{self.name(key)} is not a known key.{_hint(key, keys)}")
-
-    def misspellings(self, keys: Collection[str]) -> list[str]:
-        """For a section that has more keys than memtwin knows: those that are nearly one of these."""
-        return [
-            f"{self.name(key)} is not a known key. Did you mean {nearest}?"
-            for key in self.content
-            if key not in keys
-            for nearest in get_close_matches(key, keys, n=1, cutoff=0.9)
-        ]
-
 
 def _hint(word: str, known: Collection[str]) -> str:
     return "".join(f" Did you mean {nearest}?" for nearest in get_close_matches(word, known, n=1))

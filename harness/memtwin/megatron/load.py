@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from memtwin.errors import InputError
-from memtwin.gpus import capacity, gpu_named
+from memtwin.gpus import capacity, cluster_of, gpu_named
 from memtwin.inputs.argv import Written, respell
 from memtwin.megatron.job import Job, Settings
 from memtwin.megatron.job.arguments import parse_arguments
@@ -29,6 +29,7 @@ from memtwin.megatron.job.flags import flag_table
 from memtwin.megatron.job.pipeline import split_layers
 from memtwin.megatron.job.versions import NEWEST_VERSION, OLDEST_VERSION, Version, format_version, parse_version
 from memtwin.megatron.readers.description import Description
+from memtwin.megatron.readers.launch import overridden
 from memtwin.megatron.readers.source import Source, read_source
 from memtwin.stack import stack_of
 
@@ -42,6 +43,8 @@ def load_job(
     world_size: int | None = None,
     gpu: str = "h100",
     gpu_memory: float | None = None,
+    host_memory: float | None = None,
+    node_size: int | None = None,
     megatron_version: str | None = None,
     torch_version: str | None = None,
     te_version: str | None = None,
@@ -54,10 +57,11 @@ def load_job(
     `flags` are words of Megatron's command line, and override it. `world_size` defaults to the source's or to one
     model replica, and `gpu_memory`, in GiB, to the capacity of `gpu`. `environ` stands for the shell's variables, and
     defaults to them. `torch_version` and `te_version` default to those that usually go with the Megatron version.
+    `host_memory` is that of a node with `node_size` GPUs, in GiB.
     """
     gpu = gpu_named(gpu).name
     gpu_memory_bytes = capacity(gpu, gpu_memory)
-    description = read_source(source, environ)
+    description, flags = read_job(source, flags, environ)
     if megatron_version is None:
         megatron_version = description.megatron_version
     stack = stack_of(megatron_version, torch_version, te_version)
@@ -69,7 +73,7 @@ def load_job(
         environ = {}
 
     warnings = list(description.warnings)
-    own = split_argv(flags)
+    own = split_argv(flags) + ([] if host_memory is None else [("--host-memory", (str(host_memory),))])
     given = merge_flags(description, own, world_size, warnings)
     unknown = not_understood(description, own)
     warnings += filter(None, unknown.values())
@@ -84,6 +88,9 @@ def load_job(
     # Only the interleaved schedule can overlap its sends and receives.
     args.overlap_p2p_comm &= parallel.virtual > 1
     check(args, parallel, stack)
+    # Megatron lets it pass in a model that is said to have dense layers among others.
+    if "--moe-ffn-hidden-size" in given and not args.num_experts and given.get("--moe-layer-freq", ("1",)) == ("1",):
+        raise InputError("--moe-ffn-hidden-size needs --num-experts. Add that, or `--moe-ffn-hidden-size null`.")
     unmodelled = tuple(dict.fromkeys([*parsed.unmodelled, *unknown]))
 
     job = Job(
@@ -100,27 +107,45 @@ def load_job(
         warnings=(*warnings, *cautions(args, stack)),
         torch_version=None if torch_version is None else format_version(stack.torch),
         te_version=None if te_version is None else format_version(stack.transformer_engine),
-        places=_places(description, unmodelled) if unmodelled else {},
+        places=_places(description, own, unmodelled) if unmodelled else {},
         factors=factors or {},
+        node_size=None if node_size is None else cluster_of(gpu, node_size).node_size,
+        length_flag=description.length_flag,
     )
-    return _against_its_run(job, description, own) if description.parameters or description.failure else job
+    if not (description.parameters or description.failure):
+        return job
+    versions = {"megatron_version": megatron_version, "torch_version": torch_version, "te_version": te_version}
+    run = logged_job(description, own, job.world_size, gpu=gpu, environ=job.env, factors=factors, **versions)
+    # A run that is refused as it stands is held against the job as the user has mended it.
+    return _against_its_run(job, description, run or replace(job, failure=description.failure))
 
 
-def _against_its_run(job: Job, description: Description, own: Sequence[Written]) -> Job:
+def read_job(
+    source: Source | None, flags: Sequence[str], environ: Mapping[str, str] | None = None
+) -> tuple[Description, Sequence[str]]:
+    """A job that the twin can take, and those of the flags that are Megatron's."""
+    description = read_source(source, environ)
+    if description.refusal:
+        raise InputError(description.refusal)
+    return overridden(description, flags)
+
+
+def logged_job(description: Description, own: Sequence[Written], world_size: int, **options: Any) -> Job | None:
+    """The job as it ran: of the user's flags, it has only those that its log lacks."""
+    supplied = [(name, words) for name, words in own if mentioned([(name, words)]) & description.gaps.keys()]
+    flags = [word for name, words in supplied for word in (name, *words)]
+    alone = description._replace(parameters={}, failure=None)
+    with suppress(InputError):
+        job = load_job(alone, flags=flags, world_size=description.world_size or world_size, **options)
+        return replace(job, failure=description.failure)
+    return None
+
+
+def _against_its_run(job: Job, description: Description, logged: Job) -> Job:
     """A log's count of parameters shows whether the twin has the run's model, whatever the user has changed since."""
     from memtwin.megatron import twin
 
-    supplied = [(name, words) for name, words in own if mentioned([(name, words)]) & description.gaps.keys()]
-    logged = job
-    if len(supplied) == len(own) and description.world_size in (None, job.world_size):
-        job = replace(job, failure=description.failure)
-    elif description.flags and description.parameters:
-        alone = description._replace(parameters={}, failure=None)
-        options: dict[str, Any] = {"gpu": job.gpu, "megatron_version": job.megatron_version, "environ": {}}
-        # A run that is refused as it stands is held against the job as the user has mended it.
-        with suppress(InputError):
-            flags = [word for name, words in supplied for word in (name, *words)]
-            logged = load_job(alone, flags=flags, world_size=description.world_size or job.world_size, **options)
+    job = replace(job, failed_run=logged) if logged.failure else job
     for rank in twin.estimate(logged).ranks if description.parameters else ():
         count = description.parameters.get((0, rank.stage or 0))
         # srun may have cut the number.
@@ -141,14 +166,17 @@ def not_understood(description: Description, own: Sequence[Written]) -> dict[str
     return dict.fromkeys(unknown_flags([*description.flags, *own]), "") | unknown
 
 
-def _places(description: Description, names: Sequence[str]) -> dict[str, str]:
+def _places(description: Description, own: Sequence[Written], names: Sequence[str]) -> dict[str, str]:
+    names = [name for name in names if name not in dict(own)]
     places = {flag.name: place for name, place in description.places.items() if (flag := find_flag(name))}
     return {name: place for name in names if (place := description.places.get(name) or places.get(name))}
 
 
 def merge_flags(description: Description, own: Sequence[Written], world_size: int | None, warnings: list[str]) -> Flags:
     """The source's flags under the user's own, and what is assumed where the source is only a model."""
-    given, names = collect([*description.flags, *own], warnings, description.places), mentioned(own)
+    typed = {name for name, _ in own}
+    places = {name: place for name, place in description.places.items() if name not in typed}
+    given, names = collect([*description.flags, *own], warnings, places), mentioned(own)
     supplied = names | ({"--world-size"} if world_size is not None else set())
     if "--padded-vocab-size" in names:
         supplied.add("--vocab-size")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from memtwin import text
 from memtwin.fit.diagnosis import Diagnosis
 from memtwin.fit.verdict import DOES_NOT_FIT, FITS, TIGHT
-from memtwin.report.verdict import change_in_words
-from memtwin.text import GIB, Block, Table
+from memtwin.report.verdict import savings_table
+from memtwin.text import Block
 
 _WHAT = {
     "allocator": "PyTorch's allocator ran out of GPU memory",
@@ -27,17 +27,15 @@ _ON_THE_HOST = (
 
 def diagnosis_report(diagnosis: Diagnosis) -> Iterator[Block]:
     yield "\n".join([_what(diagnosis), *_expected(diagnosis), *_causes(diagnosis)])
-    rows = [
-        {"Saves GiB": text.in_unit(saving.bytes, GIB), "Then": saving.verdict, "Change": change_in_words(saving.change)}
-        for saving in diagnosis.changes
-    ]
-    if rows:
-        title = (
-            "The smallest changes that would help"
-            if diagnosis.suffice
-            else "The changes that save most, which may be too little"
+    if diagnosis.changes:
+        title = "The smallest changes that would help" if diagnosis.suffice else "The changes that save most"
+        others = ", beside the other process" if diagnosis.failure.held_by_others else ""
+        yield savings_table(f"{title} in {diagnosis.failure.phase or 'the highest phase'}{others}", diagnosis.changes)
+    if diagnosis.verdict and not diagnosis.suffice:
+        yield (
+            f"No single change is sure to be enough: the run lacked up to {text.size(diagnosis.lacked)}. "
+            "`memtwin fit` on this log combines changes, and says if it takes more GPUs."
         )
-        yield Table(title, rows, left=["Then", "Change"])
 
 
 def _what(diagnosis: Diagnosis) -> str:
@@ -85,7 +83,9 @@ def _causes(diagnosis: Diagnosis) -> Iterator[str]:
             has_it = diagnosis.verdict and diagnosis.verdict.expandable_segments
             remedy = "" if has_it else " PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True avoids most of it."
             yield f"That points to fragmentation: there was room, but not in one piece.{remedy}"
-        if diagnosis.held_by_others:
-            yield f"Another process held {text.size(diagnosis.held_by_others)} of the GPU. Look for it with nvidia-smi."
-        if not diagnosis.is_fragmented and not diagnosis.held_by_others:
+        if failure.held_by_others:
+            yield f"Another process held {text.size(failure.held_by_others)} of the GPU. Look for it with nvidia-smi."
+            if diagnosis.was_expected is False:
+                yield "With the GPU to itself, the job should need no change."
+        if not diagnosis.is_fragmented and not failure.held_by_others:
             yield "That does not point to fragmentation" + (" or to another process." if failure.process else ".")

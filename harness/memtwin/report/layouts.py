@@ -32,7 +32,7 @@ def search_report(search: Search) -> Iterator[Block]:
         head.append(f"Kept as given: {shlex.join(join_argv(search.kept))}. Add `-- FLAG null` to search one of them.")
     yield "\n".join([*head, *_unsure(job), *shortfall(search)])
     if search.layouts:
-        title = "Layouts that fit" if search.nearest.verdict.as_modelled == FITS else "Layouts that are tight"
+        title = "Layouts that fit" if search.nearest.verdict.for_a_search == FITS else "Layouts that are tight"
         rows = [{"": str(number), **row} for number, row in enumerate(layout_rows(search), 1)]
         note = _ORDER + _IMBALANCE if settings.num_experts else _ORDER
         yield Table(f"{title}, with memory in GiB", rows, left=["Recompute"], note=note)
@@ -45,7 +45,7 @@ def shortfall(search: Search) -> Iterator[str]:
         yield f"No layout fits as the job stands. These have {remedies}."
         if verdict.host and verdict.host.bytes_per_node:
             yield f"The first needs {text.size(verdict.host.bytes_per_node)} of host memory on each node."
-    if verdict.as_modelled == FITS:
+    if verdict.for_a_search == FITS:
         return
     if search.layouts:
         yield "No layout fits for certain."

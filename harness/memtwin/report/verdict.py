@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from memtwin import text
-from memtwin.fit.layouts import Change
 from memtwin.fit.routing import Routing
 from memtwin.fit.savings import Saving
 from memtwin.fit.verdict import DOES_NOT_FIT, FITS, TIGHT, USUAL_IMBALANCE, Band, HostNeed, Verdict
@@ -43,11 +42,7 @@ def verdict_report(job: AnyJob, verdict: Verdict, savings: Sequence[Saving]) -> 
         left=[""],
     )
     if savings:
-        changes = [
-            {"Saves GiB": _gib(saving.bytes), "Then": saving.verdict, "Change": change_in_words(saving.change)}
-            for saving in savings
-        ]
-        yield Table("The single changes that lower the highest peak most", changes, left=["Then", "Change"])
+        yield savings_table("The single changes that lower the highest peak most", savings)
     yield "\n".join(_closing(job, verdict))
 
 
@@ -114,9 +109,15 @@ def routing_report(routing: Routing) -> str:
     return line
 
 
-def change_in_words(change: Change) -> str:
+def savings_table(title: str, savings: Sequence[Saving]) -> Table:
+    rows = [{"Saves GiB": _gib(each.bytes), "Then": each.verdict, "Change": _in_words(each)} for each in savings]
+    return Table(title, rows, left=["Then", "Change"])
+
+
+def _in_words(saving: Saving) -> str:
+    change = saving.change
     removal = f"remove {' '.join(change.remove)}" if change.remove else ""
-    return "; ".join(filter(None, [" ".join(change.flags), removal]))
+    return "; ".join(filter(None, [" ".join(change.flags), removal, saving.cost]))
 
 
 def _gib(size: int) -> str:

@@ -39,8 +39,14 @@ class Job:
     """The file and line of what is not modelled."""
     factors: Mapping[str, float] = field(default_factory=dict)
     """A calibration's, for the figures of a rank. They scale the estimate wherever a verdict rests on it."""
+    node_size: int | None = None
+    """None: the usual one for the GPU."""
+    length_flag: str = field(default="", compare=False)
+    """What sets the length of a sequence in its trainer, if that is not Megatron-LM."""
+    failed_run: "Job | None" = field(default=None, compare=False, repr=False)
+    """The job as it ran, before any override, if its log ends with an out-of-memory error."""
     failure: "Failure | None" = field(default=None, compare=False)
-    """How it ran out of memory, if it is the job of a log that says so, and nothing of it is overridden."""
+    """That error. Only a `failed_run` has it."""
 
     def select(self, ranks: Sequence[int] | None) -> list[int]:
         return self.parallel.select(list(ranks or ()))

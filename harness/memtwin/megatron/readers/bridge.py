@@ -9,7 +9,7 @@ from memtwin.megatron.job.flags import flags_by_dest
 from memtwin.megatron.job.refused import refuse_named_architecture
 from memtwin.megatron.readers.accounting import OFF, flag_of, is_listed, unknown_field, unknown_fields
 from memtwin.megatron.readers.description import Description
-from memtwin.megatron.readers.fields import NOTHING, Fields, fields_in, flags_from_fields
+from memtwin.megatron.readers.fields import NOTHING, Fields, fields_in, flags_from_fields, refuse_other_architectures
 
 # Later sections win: the dataset's sequence length is the one that counts, and the precision recipe is applied last.
 _SECTIONS: tuple[str, ...] = (
@@ -122,6 +122,7 @@ def read_bridge_config(config: Mapping[str, Any], origin: str, place: Place | No
     if as_printed(sections.get("_target_")).startswith("megatron.bridge.") or "_target_" not in sections:
         fields["skip_argument_checks"] = "true"
     warnings = _translate(fields, preset_vocabulary=as_printed(model.get("vocab_size")) not in NOTHING)
+    refuse_other_architectures(fields)
     data = _lower(sections.get("comm_overlap")).get("data_parallel_size") or sections.get("data_parallel_size")
     return Description(
         flags_from_fields(fields),

@@ -7,6 +7,7 @@ from memtwin.inputs.argv import Written
 
 if TYPE_CHECKING:
     from memtwin.inputs.out_of_memory import Failure
+    from memtwin.megatron.readers.launch import Launch
 
 
 class Description(NamedTuple):
@@ -31,3 +32,9 @@ class Description(NamedTuple):
     """The counts that the run printed, by tensor rank and pipeline stage."""
     failure: "Failure | None" = None
     """How the run ran out of memory, if it did."""
+    refusal: str = ""
+    """Why the twin cannot take the job. Its own training script can still be measured."""
+    launch: "Launch | None" = None
+    """The command of a trainer that has flags of its own, to be read again if the user overrides one."""
+    length_flag: str = ""
+    """That trainer's flag for the length of a sequence."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 
+from memtwin.errors import InputError
 from memtwin.inputs.argv import FALSE, Written, respell
 from memtwin.megatron.job.flags import Flag, flag_table, flags_by_dest
 from memtwin.megatron.job.refused import ARCHITECTURES, other_architecture, refuse_deepspeed_fork
@@ -31,7 +32,18 @@ def describe_fields(
     fields: Fields, origin: str, lines: Mapping[str, int] = {}, vocabulary: tuple[str, str] | None = None
 ) -> Description:
     """The job of all of Megatron's arguments. `vocabulary` is its size before and after padding, if that is known."""
-    refuse_deepspeed_fork(origin, {respell(name) for name, value in fields.items() if value not in (*NOTHING, *FALSE)})
+    on, refusal = {name: value for name, value in fields.items() if value not in (*NOTHING, *FALSE)}, ""
+    try:
+        refuse_deepspeed_fork(origin, set(map(respell, on)))
+        refuse_other_architectures(on)
+    except InputError as error:
+        refusal = str(error)
+    # The twin has no use for these, but the model's own training script does.
+    others = [
+        (flag.name, () if value == "true" else (value,))
+        for name, value in on.items()
+        if any(name in other.dumped.split() for other in ARCHITECTURES) and (flag := flag_of(name))
+    ]
     fields = dict(fields)
     version, warnings = version_from_fields(fields), []
     if version == OLDEST_VERSION and "pipeline_model_parallel_layout" not in fields:
@@ -46,7 +58,7 @@ def describe_fields(
     places = {name: f"{origin}, line {line}" for name, line in lines.items()}
     unknown = {name: unknown_field(name, fields[name], places.get(name, origin)) for name in unknown_fields(fields)}
     return Description(
-        flags_from_fields(fields),
+        [*flags_from_fields(fields), *others],
         world_size=int(size) if re.fullmatch("[0-9]{1,9}", size := fields.get("world_size", "")) else None,
         megatron_version=version,
         kind="dumped",
@@ -56,7 +68,15 @@ def describe_fields(
         places={
             name if name in unknown or not (flag := flag_of(name)) else flag.name: at for name, at in places.items()
         },
+        refusal=refusal,
     )
+
+
+def refuse_other_architectures(fields: Mapping[str, str]) -> None:
+    for other in ARCHITECTURES:
+        for name in other.dumped.split():
+            if fields.get(name, "0") not in (*NOTHING, *FALSE):
+                raise other_architecture(f"The argument {name}", other.name)
 
 
 def flags_from_fields(printed: Mapping[str, str], features: Collection[str] = ()) -> list[Written]:
@@ -68,10 +88,6 @@ def flags_from_fields(printed: Mapping[str, str], features: Collection[str] = ()
     if printed.get("position_embedding_type") == "none":
         fields["position_embedding_type"] = "none"
     _undo_validation(fields)
-    for other in ARCHITECTURES:
-        for name in other.dumped.split():
-            if fields.get(name, "0") not in FALSE:
-                raise other_architecture(f"The argument {name}", other.name)
     found = {flag: words for name, value in fields.items() for flag, words in _flag(name, value)}
     on = {*features, *(flag.dest for flag in found)}
     return [(flag.name, words) for flag, words in found.items() if not flag.gates or on.intersection(flag.gates)]

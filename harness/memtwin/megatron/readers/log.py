@@ -137,6 +137,8 @@ def _from_dump(run: Run, origin: str) -> Description:
             f"{origin} has no argument dump, which Megatron prints on rank 0 as it starts, under `--- arguments ---`. "
             "Give the whole log of that rank, or all the job's flags"
         )
+        if run.failure:
+            why = f"`memtwin import {origin}` explains the out-of-memory error without the job. For an estimate: {why}"
         return Description(gaps=dict.fromkeys(("--num-layers", "--hidden-size", "--world-size"), why))
 
     settings, doubts = run.settings, run.settings.doubts

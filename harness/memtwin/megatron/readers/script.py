@@ -1,6 +1,7 @@
 """The reader of launch scripts and pasted commands. It finds the command that trains; nothing is ever run."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +32,8 @@ _PASTING = {
     r"(?<=[-_]freq[ =])\((?:[\d\[\],*+]|\([\d\[\],*+]*\))*+\)[\d\[\],*+]*": r"'\g<0>'",
 }
 _OUTPUT = re.compile(r"(?m)^(?:```|\S{0,40} ?\[(?:rank|default) ?[0-9]+\]|Traceback |\s+File \").*")
+_ITEM = r"""(?:'[^'\n]*+(?<!\[)'|"[^"\n]*+(?<!\[)")"""
+_LIST = re.compile(rf"(?m)^.*?(\[(?:\s*+{_ITEM}\s*+,?)++\s*+\]).*")
 _TRAINER = re.compile(r"train|finetun|sft|megatron ")
 _HOLDS_FLAGS = re.compile(r"args|opt|flag|config|extra|param", re.IGNORECASE)
 _SAYS_NOTHING_OF_MEMORY = re.compile(r"MASTER|PORT|ADDR|RANK|PATH|DIR|HOME|USER|WANDB|KEY|TOKEN$|NAME|NCCL|^PS1|^IFS")
@@ -61,11 +64,17 @@ def read_script(
         text = "".join(
             block if number % 2 or len(blocks) < 3 else "\n" * block.count("\n") for number, block in enumerate(blocks)
         )
-    text = text if is_script else _OUTPUT.sub("", text)
+    text = text if is_script else _OUTPUT.sub("", _LIST.sub(_as_command, text))
     for damage, repair in _PASTING.items():
         text = re.sub(damage, repair, text)  # type: ignore[call-overload]
     script = Script(text, origin, path, environ, arguments)
     return _Reader(script, is_script).describe(origin, path)
+
+
+def _as_command(found: re.Match[str]) -> str:
+    """Python prints a command as a list of its words."""
+    words = [item[1:-1] for item in re.findall(_ITEM, found[1])]
+    return shlex.join(words) + "\n" * found[0].count("\n") if any(map(_is_memory_flag, words)) else found[0]
 
 
 class _Reader:

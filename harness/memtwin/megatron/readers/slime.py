@@ -8,11 +8,17 @@ from memtwin.megatron.readers.description import Description
 from memtwin.megatron.readers.launch import Launch, as_megatron
 
 _SIZES = {"--actor-num-nodes": 1, "--actor-num-gpus-per-node": 8}
+ALSO_SETS = {"--context-parallel-size": ("--context-parallel-size",)}
+"""Flags of Megatron's from which slime derives others."""
+
+
+def takes(name: str, words: tuple[str, ...]) -> bool:
+    return is_listed("slime", name[2:].replace("-", "_"), " ".join(words))
 
 
 def read_slime(launch: Launch) -> Description:
     given = {respell(name): words for name, words in launch.flags}
-    own = {name for name in given if is_listed("slime", name[2:].replace("-", "_"), " ".join(given[name]))}
+    own = {name for name in given if takes(name, given[name])}
     flags = [(name, words) for name, words in launch.flags if respell(name) not in own]
     known = collect([(name, words) for name, words in flags if find_flag(name)], [])
 
@@ -26,10 +32,11 @@ def read_slime(launch: Launch) -> Description:
     if "--multi-latent-attention" in known and "--rope-type" not in known:
         fixed.append(("--rope-type", ("yarn",)))
 
-    gaps = {}
+    gaps, length_flag = {}, ""
     tokens = number(given, "--max-tokens-per-gpu", 0) * number(known, "--context-parallel-size")
     if "--use-dynamic-batch-size" in given and tokens:
         fixed += [("--seq-length", (str(tokens),)), ("--micro-batch-size", ("1",))]
+        length_flag = "--max-tokens-per-gpu"
     else:
         why = f"{launch.place}: without a token budget, slime's micro-batch is as long as its longest samples"
         gaps["--seq-length"] = launch.unsettled.get("--max-tokens-per-gpu", why)
@@ -41,7 +48,9 @@ def read_slime(launch: Launch) -> Description:
 
     description = as_megatron(launch._replace(flags=[*flags, *fixed], world_size=size))
     unknown = {name: f"{launch.place}: {why}, so the verdict is unsure." for name, why in _left_out(given).items()}
-    return description._replace(gaps={**description.gaps, **gaps}, unknown=unknown)
+    return description._replace(
+        gaps={**description.gaps, **gaps}, unknown=unknown, launch=launch, length_flag=length_flag
+    )
 
 
 def _left_out(given: dict[str, tuple[str, ...]]) -> dict[str, str]:

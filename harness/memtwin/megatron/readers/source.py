@@ -84,6 +84,10 @@ def _from_stream(file: TextIO, origin: _Origin) -> Description:
     text = file.read(MAX_FILE_BYTES + 1)
     if not text.strip():
         raise InputError(f"{origin.name} is empty.")
+    if re.match("\N{REPLACEMENT CHARACTER}[\x02-\x05]", text):
+        raise InputError(
+            f"{origin.name} is a pickle, and no job. `memtwin import {origin.name}` reads a memory snapshot."
+        )
     lower = text.lower()
     if len(text) > MAX_FILE_BYTES and re.search(_MODEL_ARGS, lower) and not re.search(_DUMP, lower):
         raise InputError(f"{origin.name} is larger than {MAX_FILE_BYTES // 1024} KiB, which is the limit.")

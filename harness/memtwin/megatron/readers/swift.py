@@ -34,6 +34,13 @@ _FOLLOWED = {"max_length": "--seq-length", "packing_length": "--seq-length", "tu
 _FOLLOWED |= {"packing": "--sft", "padding_free": "--sft", "torch_dtype": "--bf16", "model": "--num-layers"}
 _FOLLOWED |= {"virtual_pipeline_model_parallel_size": "--num-virtual-stages-per-pipeline-rank"}
 _ASSUMED = ("--seq-length", "--micro-batch-size", "--use-distributed-optimizer", "--bf16", "--sequence-parallel")
+ALSO_SETS = {"--seq-length": ("--max-length", "--packing-length")}
+"""Flags of Megatron's that stand for those of ms-swift."""
+
+
+def takes(name: str, words: tuple[str, ...]) -> bool:
+    key = _key(name)
+    return key in _FOLLOWED or bool(flag_of(key)) or is_listed("swift", key, ",".join(words).lower() or "true")
 
 
 def read_swift(launch: Launch) -> Description:
@@ -59,7 +66,8 @@ def read_swift(launch: Launch) -> Description:
         flag = flag_of(_key(name))
         if stand_in := _FOLLOWED.get(_key(name)) or (flag and flag.dest and flag.kind != "any" and flag.name):
             gaps[stand_in] = why
-    model = _model(launch, written)
+    named = "".join(written.get("model") or written.get("load") or ())
+    model = launch.models.get(named) or _model(launch, named)
     if not model.gaps:
         gaps.pop("--num-layers", None)
     shape = collect(model.flags, [])
@@ -92,6 +100,10 @@ def read_swift(launch: Launch) -> Description:
         gaps={**model.gaps, **gaps},
         warnings=[*model.warnings, *warnings],
         unknown={**model.unknown, **unknown},
+        launch=launch._replace(models={**launch.models, named: model}),
+        length_flag="--packing_length"
+        if fields.get("packing") == "true" and "packing_length" in fields
+        else "--max_length",
     )
 
 
@@ -100,8 +112,7 @@ def _key(name: str) -> str:
     return _RENAMED.get(key, key)
 
 
-def _model(launch: Launch, written: Flags) -> Description:
-    name = "".join(written.get("model") or written.get("load") or ())
+def _model(launch: Launch, name: str) -> Description:
     try:
         if not name:
             raise InputError("The command has no --model.")

@@ -28,7 +28,10 @@ def read_wandb_config(config: Mapping[str, Any], origin: str, path: Path | None)
     command = read_wandb_metadata(runs[-1], origin, path)
     if command.unknown or "hf_checkpoint" in fields:
         return command
-    return command._replace(flags=[*describe_fields(fields, origin).flags, *command.flags])
+    logged = describe_fields(fields, origin)
+    return command._replace(
+        flags=[*logged.flags, *command.flags], refusal=command.refusal or logged.refusal, launch=None
+    )
 
 
 def read_wandb_metadata(run: Mapping[str, Any], origin: str, path: Path | None) -> Description:
