@@ -94,7 +94,7 @@ def sides(monkeypatch):
             finally:
                 self.busy.release()
 
-    def estimate(job, ranks=None):
+    def estimate(job, ranks=None, quick=False):
         sides.estimated.append((job, ranks))
         return sides.estimate(job)
 

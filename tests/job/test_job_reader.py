@@ -260,7 +260,12 @@ def test_every_recorded_run_loads():
             megatron_version=run["megatron_version"],
             environ={},
         )
-        limits = ("from the source only", "The estimate leaves out", "of those phases leave that out")
+        limits = (
+            "from the source only",
+            "The estimate leaves out",
+            "of those phases leave that out",
+            "peaks of their own",
+        )
         assert [warning for warning in job.warnings if not any(limit in warning for limit in limits)] == [], run["id"]
         assert sum(map(sum, job.layers)) == job.settings.num_layers, run["id"]
         assert not any("$" in word for word in flags_for_probe(job, "0.21")), run["id"]

@@ -21,7 +21,8 @@ _PUBLISHERS: tuple[str, ...] = (
 _PUBLISHERS += ("moonshotai", "zai-org", "zhipuai", "minimaxai", "google", "xiaomimimo")
 # Releases of one shape, from the Hub's names to the built-in ones.
 _SAME_SHAPE = {
-    r"^(?:meta|nvidia)-|(?:[-_](?:instruct|it|pt|8k|chat|base|thinking|hf|mcore|bf16|v0\.1|2507|0324|0528|torch_dist))+$": "",
+    r"^(?:meta|nvidia)-": "",
+    r"(?:[-_](?:instruct|it|pt|8k|chat|base|thinking|hf|mcore|bf16|v0\.1|2507|0324|0528|torch_dist))+$": "",
     r"^llama-?3\.[13]-(8b|70b)$": r"llama3-\1",
     r"^deepseek-(?:r1|v3\.1)$": "deepseek-v3",
     r"^(llama-?4-(?:scout|maverick))-17b-\d+e$": r"\1",
