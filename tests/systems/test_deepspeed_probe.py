@@ -44,6 +44,7 @@ CASES = {
     "zero2-fp32-gradients": {"zero": {"stage": 2, **LARGE_BUCKET}, "data_types": {"grad_accum_dtype": "fp32"}, **ALONE},
     "zero2-offload": {"zero": {"stage": 2, **OFFLOAD}, "gradient_accumulation_steps": 2, "rank": 3, **ALONE, **ADAM},
     "zero3-offload": {"zero": {"stage": 3, **SMALL, **OFFLOAD, "offload_param": {"device": "cpu"}}, **ALONE},
+    "unfused-adam": {"flags": "--optim adamw_torch", **ALONE},
     "gpt2-autotp": {"family": "gpt2"},
     "falcon-autotp": {"family": "falcon"},
     "removed-key": {"amp": {"enabled": False}, **ALONE},
@@ -93,6 +94,13 @@ def test_the_twin_meets_its_bars(prober, job, name):
     rounding = 8 * 1024 if "mixtral" in name and not case.model.transformers_5 else 0
     assert kept_by_type(twin) == pytest.approx(kept_by_type(real), rel=0.02, abs=rounding)
     assert twin.phase_peak_bytes == real.phase_peak_bytes
+
+
+@pytest.mark.parametrize("zero", [{"stage": 2, **OFFLOAD, "reduce_bucket_size": 4_000_000}, {"stage": 3, **SMALL}])
+def test_zeros_buckets_and_gathered_weights_are_no_activations(prober, job, zero):
+    case = job(zero=zero, flags="--seq-length 64", **ALONE)
+    (twin,), (real,) = estimate(case).ranks, prober.measure(case).ranks
+    assert real.at_peak == pytest.approx(twin.at_peak, abs=0.03 * real.peak_bytes)
 
 
 @pytest.mark.parametrize("stage", [0, 3])

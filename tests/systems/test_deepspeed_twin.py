@@ -99,6 +99,12 @@ def test_auto_is_filled_in_as_the_trainer_does(deepspeed_job):
     assert all(f"{key} as {size:,}" in assumed for key, size in sizes.items())
 
 
+def test_an_ordinary_trainer_command_draws_no_doubt_and_no_warning(deepspeed_job):
+    job = deepspeed_job(flags="--optim adamw_torch --ddp_timeout 9 --eval_strategy no --learning_rate 1e-5 --do_train")
+    assert (job.unmodelled, job.warnings, job.optimizer) == ((), (), "foreach")
+    assert "Did you mean --bf16?" in deepspeed_job(flags="--bf-16").warnings[0]
+
+
 def test_an_open_micro_batch_is_the_trainers_default(deepspeed_job):
     job = deepspeed_job(train_micro_batch_size_per_gpu="auto")
     assert (job.micro_batch_size, "taken as 8" in job.warnings[0]) == (8, True)
@@ -149,6 +155,7 @@ def test_the_default_bucket_stays_under_zero_3(deepspeed_job):
             "tensor_parallel.partition_config.layer_specs.Shape",
         ),
         ({"flags": "--optim adafactor --learning_rate 1e-5"}, "--optim"),
+        ({"flags": "--eval_strategy steps --eval_steps 5"}, "--eval-strategy"),
         ({"flags": "--deepspeed-version 0.14.4"}, "--deepspeed-version"),
         ({"family": "gpt_neox"}, "activations(gpt_neox)"),
         ({"family": "mistral", "model": {"sliding_window": 8}}, "sliding_window"),
@@ -185,6 +192,9 @@ def test_the_hybrid_engine_has_phases_of_its_own(deepspeed_job, stage, rises):
         ({"tensor": {"tp_grain_size": 64}}, "tensor_parallel.tp_grain_size"),
         ({"tensor": {"autotp_sise": 2}}, "Did you mean autotp_size"),
         ({"zero": {"stage": 4}}, "zero_optimization.stage"),
+        ({"zero": {"stage": 2, "offload_optimizer": {"device": "CPU"}}}, "'CPU' for zero_optimization.offload_opt"),
+        ({"zero": {"stage": 2}, "data_types": {"grad_accum_dtype": "FP32"}}, "'FP32' for data_types.grad_accum"),
+        ({"family": "gpt2", "model": {"n_positions": 15}}, "has 15 positions"),
         ({"train_batch_size": 7}, "train_batch_size"),
         ({"fp16": {"enabled": True}, **BF16}, "fp16.enabled"),
         ({"bf16": True}, "bf16 in"),

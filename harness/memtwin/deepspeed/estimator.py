@@ -57,13 +57,8 @@ def _rank(job: DeepSpeedJob, tree: Module, replica: int, proxy_job: DeepSpeedJob
     moments += [(Place(phase), (rise, 0, 0, 0)) for phase, rise in phases.items()]
     place, (weights, gradients, activations, workspace) = max(moments, key=lambda moment: sum(moment[1]))
     stepping = gradients * (place.phase == "optimizer")
-    parts = (
-        state.weights + weights,
-        state.gradients + gradients - stepping,
-        state.master + state.moments + stepping,
-        activations,
-        state.buffers + lasting + workspace,
-    )
+    optimizer, workspace = state.master + state.moments + stepping, state.buffers + lasting + workspace
+    parts = state.weights + weights, state.gradients + gradients - stepping, optimizer, activations, workspace
     resident = sum(state[:5]) + lasting
     # Adam makes its moments in the first step, except where DeepSpeed takes a step of its own at the start.
     missing = state.moments * (job.item == 4 or job.zero.stage > 0)

@@ -34,6 +34,8 @@ def sift(config: Mapping[str, Any], origin: str, release: Release, unsure: list[
         known, idle, seen = keys_of(path), keys_of(path, "unsure"), {}
         for key, value in content.items():
             name = f"{path}.{key}".removeprefix(".")
+            if key in ("device", "grad_accum_dtype") and isinstance(value, str) and value != value.lower():
+                raise InputError(f"DeepSpeed refuses {value!r:.40} for {name} in {origin}. Write it in lower case.")
             if key in known:
                 seen[key] = visit(value, name)
                 if release < KEYS_SINCE.get(key, release) or (key in KEYS_REMOVED and release >= KEYS_REMOVED[key]):

@@ -26,13 +26,17 @@ _BATCH_FLAGS = ("--per-device-train-batch-size", "--micro-batch-size")
 _FLAGS = (
     *("--deepspeed", "--deepspeed-config", "--seq-length", *_BATCH_FLAGS, "--gradient-accumulation-steps"),
     *("--bf16", "--fp16", "--gradient-checkpointing", "--attn-implementation", "--vocab-size", "--check-loss"),
-    *("--host-memory", *(f"--{package}-version" for package in NEWEST)),
+    *("--host-memory", "--optim", *(f"--{package}-version" for package in NEWEST)),
 )
 _HARMLESS_FLAGS = re.compile(
-    r"--(adam|data|dataloader|dataset|hub|logging|lr|overwrite|run|save|warmup)-.*|--(do-train|learning-rate|local-rank"
-    r"|max-grad-norm|max-steps|model-name-or-path|num-train-epochs|output-dir|report-to|seed|tf32|weight-decay)"
+    r"--(adam|data|dataloader|dataset|ddp|hub|log|logging|lr|overwrite|preprocessing|run|save|warmup)-.*"
+    r"|--(do-train|learning-rate|local-rank|max-grad-norm|max-steps|model-name-or-path|num-train-epochs|output-dir|seed"
+    r"|report-to|tf32|weight-decay|eval-(steps|delay|accumulation-steps)|per-device-eval-batch-size|disable-tqdm"
+    r"|cache-dir|push-to-hub|remove-unused-columns|(train|validation)-file|trust-remote-code|tokenizer-name) .*"
+    r"|--(eval(uation)?-strategy|do-(eval|predict)|torch-compile|use-liger-kernel) (no|false)"
 )
-"""The Trainer's, and the usual ones of its scripts. Any other flag makes the verdict unsure."""
+"""The Trainer's and its scripts', each with its value. Any other flag makes the verdict unsure."""
+_POSITIONS = {"gpt2": 1024, "gpt_bigcode": 1024, "codegen": 2048, "mpt": 2048}  # Tables of them, by default this long.
 _DTYPES = ("fp32", "fp16", "bf16")
 _TRAINER_BATCH = 8
 
@@ -72,14 +76,19 @@ def _job(
     hf: Values, written: Any, origin: str, words: Sequence[str], world_size: int | None, gpu: str, memory: float | None
 ) -> DeepSpeedJob:
     warnings: list[str] = []
-    flags = read_flags(words, _FLAGS, warnings)
-    names = [respell(name) for name, _ in group_flags(words, "Start with a flag.")]
-    unsure = [name for name in names if name not in _FLAGS and not _HARMLESS_FLAGS.fullmatch(name)]
+    flags = read_flags(words, _FLAGS, [])
+    given = {respell(name): " ".join(values).lower() for name, values in group_flags(words, "Start with a flag.")}
+    unsure = [name for name in given if name not in _FLAGS and not _HARMLESS_FLAGS.fullmatch(f"{name} {given[name]}")]
+    read_flags(unsure, _FLAGS, warnings)
+    unsure += ["--optim"] if given.get("--optim") not in (None, "adamw_torch", "adamw_torch_fused") else []
     if "--vocab-size" in flags:
         hf.content["vocab_size"] = flags.count("--vocab-size")
     versions = {package: _version(flags, package) for package in NEWEST}
     release, transformers = map(releases.release, versions.values())
     model = read_model(hf, transformers_5=transformers >= (5,))
+    key, length = hf.first("n_positions", "max_position_embeddings", "max_seq_len"), flags.count("--seq-length")
+    if model.family in _POSITIONS and length > (positions := hf.count(key, _POSITIONS[model.family])):
+        raise RefusedError(f"--seq-length is {length:,}, but the model has {positions:,} positions ({hf.name(key)}).")
     config = Values(keys.sift(written, origin, release, unsure, warnings), origin)
     tensor, zero_config = config.section("tensor_parallel"), config.section("zero_optimization")
     warnings += _slips(zero_config, tensor)
@@ -119,10 +128,10 @@ def _job(
         communication=config.choice("communication_data_type", _DTYPES, dtype),
         checks_overflow=dtype == "fp16"
         or (dtype == "bf16" and bf16.switch("check_grad_overflow", release >= releases.BF16_OVERFLOW_CHECK)),
-        optimizer=_optimizer(config),
+        optimizer=_optimizer(config, given.get("--optim")),
         micro_batch_size=micro_batch_size,
         micro_batches=micro_batches,
-        seq_length=flags.count("--seq-length"),
+        seq_length=length,
         attention="eager" if attention == "eager" or model.family in ("bloom", "mpt", "codegen") else "sdpa",
         checkpointing=flags.switch("--gradient-checkpointing"),
         hybrid=config.section("hybrid_engine").switch("enabled"),
@@ -216,10 +225,7 @@ def _batches(config: Values, flags: Values, data: int, warnings: list[str]) -> t
                 f"accumulation steps times the {data} data-parallel ranks."
             )
     if not size:
-        warnings.append(
-            f"The micro-batch size is taken as {_TRAINER_BATCH}, the Hugging Face Trainer's default. "
-            f"{_BATCH_FLAGS[0]} sets it."
-        )
+        warnings.append(f"The micro-batch is taken as {_TRAINER_BATCH}, as in the Trainer. {_BATCH_FLAGS[0]} sets it.")
     if not steps and config.is_auto("gradient_accumulation_steps"):
         warnings.append("gradient_accumulation_steps is taken as 1. --gradient-accumulation-steps sets it.")
     return size or _TRAINER_BATCH, steps or 1
@@ -276,12 +282,12 @@ def _device(zero: Values, key: str) -> str:
     return "cpu" if zero.switch(older_key) else zero.section(key).choice("device", ("none", "cpu", "nvme"), "none")
 
 
-def _optimizer(config: Values) -> str:
-    """Without one in the config, the Trainer brings torch's fused AdamW."""
+def _optimizer(config: Values, optim: str | None) -> str:
+    """Without one in the config, the Trainer brings torch's AdamW, which is fused unless --optim says otherwise."""
     parameters = config.section("optimizer").section("params")
     if "optimizer" in config and not parameters.switch("torch_adam"):
         return "deepspeed"
-    return "fused" if parameters.switch("fused", "optimizer" not in config) else "foreach"
+    return "fused" if parameters.switch("fused", "optimizer" not in config and optim != "adamw_torch") else "foreach"
 
 
 def _unmodelled(config: Values, release: releases.Release) -> Iterator[str]:

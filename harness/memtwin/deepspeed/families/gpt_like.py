@@ -36,10 +36,8 @@ def _gpt_neox(model: Model) -> Module:
     norms = norm("input_layernorm", hidden), norm("post_attention_layernorm", hidden)
     attention = _pair("attention", "GPTNeoXAttention", "query_key_value", "dense", hidden, 3 * hidden, hidden, bias)
     mlp = _pair("mlp", "GPTNeoXMLP", "dense_h_to_4h", "dense_4h_to_h", hidden, ffn, ffn, True)
-    body = (
-        embedding("embed_in", model.vocabulary, hidden),
-        stack("layers", model, "GPTNeoXLayer", *norms, attention, mlp),
-    )
+    blocks = stack("layers", model, "GPTNeoXLayer", *norms, attention, mlp)
+    body = embedding("embed_in", model.vocabulary, hidden), blocks
     tail = norm("final_layer_norm", hidden), rotary("GPTNeoX", model)
     return causal("GPTNeoX", model, "gpt_neox", *body, *tail, head="lm_head" if model.transformers_5 else "embed_out")
 
@@ -115,9 +113,8 @@ def _chatglm(model: Model) -> Module:
     own = partial(norm, width=hidden, type="RMSNorm" if model.config.switch("rmsnorm", True) else "LayerNorm")
     rows = (model.heads + 2 * model.kv_heads) * model.head_size
     fused = linear("query_key_value", hidden, rows, bias or model.config.switch("add_qkv_bias"))
-    attention = group(
-        "self_attention", "SelfAttention", fused, linear("dense", model.heads * model.head_size, hidden, bias)
-    )
+    dense = linear("dense", model.heads * model.head_size, hidden, bias)
+    attention = group("self_attention", "SelfAttention", fused, dense)
     mlp = _pair("mlp", "MLP", "dense_h_to_4h", "dense_4h_to_h", hidden, 2 * model.ffn, model.ffn, bias)
     blocks = stack("layers", model, "GLMBlock", own("input_layernorm"), attention, own("post_attention_layernorm"), mlp)
     vocabulary = model.config.count("padded_vocab_size", model.vocabulary)
@@ -130,12 +127,9 @@ def _chatglm(model: Model) -> Module:
 def _qwen(model: Model) -> Module:
     hidden, width, half = model.hidden, model.heads * model.head_size, model.ffn // 2
     rms = partial(norm, width=hidden, type="RMSNorm")
-    attention = group(
-        "attn", "QWenAttention", linear("c_attn", hidden, 3 * width, True), linear("c_proj", width, hidden)
-    )
-    mlp = group(
-        "mlp", "QWenMLP", linear("w1", hidden, half), linear("w2", hidden, half), linear("c_proj", half, hidden)
-    )
+    fused, ups = linear("c_attn", hidden, 3 * width, True), (linear(name, hidden, half) for name in ("w1", "w2"))
+    attention = group("attn", "QWenAttention", fused, linear("c_proj", width, hidden))
+    mlp = group("mlp", "QWenMLP", *ups, linear("c_proj", half, hidden))
     blocks = stack("h", model, "QWenBlock", rms("ln_1"), attention, rms("ln_2"), mlp)
     return causal("QWen", model, "transformer", embedding("wte", model.vocabulary, hidden), blocks, rms("ln_f"))
 

@@ -12,6 +12,13 @@ from memtwin.probes.meter import Meter
 from memtwin.probes.recorder import Recorder
 from memtwin.profile import ModuleRow, RankProfile
 
+_MAKERS = {
+    "reduce_independent_p_g_buckets_and_remove_grads": "gradients",
+    "independent_gradient_partition_epilogue": "gradients",
+    "setup_buckets": "workspace",
+}
+"""Methods of ZeRO's optimizers, with the role of what they allocate. Where one calls another, the later entry wins."""
+
 
 def stretches(meter: Meter, owner: Any, method: str) -> list[tuple[int, int]]:
     """A list that gains the meter's positions before and after each call of `owner.method`."""
@@ -45,9 +52,36 @@ class EngineRecorder(Recorder):
         if engine.zero_optimization_stage() == 3:
             coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
             self._fetches = stretches(self.meter, coordinator, "fetch_sub_module")
+        makers = [(name, role) for name, role in _MAKERS.items() if hasattr(engine.optimizer, name)]
+        self._made = [(role, stretches(self.meter, engine.optimizer, name)) for name, role in makers]
+        self._made.append(("weights", self._fetches))
+        self._gradients: dict[int, set[int]] = {}
+        for parameter in engine.module.parameters():
+            parameter.register_hook(self._note_gradient)
         self.figures: RankProfile = replace(
             self.figures, stage=0, parameters=sum(map(_elements, engine.module.parameters()))
         )
+
+    def _note_gradient(self, gradient: torch.Tensor) -> None:
+        self._gradients.setdefault(self.meter.position(), set()).add(gradient.untyped_storage().data_ptr())
+
+    def finish(self) -> RankProfile:
+        """Not all that comes and goes in a pass is an activation: so do buckets, gradients and gathered weights."""
+        figures, history = super().finish(), self.history()
+        assert figures.at_peak and figures.peak_at
+        if figures.peak_at.phase not in ("forward", "backward"):
+            return figures
+        roles = {index: role for role, found in self._made for start, end in found for index in range(start, end)}
+        latest = {}
+        for index, event in enumerate(history.events):
+            latest[event.address] = index
+            roles |= {latest[each]: "gradients" for each in self._gradients.get(index + 1, ()) if each in latest}
+        at_peak, lasting = (set(history._alive(end).values()) for end in (history.peak_position, len(history.events)))
+        parts = dict(figures.at_peak)
+        for index in at_peak - lasting:
+            parts["activations"] -= history.events[index].bytes
+            parts[roles.get(index, "activations")] += history.events[index].bytes
+        return replace(figures, at_peak=parts)
 
     def _rows(self, history: History) -> Iterator[ModuleRow]:
         """Weights that ZeRO 3 gathers are no activations, and a shared weight counts for its first owner."""

@@ -113,8 +113,8 @@ def _config(job: DeepSpeedJob, warnings: list[str]) -> dict[str, Any]:
         if (config["zero_optimization"].get(key) or {}).get("device") == "nvme":
             config["zero_optimization"][key]["device"] = "cpu"
             warnings.append(f"The probe writes nothing to NVMe, and gives zero_optimization.{key} the host's memory.")
-    # The Trainer brings torch's fused AdamW, which Accelerate swaps for DeepSpeed's under offload.
-    kernel = {} if job.zero.offloads_optimizer else {"torch_adam": True, "fused": True}
+    # The Trainer brings torch's AdamW, which Accelerate swaps for DeepSpeed's under offload.
+    kernel = {} if job.zero.offloads_optimizer else {"torch_adam": True, job.optimizer: True}
     return {"optimizer": {"type": "AdamW", "params": {"lr": 1e-6, **kernel}}} | config
 
 
