@@ -55,6 +55,8 @@ def add_flags(parser):
     parser.add_argument("--gate-width", type=int, default=0)
     parser.add_argument("--native-ops", action="store_true")
     parser.add_argument("--corpus", type=Path)
+    parser.add_argument("--adapter-dims", type=int, nargs="+")
+    parser.add_argument("--run-title")
     return parser
 
 
@@ -81,6 +83,9 @@ def forward(batches, model):
 
 if __name__ == "__main__":
     args = parse_and_validate_args(extra_args_provider=add_flags)
+    if args.run_title:
+        (Path(args.save) / "title").write_text(args.run_title)
+        raise SystemExit(f"{args.spec} {args.adapter_dims} {args.run_title!r} {args.data_path} {args.save}")
     model = argument_utils.gpt_config_from_args(args)
     if args.gate_width:
         model.transformer_layer_spec = get_gpt_layer_with_transformer_engine_spec()

@@ -120,6 +120,15 @@ def test_a_script_that_fails_shows_its_own_last_lines(runner, written):
     assert all(words in str(failure.value) for words in ("almost there", 'train.py", line 2', "our_missing_package"))
 
 
+def test_a_script_gets_lists_and_a_folder_to_save_to_and_its_failure_says_so(runner, fork, small, tmp_path):
+    flags = {"--spec": "our spec", "--adapter-dims": "64 128", "--run-title": "a b", "--data-path": "corpus"}
+    with pytest.raises(MemtwinError, match=r"None: --data-path\. A temporary folder stood in for --save") as failure:
+        runner.measure(load_script(fork, {"MODEL_ARGS": flags | {"--save": str(tmp_path)}}, arguments=small))
+    said, _, folder = str(failure.value).rpartition(" ")
+    assert said.endswith("['our', 'spec'] [64, 128] 'a b' None")
+    assert (Path(folder).exists(), list(tmp_path.iterdir())) == (False, [])
+
+
 @pytest.mark.parametrize("text", ["pass", "raise SystemExit", "import os; os._exit(0)"])
 def test_a_run_without_a_step_is_an_error(runner, written, text):
     with pytest.raises(MemtwinError, match=r"after 0 of 2 optimizer steps|died with exit status 0"):

@@ -10,6 +10,7 @@ import runpy
 import sys
 import traceback
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch.distributed as dist
@@ -27,10 +28,21 @@ from memtwin.profile import ScriptRun
 
 def run(request: Request, meter: Meter) -> Outcome:
     """The process group is there already. A process can do this once."""
+    with TemporaryDirectory(prefix="memtwin-", ignore_cleanup_errors=True) as scratch:
+        layout = Layout(scratch)
+        try:
+            return _run(request, meter, layout)
+        except ProbeError as problem:
+            if not layout.replaced:
+                raise
+            raise type(problem)(f"{problem} It ran with these changes: {' '.join(layout.replaced)}") from None
+
+
+def _run(request: Request, meter: Meter, layout: Layout) -> Outcome:
     job: ScriptJob = request.job
     if not job.script.is_file() or job.script.suffix.lower() != ".py":
         raise InputError(f"{job.script} is no Python file. Name the script that your launcher starts.")
-    loop, layout = Loop(request, meter, job.expert_imbalance), Layout()
+    loop = Loop(request, meter, job.expert_imbalance)
     megatron_lm.install(request, loop, layout)
     bridge.install(request, loop, layout)
     alone.install(loop, layout)

@@ -20,6 +20,8 @@ _SETTINGS = (
 
 @dataclass
 class Layout:
+    scratch: str
+    """A folder that the script may write to, and that goes when it ends."""
     parallel: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     flags: list[str] = field(default_factory=list)

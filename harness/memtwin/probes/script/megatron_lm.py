@@ -2,11 +2,12 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from memtwin.errors import InputError
+from memtwin.megatron.job.argv import Flags
 from memtwin.megatron.job.derive import vocabulary
 from memtwin.megatron.job.flags import flag_table
 from memtwin.megatron.job.versions import EARLIER_DEFAULTS, NULL_TOKENIZER_ADDS_ONE, Version, parse_version
@@ -31,7 +32,7 @@ _DROPPED = re.compile(
 )
 """Only flags that Megatron itself has, and that have no effect on a step's memory, are held against this."""
 _UNSET = (
-    "data_path train_data_path valid_data_path test_data_path data_cache_path load save pretrained_checkpoint "
+    "data_path train_data_path valid_data_path test_data_path data_cache_path load pretrained_checkpoint "
     "tensorboard_dir wandb_project train_samples step_batch_size_schedule"
 )
 _SET = dict.fromkeys(_UNSET.split()) | {
@@ -44,6 +45,7 @@ _SET = dict.fromkeys(_UNSET.split()) | {
     "eval_iters": 0,
     "eval_interval": 1000,
     "log_interval": 1000,
+    "save_interval": 1000,
     "initial_loss_scale": 1.0,
 }
 
@@ -78,33 +80,45 @@ def _parse(
         for dest, value, span in EARLIER_DEFAULTS:
             if span.covers(_meant(request)) and not span.covers(_installed()):
                 parser.set_defaults(**{dest: value})
-        sys.argv[1:] = _kept(sys.argv[1:], parser._option_string_actions, layout)
+        sys.argv[1:] = _kept(sys.argv[1:], parser._option_string_actions, request.job.flags, layout)
         return parser
 
     args = parse(adjusted, *rest, **more)
     if args.use_checkpoint_args:
         raise InputError("A probe opens no checkpoint. Give the model's flags in place of --use-checkpoint-args.")
     args.vocab_size = request.job.vocab_size or args.vocab_size
+    _redirect_save(args, layout)
     return args
 
 
-def _kept(words: Sequence[str], parsed: Sequence[str], layout: Layout) -> Iterator[str]:
-    dropped, keeps = [], True
+def _redirect_save(args: Any, layout: Layout) -> None:
+    """Scripts name their runs after --save, and write their own files there. Other paths would be read."""
+    if args.save:
+        args.save = layout.scratch
+        layout.note("A temporary folder stood in for --save.")
+
+
+def _kept(words: Sequence[str], parsed: Mapping[str, Any], flags: Flags, layout: Layout) -> Iterator[str]:
+    dropped, keeps, name = [], True, ""
     for word in words:
         if word.startswith("--"):
             name = word.partition("=")[0]
             keeps = not _is_dropped(name, name in parsed)
             if not keeps:
                 dropped.append(name)
+        # A file gives `64 128` as one value. Only the parser knows whether that is a text or a list.
+        is_list = name in parsed and parsed[name].nargs not in (None, "?", 1) and flags.get(name) == (word,)
         if keeps:
-            yield word
+            yield from word.split() if is_list else [word]
     if dropped:
-        layout.note(f"These flags were left out: {' '.join(dropped)}.")
+        layout.note(
+            f"These flags were left out, so the script found their defaults, such as None: {' '.join(dropped)}."
+        )
 
 
 def _is_dropped(name: str, is_parsed: bool) -> bool:
     flag = flag_table().get(name)
-    if flag is None:
+    if flag is None or name == "--save":
         return False
     if is_parsed:
         return flag.effect == "none" and bool(_DROPPED.search(name))
@@ -121,6 +135,7 @@ def _validate(
             setattr(args, name, value)
     tokens, global_batch = vocabulary(args, _meant(request)), args.global_batch_size
     vars(args).update(_SET, vocab_size=tokens - NULL_TOKENIZER_ADDS_ONE.covers(_installed()))
+    _redirect_save(args, layout)
     arguments.validate_for_probe(validate, loop.warnings, request.capped, args)
 
     multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
