@@ -246,6 +246,12 @@ def test_a_slip_in_the_config_is_named(command, deepspeed_files, keys, status, m
     assert (result.exit_code, message in result.stderr) == (status, True)
 
 
+def test_the_report_says_what_the_hosts_figure_leaves_out_and_offers_no_script(command, deepspeed_files):
+    model, config = deepspeed_files(zero={"stage": 2, "cpu_offload": True}, something_new=1)
+    result = command("estimate", model, "--system", "deepspeed", "--", "--deepspeed", config, "--seq-length", 16)
+    assert [words in result.stdout for words in ("unsure", "pinned buffers", "--script")] == [True, True, False]
+
+
 def test_a_section_in_other_letters_is_not_seen_and_makes_the_verdict_unsure(deepspeed_job):
     job = deepspeed_job(ZeRO_optimization={"stage": 3})
     assert (job.zero.stage, assess(job).verdict.answer, job.unmodelled) == (0, "unsure", ("ZeRO_optimization",))

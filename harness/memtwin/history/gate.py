@@ -25,7 +25,7 @@ NIGHT = timedelta(hours=12)
 REAL, TWIN, BOTH = "real model", "twin", "both"
 _FAILING_KINDS = ("tolerance", "error", "unexpected pass", "nothing judged", "missing", "growth", "drift")
 _REMARKS = ("moved", "skipped", "not run", "expected failure", "new", "not comparable", "refused")
-KINDS = (*_FAILING_KINDS, "does not fit", "redefined", *_REMARKS)
+KINDS = (*_FAILING_KINDS, "does not fit", "unsure", "redefined", *_REMARKS)
 """The kinds of finding, gravest first."""
 
 
@@ -268,6 +268,8 @@ def _case_findings(case: CaseRecord, moves: Moves, accepted: CaseRecord | None) 
             f"its peak is {size(case.peak_bytes)}, and the {case.setup.gpu} lacks at least {size(case.lacking_bytes)}"
         )
         yield Finding("does not fit", False, case.name, remark=remark, fails_if_strict=True)
+    if case.guessed:
+        yield Finding("unsure", False, case.name, remark=f"the trace guessed these ops: {', '.join(case.guessed)}")
     if case.status == Status.UNEXPECTED_PASS:
         yield Finding(
             case.status, not (accepted and accepted.status == case.status), case.name, remark=case.reason or ""

@@ -51,6 +51,8 @@ class CaseRecord:
     """The sizes that tell one model from another, whatever they are called."""
     lacking_bytes: int | None = None
     """Where the job does not fit its GPU."""
+    guessed: Sequence[str] = ()
+    """The ops of its script that the trace does not know."""
     place: tuple[Path, int] | None = field(default=None, compare=False)
     """The history file that holds the job and both profiles, and the case's number in it."""
 
@@ -97,6 +99,7 @@ class CaseRecord:
             recompute=result.labels.get("recompute"),
             shape=result.labels.get("shape"),
             lacking_bytes=result.lacking_bytes,
+            guessed=tuple(result.guessed),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -109,6 +112,7 @@ class CaseRecord:
                 "recompute": self.recompute,
                 "shape": self.shape,
                 "lacking_bytes": self.lacking_bytes,
+                "guessed": list(self.guessed) or None,
                 **(self.setup._asdict() if self.setup else {}),
                 "versions": dict(self.versions),
                 "status": self.status,
@@ -141,6 +145,7 @@ class CaseRecord:
             recompute=stored.get("recompute"),
             shape=stored.get("shape"),
             lacking_bytes=stored.get("lacking_bytes"),
+            guessed=tuple(map(str, stored.get("guessed", ()))),
             place=place,
         )
 

@@ -48,6 +48,8 @@ def conclusion(run: Run) -> str:
     rest = "".join(f"; {phrase}" for phrase in aside(statuses))
     if large := [result.case.name for result in run.results if result.lacking_bytes]:
         rest += f"; too large for the GPU: {text.first_of(large)}"
+    if unsure := [result.case.name for result in run.results if result.guessed]:
+        rest += f"; unsure, since the trace guessed some ops: {text.first_of(unsure)}"
     if own := sum(bool(result.case.tolerances) for result in run.results):
         rest += f"; {own} with tolerances of their own"
     if alone := sum(result.passed and not result.estimate for result in run.results):

@@ -36,7 +36,7 @@ def estimate_report(job: AnyJob, assessment: Assessment, modules: bool) -> Itera
         from memtwin.report.calibration import calibrated_report
 
         yield from calibrated_report(assessment.calibrated)
-    if assessment.verdict and assessment.verdict.unmodelled:
+    if assessment.verdict and assessment.verdict.unmodelled and assessment.profile.system == "megatron":
         yield "`memtwin measure JOB --script FILE` runs your own training script, with all that the twin leaves out."
     if assessment.verdict:
         yield from verdict_report(job, assessment.verdict, assessment.savings)

@@ -81,6 +81,8 @@ def _closing(job: AnyJob, verdict: Verdict) -> Iterator[str]:
 def _host_line(host: HostNeed) -> str:
     parts = ", ".join(f"{text.size(size)} for {name}" for name, size in host.parts.items())
     line = f"The fullest node needs host memory: {parts}." if parts else "No feature of this job takes host memory."
+    if "ZeRO-Offload" in host.parts:
+        line += " That leaves out each process's copy of the model as it loads, and the rounding of pinned buffers."
     if host.capacity is None:
         return f"{line} --host-memory GIB makes that part of the verdict."
     return f"{line} It has {text.size(host.capacity)}."

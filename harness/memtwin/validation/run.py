@@ -114,9 +114,15 @@ class CaseResult:
         return lacking if lacking > 0 else None
 
     @property
+    def guessed(self) -> Sequence[str]:
+        """The ops of its script that the trace does not know."""
+        return self.measured.unmodelled if self.measured and self.measured.script else ()
+
+    @property
     def warnings(self) -> list[str]:
         sources = (source.warnings for source in (self.job, self.measured, self.estimate) if source)
         hints = [self.comparison.hint] if self.comparison and self.comparison.hint else []
+        hints += [f"The trace guessed what {op} allocates." for op in self.guessed]
         return list(dict.fromkeys([*hints, *(warning for warnings in sources for warning in warnings)]))
 
 

@@ -99,6 +99,18 @@ def test_the_gate_names_a_module_of_the_fork_that_grew(gated, tmp_path):
     assert CliRunner().invoke(main, ["dashboard", "--reports", str(tmp_path)]).exit_code == 0
 
 
+def test_a_cases_guessed_ops_are_named_by_the_validation_and_the_gate(gated, tmp_path):
+    (tmp_path / "ours.yaml").write_text(json.dumps({"SCRIPT": ["gone.py", *gated.job.arguments]}))
+    (case,) = read_cases(tmp_path / "ours.yaml")
+    run = Run("trace", [compare_stored(case, replace(gated.profile, unmodelled=("our_kernel",)))])
+    assert "unsure" in conclusion(run)
+    add_run(tmp_path, run)
+    for command in ("gate", "recompare"):
+        done = CliRunner().invoke(main, [command, "--reports", str(tmp_path)])
+        assert (done.exit_code, "our_kernel" in done.output) == (0, True)
+    assert "our_kernel" in (tmp_path / "latest" / "report.md").read_text()
+
+
 def test_unknown_ops_are_named_and_a_described_one_counts(runner, written, fork, small, tmp_path):
     (tmp_path / "corpus").write_text("private")
     flags = [*small, "--gate-width", "8", "--native-ops", "--corpus", str(tmp_path / "corpus")]
