@@ -119,18 +119,7 @@ def test_the_phases_agree_with_the_trace(tracer, installed, flags):
 
 @pytest.mark.probe
 @pytest.mark.parametrize(
-    "flags",
-    [
-        "--tensor-model-parallel-size 2 --lora-dropout 0.1",
-        pytest.param(
-            "--use-megatron-fsdp --grad-reduce-in-bf16",
-            marks=pytest.mark.xfail(
-                strict=True,
-                raises=AssertionError,
-                reason="In the very first forward pass FSDP holds one more layer's weights at the loss.",
-            ),
-        ),
-    ],
+    "flags", ["--tensor-model-parallel-size 2 --lora-dropout 0.1", "--use-megatron-fsdp --grad-reduce-in-bf16"]
 )
 def test_lora_agrees_with_bridges_own(tracer, installed, flags):
     if not find_spec("megatron.bridge"):

@@ -149,7 +149,7 @@ def _summarize(outer: FoldingTape, block: Block, size: int, mask_size: int | Non
     tape.move_to(outer.path)
     output = block(tape, 0, hidden, mask)
     forward, remembered = tape.span(start), (tape.remembered(), tape.remembers_graph, tape.cached)
-    saves_mask = mask is not None and any(saved is mask for node in tape.nodes for saved in node[-1])
+    saves_mask = mask is not None and any(saved in (mask, mask.storage) for node in tape.nodes for saved in node[-1])
 
     edge, input_edge, given, released_at = output.edge, hidden.edge, weakref.ref(hidden.storage), []
     del output, hidden

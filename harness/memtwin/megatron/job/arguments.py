@@ -34,6 +34,8 @@ _UNMODELLED_IF: dict[str, Callable[[Args], object]] = {
     "cuda_graph_impl": lambda args: (
         args.cuda_graph_impl == "transformer_engine" and (not args.bf16 or args.use_megatron_fsdp)
     ),
+    # In fp32 the optimizer then steps dequantized copies of the weights.
+    "fp8_param_gather": lambda args: args.fp8_recipe in ("blockwise", "mxfp8") and not (args.bf16 or args.fp16),
     "fine_grained_activation_offloading": lambda args: args.recompute_granularity == "full",
     "overlap_moe_expert_parallel_comm": lambda args: args.recompute_granularity == "full",
     # Only the op fuser's kernel reads interleaved channels in place.

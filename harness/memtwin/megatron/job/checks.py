@@ -6,6 +6,7 @@ say nothing about memory, such as a missing learning rate, are left to Megatron.
 
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from memtwin.megatron.job import versions
 from memtwin.megatron.job.arguments import Args, flags_on, refusal
@@ -29,7 +30,7 @@ def check(args: Args, parallel: Parallel, stack: Stack) -> None:
     problems = [
         *_model(args, stack),
         *_tensor_parallelism(args, parallel, stack),
-        *_attention(args, parallel),
+        *_attention(args, parallel, stack),
         *expert_problems(args, parallel),
         *_latent_attention(args, stack),
         *mixer_problems(args, parallel),
@@ -73,6 +74,8 @@ def cautions(args: Args, stack: Stack) -> Iterator[str]:
             "--dist-ckpt-optim-fully-reshardable gathers the optimizer's state as it loads and saves. "
             "The peaks of those phases leave that out."
         )
+    if _recomputes_without_gradients(args):
+        yield "After a frozen embedding, the layers under --recompute-granularity full get no gradients on its stage."
     if not args.group_query_attention and args.num_query_groups not in (1, args.num_attention_heads):
         yield "--num-query-groups does nothing without --group-query-attention."
     if args.recompute_granularity is None and (args.recompute_method or args.recompute_num_layers):
@@ -142,7 +145,7 @@ def _tensor_parallelism(args: Args, parallel: Parallel, stack: Stack) -> Iterato
         yield f"With --sequence-parallel, <seq_length> must be a multiple of <tp>{context}."
 
 
-def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
+def _attention(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     backend, local = args.attention_backend, args.transformer_impl == "local"
     if backend == "local" and args.spec is None:
         yield "--attention-backend local needs --spec local. For Megatron's own layers use --transformer-impl local."
@@ -167,6 +170,9 @@ def _attention(args: Args, parallel: Parallel) -> Iterator[str]:
         yield f"--cp-comm-type has {len(args.cp_comm_type)} values. Give one, or one for each of <num_layers>."
     if "allgather" in args.cp_comm_type and "D" not in args.symbols:
         yield "Transformer Engine does not know --cp-comm-type allgather. Write all_gather."
+    gathers_packed = args.packs_sequences and "all_gather" in args.cp_comm_type and set("*+").intersection(args.symbols)
+    if gathers_packed and versions.GATHERED_ATTENTION_IS_UNPACKED.holds(stack):
+        yield "This version of Transformer Engine has no --cp-comm-type all_gather for packed sequences. Use p2p."
     has_ring_for_some = args.window_attn_skip_freq and len(set(args.cp_comm_type)) > 1
     if args.window_size and "p2p" in args.cp_comm_type and not has_ring_for_some:
         yield "<cp> with --window-size needs --cp-comm-type a2a or all_gather."
@@ -272,6 +278,12 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
             yield "--distribute-saved-activations cannot be used with --sequence-parallel. Keep one."
 
 
+def _recomputes_without_gradients(args: Args) -> bool:
+    """A checkpoint has a backward pass only if its input needs a gradient. Bridge sees to that for LoRA alone."""
+    is_frozen = any(fnmatchcase("embedding", pattern) for pattern in args.freeze_parameters or ())
+    return bool(is_frozen and args.recompute_granularity == "full" and args.recompute_num_layers and not args.lora_rank)
+
+
 def _fine_tuning(args: Args, parallel: Parallel) -> Iterator[str]:
     for name in ("lora_target_modules", "freeze_parameters"):
         for pattern in getattr(args, name) or ():
@@ -280,6 +292,12 @@ def _fine_tuning(args: Args, parallel: Parallel) -> Iterator[str]:
                     f"--{name.replace('_', '-')} takes names of modules, such as linear_qkv, or their paths with up to "
                     f"eight wildcards, such as '*.layers.3.*', and not {pattern[:60]!r}."
                 )
+    reduces_early = args.overlap_grad_reduce and not args.use_megatron_fsdp
+    if _recomputes_without_gradients(args) and reduces_early and parallel.pipeline == 1:
+        yield (
+            "Megatron fails on --overlap-grad-reduce where --recompute-granularity full follows a frozen embedding: "
+            "the recomputed layers get no gradients. Train the embedding, or use selective recompute."
+        )
     if args.lora_rank and args.lora_rank % parallel.tensor:
         yield "<lora_rank> must be a multiple of <tp>."
     if args.host_memory is not None and args.host_memory <= 0:

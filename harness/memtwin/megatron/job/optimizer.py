@@ -20,6 +20,11 @@ def derive_optimizer(args: Args) -> None:
 def optimizer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     instances = args.num_distributed_optimizer_instances
     yield from _other_optimizers(args)
+    is_wide_muon = args.use_layer_wise_distributed_optimizer and args.params_dtype == "fp32"
+    if is_wide_muon and versions.DISTRIBUTED_MUON_NEEDS_BF16.holds(stack):
+        yield "Megatron fails on <optimizer> with --use-distributed-optimizer in fp32. Add --bf16."
+    if args.fp8_param_gather and args.fp8 and args.transformer_impl != "local" and not args.use_megatron_fsdp:
+        yield from _quantized_weights(args, stack)
     if args.use_megatron_fsdp:
         yield from _fsdp(args, parallel, stack)
     if not args.use_distributed_optimizer and args.optimizer in ("adam", "sgd"):
@@ -62,6 +67,22 @@ def _other_optimizers(args: Args) -> Iterator[str]:
             yield f"--optimizer-offload-fraction must be from 0 to 1, not {args.optimizer_offload_fraction}."
 
 
+def _quantized_weights(args: Args, stack: Stack) -> Iterator[str]:
+    """The distributed optimizer can take a slice of an FP8 weight only under delayed scaling."""
+    if args.fp8_recipe == "delayed":
+        return
+    gather = "--fp8-param-gather with <fp8_recipe>"
+    is_reused = args.reuse_grad_buf_for_mxfp8_param_ag or not versions.MXFP8_GATHER_NEEDS_REUSE.holds(stack)
+    if args.fp8_recipe == "mxfp8" and not is_reused:
+        yield f"Transformer Engine fails on {gather}. Add --reuse-grad-buf-for-mxfp8-param-ag."
+    if args.optimizer_cpu_offload:
+        yield f"--optimizer-cpu-offload cannot be used with {gather}. Use --fp8-recipe delayed."
+    elif args.main_params_dtype != "fp32" and args.params_dtype != "fp32":
+        yield f"Megatron fails on {gather} and <main_params_dtype>. Use fp32 main weights, or --fp8-recipe delayed."
+    elif args.main_params_dtype == args.params_dtype == "fp32" and args.fp8_recipe == "tensorwise":
+        yield f"Transformer Engine's Adam fails on {gather} in fp32, where it has no main weights. Add --bf16."
+
+
 def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     strategy, instances = args.data_parallel_sharding_strategy, args.num_distributed_optimizer_instances
     is_wide = args.megatron_fsdp_main_grads_dtype == "fp32" and args.megatron_fsdp_grad_comm_dtype in ("fp32", "auto")
@@ -76,6 +97,18 @@ def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         yield "--init-model-with-meta-device needs another --data-parallel-sharding-strategy than no_shard."
     if args.fp8_param_gather and strategy == "no_shard" and versions.FSDP_FP8_NEEDS_SHARDING.holds(stack):
         yield "Megatron fails on --fp8-param-gather with --data-parallel-sharding-strategy no_shard. Keep one."
+    replicas = max(parallel.data * parallel.context, parallel.expert_data if args.num_experts else 1)
+    shards = replicas // (1 if args.outer_dp_sharding_strategy == "optim" else instances)
+    if args.fp16 and shards > 1 and strategy != "no_shard" and versions.FSDP_CANNOT_UNSCALE.holds(stack):
+        yield "Megatron fails on --fp16 with --use-megatron-fsdp as it unscales sharded gradients. Use --bf16."
+    # FP8 weights have gradients in bf16, and a layer's other parameters in their own dtype.
+    is_mixed = args.fp8 and args.fp8_param_gather and args.transformer_impl != "local" and not args.bf16
+    is_mixed = is_mixed and args.megatron_fsdp_main_grads_dtype == args.megatron_fsdp_grad_comm_dtype == "auto"
+    if is_mixed and args.gradient_reduce_div_fusion and versions.FSDP_REFUSES_MIXED_GRADIENTS.holds(stack):
+        yield (
+            "--use-megatron-fsdp with --fp8-param-gather reduces gradients of two dtypes unless the model is in bf16. "
+            "Add --bf16, or --no-gradient-reduce-div-fusion."
+        )
     if args.optimizer_cpu_offload and versions.FSDP_CANNOT_OFFLOAD.holds(stack):
         yield "Megatron fails on --use-megatron-fsdp with --optimizer-cpu-offload. Keep one."
     if parallel.pipeline > 1:

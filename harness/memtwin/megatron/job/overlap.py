@@ -104,6 +104,8 @@ def _op_fuser(args: Args, parallel: Parallel) -> Iterator[str]:
             yield f"{name} with grouped experts needs --expert-tensor-parallel-size 1."
         if not (args.swiglu or args.quick_geglu or (args.squared_relu and args.use_fused_weighted_squared_relu)):
             yield f"{name} with grouped experts needs --swiglu."
+        if args.add_bias_linear and args.deterministic_mode:
+            yield f"{name} has no kernel for the biases of grouped experts under --deterministic-mode. Keep one."
 
 
 def _graphs(args: Args) -> Iterator[str]:

@@ -267,7 +267,6 @@ class Settings:
     )
     """Even without FP8 it decides who keeps the main weights of the precision-aware optimizer."""
     fp8_param_gather: bool = flag()
-    reuse_grad_buf_for_mxfp8_param_ag: bool = _fp8()
     keep_fp8_transpose_cache: bool = _fp8()
     fp4: str | None = flag(name="--fp4-format", choices="e2m1")
     fp8_amax_history_len: int = _fp8(1)

@@ -38,8 +38,11 @@ class Experts(NamedTuple):
         here = min(ceil(choices * settings.expert_imbalance / parallel.expert), choices, tokens * local)
         own, others = shares(here, local), shares(choices - here, count - local)
         if settings.moe_expert_capacity_factor is not None:
-            capacity = ceil(choices / count * settings.moe_expert_capacity_factor)
-            pads = settings.moe_pad_expert_input_to_capacity
+            pads, sharers = settings.moe_pad_expert_input_to_capacity, count
+            if pads and settings.moe_token_dispatcher_type == "flex":
+                # For HybridEP, Megatron counts each tensor rank's part of an expert as an expert.
+                sharers *= parallel.expert_tensor
+            capacity = ceil(choices / sharers * settings.moe_expert_capacity_factor)
             own, others = ([capacity if pads else min(split, capacity) for split in splits] for splits in (own, others))
         if settings.moe_router_padding_for_quantization and settings.moe_token_dispatcher_type == "alltoall":
             # Each sender routes further tokens to each expert, with no weight.

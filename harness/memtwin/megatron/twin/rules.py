@@ -83,12 +83,10 @@ class Rules:
         """Latent attention makes its keys' latent contiguous itself, where TE used to."""
         self.mtp_releases_logits = megatron >= (0, 21)
         """A prediction depth's logits go as soon as its loss is known."""
-        self.mxfp8_gathers_through_gradients = megatron >= (0, 21) or job.settings.reuse_grad_buf_for_mxfp8_param_ag
-        """Megatron now always does what that flag asks for."""
         self.expert_offloads_join = megatron >= (0, 21)
         """Where both of the experts' groups are offloaded, their inputs are released together, at the end."""
-        self.fsdp_fetches_again_in_step_1 = megatron < (0, 21)
-        """In the very first pass, the final norm's hook fetches the first layers ahead as the embedding's did."""
+        self.fsdp_keeps_refetched_layers = megatron < (0, 21)
+        """What the final norm's hook fetches ahead in the very first pass stays through the backward pass."""
         self.fsdp_has_layer_buckets = megatron >= (0, 21)
         """Each layer has buckets of its own at every level of sharding, and not only where its weights are sharded."""
         self.fsdp_splits_by_row = megatron >= (0, 21)

@@ -61,8 +61,9 @@ def latent_attention(model: Model, kind: Kind) -> Module:
         return project(tape, model, self, context)
 
     children = core_and_projection(model, kind) | projections(model, holds_norms=model.settings.qk_layernorm)
-    # For packed sequences Megatron pads the values to the keys' width, and trims the output.
-    if pads := model.settings.packs_sequences and model.key_channels != model.value_channels:
+    # For packed sequences Megatron pads the values to the keys' width, unless the model has a variant of attention.
+    pads = model.settings.packs_sequences and not model.settings.experimental_attention_variant
+    if pads := pads and model.key_channels != model.value_channels:
         children["core_attention"] = core_attention(
             model._replace(value_channels=model.key_channels), kind.cp_comm_type
         )

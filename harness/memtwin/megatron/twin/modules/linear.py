@@ -182,6 +182,8 @@ def _with_norm_output(tape: Tape, model: Model, weight: Parameter, x: Tensor, wa
     tape.record((normed,), (x,), (x, statistics, saved), None, (weight,))
     if not wanted.is_gathered:
         wanted.tensor.append(normed)
+        # TE does not overlap the gathering of a norm's output that it has to return.
+        _all_tokens = _gathered(tape, model, size) if model.tp_comm_overlap else None
         product = _te_column(tape, model, weight, normed, False)
         saved.resize(size)
         return product

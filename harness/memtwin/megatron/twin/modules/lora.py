@@ -58,6 +58,7 @@ def _parallel(model: Model, weight: Parameter, base_type: str, path: str, moves_
     ranks = model.parallel.expert_tensor if ".experts." in path else model.parallel.tensor
     is_row, is_whole = "Row" in base_type, "Parallel" not in base_type
     can_regather = path.endswith("linear_qkv") or (path.endswith("linear_fc1") and "mlp" not in model.recomputed)
+    can_regather &= not settings.cpu_offloading_num_layers
     regathers = moves_tokens and settings.lora_regather_input and can_regather and not settings.recompute_method
 
     def forward(tape: Tape, self: Module, x: Tensor) -> Tensor:

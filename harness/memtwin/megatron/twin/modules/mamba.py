@@ -101,7 +101,7 @@ def _scan(tape: Tape, model: Model, share: _Share, x: Tensor, weights: Sequence[
         held += tape.floats(last_state), tape.storage(inner)
         # The chunks' states and their gradients in fp32, then both in the model's dtype.
         wide = tape.floats(states), tape.floats(states)
-        held += tape.storage(states * item), tape.storage(states * item)
+        held += wide if item == 4 else (tape.storage(states * item), tape.storage(states * item))
         tape.scratch(4 * states // 64)
         del wide
         for count in (*[tokens * share.groups * settings.mamba_state_dim] * 2, overlaps):

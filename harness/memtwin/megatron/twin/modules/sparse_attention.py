@@ -157,24 +157,34 @@ def _choose(tape: Tape, model: Model, index: Tensor, query: Tensor, key: Tensor)
     keys = model.length * model.parallel.context
     pairs, heads = 4 * model.tokens * keys, settings.dsa_indexer_n_heads or 1
     scores = pairs * model.heads * (settings.dsa_kernel_backend in (None, "none"))
+    indices = INDEX_BYTES * model.tokens * min(settings.dsa_indexer_topk or keys, keys)
 
     def index_scores(limit: int) -> int:
         row = 4 * model.batch * heads * keys
         return row * min(model.length, max(limit // row, 1))
+
+    def product(*sizes: int) -> None:
+        _operands_and_result = [tape.storage(each) for each in sizes]
+        linear.use_cublas(tape, model)
 
     def teacher() -> None:
         """Attention's own probabilities, which the indexer learns to follow."""
         tape.scratch(pairs, pairs, pairs // 4, *[scores] * 4, scores // 4)
 
     def backward(*_: list[Any]) -> Sequence[Any]:
+        # Autograd makes up a gradient of zeros for the chosen keys.
+        _zeros_and_mask = tape.storage(indices), tape.storage(pairs // 4 // model.batch)
         teacher()
-        _grad = tape.storage(pairs), tape.storage(2 * size)
-        tape.scratch(*[index_scores(4 * INDEX_SCORE_BYTES)] * 2, index_scores(4 * INDEX_SCORE_BYTES) // 4)
+        _grad, chunk = (tape.storage(pairs), tape.storage(2 * size)), index_scores(4 * INDEX_SCORE_BYTES)
+        tape.scratch(chunk, chunk, chunk // 4)
+        # The keys' gradient takes the scores' and the queries in fp32, and a reordered copy of each.
+        channels = settings.dsa_indexer_head_dim or settings.kv_channels
+        queries, wide_keys = chunk // keys * channels, 4 * model.batch * keys * channels
+        product(chunk, chunk, queries, queries, 3 * wide_keys)
         return (tape.storage(size),)
 
-    tape.scratch(pairs, index_scores(INDEX_SCORE_BYTES), 2 * size)
-    linear.use_cublas(tape, model)
-    chosen = tape.storage(INDEX_BYTES * model.tokens * min(settings.dsa_indexer_topk or keys, keys))
+    product(pairs, index_scores(INDEX_SCORE_BYTES), 2 * size)
+    chosen = tape.storage(indices)
     if not tape.recording:
         return chosen, []
     teacher()
@@ -197,6 +207,7 @@ def _masked_attention(tape: Tape, model: Model, query: Tensor, key: Tensor) -> T
 
     wide = tape.op(query.size * widen, query), tape.op(key.size * widen * copies, key)
     scores = tape.op(size, *wide, saves=wide)
+    linear.use_cublas(tape, model)
     del wide
     _index_mask = tape.storage(5 * model.tokens * keys)
     logits = masked(scores)
@@ -209,7 +220,8 @@ def _masked_attention(tape: Tape, model: Model, query: Tensor, key: Tensor) -> T
     weights = tape.op(size, weights, saves=(weights,), backward=quotient)
     weights = masked(weights)
     del scores, logits
-    weights = tape.op(count * model.item, weights)
+    narrow = tape.op(count * model.item, weights)
     value = tape.storage(model.batch * keys * rank * model.item * copies) if model.batch > 1 else key
-    output = tape.op(model.wide(model.heads * rank), weights, key, saves=(weights, value))
+    output = tape.op(model.wide(model.heads * rank), narrow, key, saves=(narrow, value))
+    linear.use_cublas(tape, model)
     return tape.copy(output)

@@ -92,6 +92,10 @@ def _narrow_adam(model: Model, pieces: Pieces, *main: str) -> tuple[int, int]:
         group = {each: n for each, n in pieces.items() if len(each.shape) > 1 and each.is_expert == is_expert}
         cast = rounded(2 * max((piece.elements for piece in group), default=0)) * ("bf16" in widened)
         scratch = max(scratch, len(widened) * size_of(group, 4) + cast)
+    if model.settings.use_megatron_fsdp:
+        # One optimizer then has both groups, and widens the second before it lets go of the first.
+        matrices = {each: count for each, count in pieces.items() if len(each.shape) > 1}
+        scratch = max(scratch, len(widened) * size_of(matrices, 4))
     # An FP8 tensor has a scale of its own as well, and before Blackwell a transpose.
     transposes = size_of(pieces, 1) * (not model.rules.fp8_in_any_layout) if "fp8" in dtypes else 0
     extra = dtypes.count("fp8") * (transposes + rounded(4) * sum(pieces.values()))

@@ -190,10 +190,8 @@ class Planner:
             padded, own = shard(parameters, size, alignment, ranks, replica % ranks)
         weights, staying = rounded(padded * model.item), 0
         if is_fp8 and model.settings.fp8_recipe == "mxfp8":
-            # Its weights stay where they are, and are gathered in 16 bits, if possible through the gradients' buffer.
+            # Its weights stay where they are, and are gathered in 16 bits through the gradients' buffer.
             weights = staying = loose
-            if not model.rules.mxfp8_gathers_through_gradients:
-                weights += rounded(padded * model.item)
         elif is_fp8:
             staying = beside_buffer(model, pieces)
             weights = rounded(padded) + staying

@@ -10,6 +10,7 @@ from memtwin.megatron.twin.layout import Chunks, Kind
 from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.modules.gpt import Trees
 from memtwin.megatron.twin.modules.graphs import Captured, graphs_router, is_graphed
+from memtwin.megatron.twin.step.schedule import Order
 from memtwin.tape.autograd import Tape, rounded
 
 _BLOCKS = ("self_attention", "attn"), ("mlp", "mlp")
@@ -44,6 +45,20 @@ def chunks_in_flight(model: Model, stage: int, micro_batches: int) -> int:
     return min(count, micro_batches * parallel.virtual)
 
 
+def _most_in_flight(order: Order, sizes: list[int], in_flight: int) -> int:
+    """Where each chunk holds so many bytes from a forward pass to its backward pass."""
+    if len(set(sizes)) == 1:
+        return sizes[0] * in_flight
+
+    def through(passes: int, sizes: list[int]) -> int:
+        done, group, chunk, rest = order[passes]
+        return done * sum(sizes) + group * sum(sizes[:chunk]) + rest * sizes[chunk]
+
+    # The schedule repeats with each group of micro-batches.
+    moments = range(min(order.micro_batches, order.group) * len(sizes))
+    return max(through(moment + in_flight, sizes) - through(moment, sizes[::-1]) for moment in moments)
+
+
 def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Capture:
     model = trees.model
     settings, parallel, hidden = model.settings, model.parallel, rounded(model.hidden)
@@ -53,12 +68,13 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
             layers[kind] += number
     # An attention graph gets a mask among its inputs even where the data has none.
     mask = model.tokens * settings.seq_length * is_graphed(model, "attn")
-    inputs = held = excess = weight_gradients = 0
+    inputs = Counter[Kind]()
+    held = excess = weight_gradients = 0
     for kind, count in layers.items():
         tape, layer = Tape(), trees.layer(kind)
         layer.forward(tape, layer, tape.new(hidden), tape.new(mask) if mask else None)
         graphs = tape.state(Captured)
-        inputs += count * (hidden + rounded(mask)) * bool(graphs)
+        inputs[kind] = (hidden + rounded(mask)) * bool(graphs)
         if not settings.gradient_accumulation_fusion:
             # The graphs of like layers write their weights' gradients to the same tensors.
             graphed = [
@@ -74,5 +90,9 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
     input_sets = min(in_flight + model.runs_in_nodes, micro_batches * parallel.virtual)
     # One that ends at the router has one more for the norm's output, and another with attention or a shared expert.
     more = graphs_router(model) * (1 + bool(is_graphed(model, "attn") or settings.moe_shared_expert_intermediate_size))
-    static = inputs * input_sets // parallel.virtual + (2 + more) * hidden * bool(inputs) + weight_gradients
+    depths, each_chunk = settings.mtp_num_layers or 0, list[int]()
+    for chunk, number in chunks:
+        each_chunk += [sum(inputs[kind] for kind in chunk.layers + chunk.mtp_layers * depths)] * number
+    static = _most_in_flight(Order(model, micro_batches), each_chunk, input_sets)
+    static += (2 + more) * hidden * any(each_chunk) + weight_gradients
     return Capture(static, held * in_flight // parallel.virtual + excess)

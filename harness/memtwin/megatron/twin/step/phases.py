@@ -82,12 +82,14 @@ def _warm_up(stage: Stage) -> Iterator[Moment]:
     yield _moment(1, "build", 0, 0, 0, 0, most)
 
 
-def _early_workspace(model: Model) -> int:
-    return model.rules.te_workspace if model.rules.te_workspace_comes_first and model.uses_te else 0
+def _early_workspace(stage: Stage) -> int:
+    model = stage.model
+    has_te_layers = model.uses_te and any(chunk.layers or chunk.mtp_layers for chunk, _ in stage.chunks)
+    return model.rules.te_workspace if model.rules.te_workspace_comes_first and has_te_layers else 0
 
 
 def _build(stage: Stage) -> Iterator[Moment]:
-    state, workspace = stage.state, _early_workspace(stage.model)
+    state, workspace = stage.state, _early_workspace(stage)
     yield _moment(1, "build", state.build_peak - state.build_gradients, state.build_gradients, 0, 0, workspace)
     yield _moment(1, "build", state.weights, state.gradients, state.optimizer.main, 0, workspace)
 
@@ -97,9 +99,9 @@ def _load(stage: Stage) -> Iterator[Moment]:
     if (settings.load or settings.pretrained_checkpoint) and checkpoints.is_modelled(settings):
         added = checkpoints.load(stage.trees, stage.chunks, state)
         weights, others = state.weights + added.weights, (state.gradients, state.optimizer.main + added.optimizer, 0)
-        yield _moment(0, "load", weights + added.merged, *others, _early_workspace(stage.model))
+        yield _moment(0, "load", weights + added.merged, *others, _early_workspace(stage))
         if added.merged:
-            yield _moment(0, "load_on_a_full_gpu", weights, *others, _early_workspace(stage.model))
+            yield _moment(0, "load_on_a_full_gpu", weights, *others, _early_workspace(stage))
 
 
 def _capture(stage: Stage) -> Iterator[Moment]:

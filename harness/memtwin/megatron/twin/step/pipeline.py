@@ -157,7 +157,10 @@ class Pipeline:
             defers = chunk.is_last and self.model.settings.defer_embedding_wgrad_compute
             passes, forward = run_chunk(tape, self.trees, chunk, defers), tape.state(ForwardWorkspaces)
             # Its backward pass is also that of a run which finds all that its forward pass allocates.
-            passes = passes._replace(in_flight=passes.in_flight - sum(forward.values()) + before)
+            passes = passes._replace(
+                in_flight=passes.in_flight - sum(forward.values()) + before,
+                forward=passes.forward._replace(peak=passes.forward.peak + before),
+            )
             self._first_runs[key] = self._first_runs[chunk, frozenset(forward.items())] = passes, tape
         return self._first_runs[key]
 
@@ -216,8 +219,12 @@ class Pipeline:
             )
         is_late = self._quick or schedule.peaks_late() or settings.cuda_graph_impl != "none"
         first_peak = schedule.peak().bytes if is_late else 0
-        if not is_late or (settings.use_megatron_fsdp and model.rules.fsdp_fetches_again_in_step_1):
+        # What FSDP fetches again at the first loss can outweigh the optimizer's state only where little is trained.
+        shows_refetch = model.rules.fsdp_keeps_refetched_layers or settings.lora_rank or settings.freeze_parameters
+        if not is_late or (settings.use_megatron_fsdp and shows_refetch):
             first_peak = max(first_peak, schedule.first_peak(self._first_use(chunks, workspace)))
+        if settings.use_megatron_fsdp and shows_refetch:
+            first_peak = max(first_peak, self._first_run(chunks[0][0], {})[0].forward.peak - workspace)
         saving = peak.bytes - first_peak
         if defers_some:
             deferred = settings.wgrad_deferral_limit * self._run(chunks[-1][0], True)[0].left_over

@@ -22,6 +22,8 @@ class ShardedTape(Tape):
         self._gradients: dict[int, Storage] = {}
         self._queue: deque[int] = deque()
         self._wanted: list[int] = []
+        self._hooked: list[Storage] = []
+        self._fetched_again: list[int] = []
         self._owed = [
             Counter(path for path, each in bucket.members if each.requires_grad) for bucket in sharding.buckets
         ]
@@ -43,8 +45,8 @@ class ShardedTape(Tape):
         name, sharding = dotted(path), self._sharding
         unit, own = sharding.units.get(name), self._buckets_of.get(name, [])
         is_final_norm = name == "decoder.final_layernorm" and sharding.units
-        if is_final_norm and self.logs_workspaces and sharding.model.rules.fsdp_fetches_again_in_step_1:
-            self._gather(next(iter(sharding.units.values())), 1)
+        if is_final_norm and self.logs_workspaces:
+            self._fetch_again(name)
         if unit:
             self._gather(unit, 1 if self._phase == "forward" else 0)
             self.before_backward(partial(self._release, unit))
@@ -65,6 +67,16 @@ class ShardedTape(Tape):
                 self._release(unit)
         return output
 
+    def hold_through_checkpoint(self, storage: Storage) -> None:
+        self._hooked.append(storage)
+
+    def record(self, *op: Any, **options: Any) -> None:
+        super().record(*op, **options)
+        if self.recording and self._hooked:
+            # FSDP's hook on a layer's output keeps the graph of a checkpoint's first pass until its gradient comes.
+            hooked, self._hooked = self._hooked, []
+            self.before_backward(hooked.clear)
+
     def before_weight_gradient(self) -> None:
         self._collect(self._wanted)
         self._wanted.clear()
@@ -75,6 +87,7 @@ class ShardedTape(Tape):
 
     def backward(self) -> None:
         outermost, self._phase = self._phase == "forward", "backward"
+        self._release(self._fetched_again if outermost else [])
         super().backward()
         if outermost:
             self._collect(index for index, paths in enumerate(self._owed) if paths)
@@ -95,6 +108,16 @@ class ShardedTape(Tape):
         for index in indices:
             if index not in self._weights and (bucket := self._sharding.buckets[index]).unit:
                 self._weights[index] = self.storage(self._sharding.gathered(bucket))
+
+    def _fetch_again(self, name: str) -> None:
+        """In the very first pass, the final norm's hook fetches the first layers ahead as the embedding's did."""
+        sharding = self._sharding
+        if sharding.model.rules.fsdp_keeps_refetched_layers:
+            self._gather(next(iter(sharding.units.values())), 1)
+            return
+        own = [index for index, bucket in enumerate(sharding.buckets) if name in dict(bucket.members)]
+        self._fetched_again = list(sharding.with_prefetch(own, 1))
+        self._fetch(self._fetched_again)
 
     def _gather(self, unit: list[int], direction: int) -> None:
         sharding, model = self._sharding, self._sharding.model
