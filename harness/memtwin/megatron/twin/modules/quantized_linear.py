@@ -77,7 +77,9 @@ def quantized_linear(
         if in_fuser:
             tape.state(HeldByFuser).append(saved[-1])
         grad = _quantized_gradient(tape, recipe, shape, width, overlaps)
-        again = [by_columns(), by_rows() if transposes else None] if saves_original else []
+        again = [by_rows() if keeps_rows else by_columns()] if saves_original else []
+        if saves_original and transposes and not keeps_rows:
+            again.append(by_rows())
         gathered = (
             [by_rows(gathers) if recipe.is_per_tensor else by_columns(gathers)] if gathers > 1 and not overlaps else []
         )

@@ -221,7 +221,10 @@ class Pipeline:
         first_peak = schedule.peak().bytes if is_late else 0
         # What FSDP fetches again at the first loss can outweigh the optimizer's state only where little is trained.
         shows_refetch = model.rules.fsdp_keeps_refetched_layers or settings.lora_rank or settings.freeze_parameters
-        if not is_late or (settings.use_megatron_fsdp and shows_refetch):
+        # The first backward pass has zeros for each cached FP8 weight, and without fusion no placeholder to spare.
+        has_zeros = model.recipe and not (settings.gradient_accumulation_fusion or settings.fp8_param_gather)
+        shows_zeros = has_zeros and not self._quick and settings.cuda_graph_impl == "none"
+        if not is_late or shows_zeros or (settings.use_megatron_fsdp and shows_refetch):
             first_peak = max(first_peak, schedule.first_peak(self._first_use(chunks, workspace)))
         if settings.use_megatron_fsdp and shows_refetch:
             first_peak = max(first_peak, self._first_run(chunks[0][0], {})[0].forward.peak - workspace)
