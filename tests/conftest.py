@@ -1,5 +1,6 @@
 """Shared fixtures, and the skipping of tests that need what this machine lacks."""
 
+import signal
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -7,6 +8,9 @@ import pytest
 
 from memtwin import load_job
 from memtwin.probes import Prober
+
+# A shell ignores Ctrl-C in what it starts in the background, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
