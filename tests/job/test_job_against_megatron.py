@@ -157,6 +157,8 @@ def random_job(seed):
     # Megatron looks for TE for the first of these, and folds the second into other settings after `args` is final.
     switches = [name for name in switches if name not in ("--moe-permute-fusion", "--moe-layer-recompute")]
     switches = [name for name in switches if not RECIPE_SWITCHES.search(name)]
+    # This one comes with --fp8-format, among the recipe's options.
+    switches = [name for name in switches if name != "--fp8-param-gather"]
     # memtwin reads these only where their feature is on.
     switches = [name for name in switches if not re.search("dsa-indexer|repeated-layer", name)]
     series = parse_version(installed_version("megatron-core"))

@@ -22,7 +22,9 @@ def test_the_busiest_ranks_experts_get_their_share(imbalance, capacity_factor, l
     chosen, indices = routes(100, 8, 2, 4, 1, imbalance, capacity_factor, False)
     assert chosen.sum(dim=0).tolist() == loads
     assert (indices[:, 0] != indices[:, 1]).all()
-    assert chosen.gather(1, indices).sum() == chosen.sum()
+    assert chosen.sum(dim=1).max() == 2
+    # Under a capacity the router gives no indices, and the tokens that are kept are dealt anew.
+    assert capacity_factor or chosen.gather(1, indices).all()
 
 
 @pytest.mark.parametrize("dispatcher", ["allgather", "alltoall", "flex", "flex --moe-flex-dispatcher-backend hybridep"])

@@ -63,5 +63,7 @@ def test_a_partial_graph_agrees_with_the_trace(tracer, installed):
 def test_router_padding_agrees_with_the_trace(tracer, installed):
     flags = "--num-layers 1 --vocab-size 4096 --num-experts 32 --expert-model-parallel-size 4"
     flags += " --fp8-format hybrid --fp8-recipe blockwise --moe-router-padding-for-quantization --seq-length 1152"
-    job = job_of(f"{flags} --moe-router-topk 3", world_size=4, megatron_version=installed)
+    job = job_of(
+        f"{flags} --moe-router-topk 3 --moe-token-dispatcher-type alltoall", world_size=4, megatron_version=installed
+    )
     assert compare(estimate(job), tracer.measure(job)).failures == []
