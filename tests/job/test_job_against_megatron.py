@@ -148,7 +148,7 @@ def random_job(seed):
     words += [rng.choice(options) for options, share in RECIPE_OPTIONS if seed >= 1500 and rng.random() < share]
     words += [rng.choice(options) for options, share in SPARSE_OPTIONS if sparse and rng.random() < share]
     words.append(f"--pipeline-model-parallel-size {rng.choice([1, 2, 2, 3, 4, 4])}")
-    for split in rng.choices(PIPELINES, weights=[6] + [1] * (len(PIPELINES) - 1), k=2 if rng.random() < 0.1 else 1):
+    for split in rng.choices(PIPELINES, weights=[10] + [1] * (len(PIPELINES) - 1), k=2 if rng.random() < 0.1 else 1):
         a, b = rng.choices([2, 3, 4, 6], k=2)
         words.append(split.format(n=rng.choice([1, 2, 3]), a=a, b=b, layout=rng.choice(LAYOUTS)))
     chosen = " ".join(options[0] for options, _ in OPTIONS) + " ".join(PIPELINES)
@@ -157,8 +157,6 @@ def random_job(seed):
     # Megatron looks for TE for the first of these, and folds the second into other settings after `args` is final.
     switches = [name for name in switches if name not in ("--moe-permute-fusion", "--moe-layer-recompute")]
     switches = [name for name in switches if not RECIPE_SWITCHES.search(name)]
-    # This one comes with --fp8-format, among the recipe's options.
-    switches = [name for name in switches if name != "--fp8-param-gather"]
     # memtwin reads these only where their feature is on.
     switches = [name for name in switches if not re.search("dsa-indexer|repeated-layer", name)]
     series = parse_version(installed_version("megatron-core"))
@@ -340,6 +338,8 @@ def test_a_probes_flags_mean_what_the_users_did(answers):
             assert "refusal" not in probe, random_job(seed)
             continue
         added = {name for name, value in probe["args"].items() if value != given["args"][name]}
+        # A probe goes through the phases of a checkpoint itself, so Megatron does not get their flags.
+        added -= {"finetune", "no_load_optim", "no_save_optim"}
         assert added <= {"no_persist_layer_norm", "eval_global_batch_size"}, random_job(seed)
 
 

@@ -276,7 +276,7 @@ class Settings:
 
     load: str | None = _phase(kind="any")
     pretrained_checkpoint: str | None = _phase(kind="any")
-    finetune: bool = flag()
+    finetune: bool = _phase()
     no_load_optim: bool = _phase()
     save: str | None = _phase(kind="any")
     no_save_optim: bool = _phase()
