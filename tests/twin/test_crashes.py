@@ -44,3 +44,11 @@ def test_a_job_that_would_stop_is_refused(flags, version, cause, way_out):
 
     assert cause in refusal()
     assert refusal(way_out) == ""
+
+
+@pytest.mark.parametrize("flags", ["--hybrid-layer-pattern ME", "--lora-rank 8 --delay-wgrad-compute"])
+def test_expert_overlap_is_refused_where_the_modules_lack_its_methods(flags):
+    experts = f"{SHAPE} --bf16 --disable-bias-linear --num-experts 4 --expert-model-parallel-size 2"
+    experts += " --overlap-moe-expert-parallel-comm"
+    assert random_jobs.refusal(random_jobs.by_name(experts)) == ""
+    assert "Megatron fails" in random_jobs.refusal(random_jobs.by_name(f"{experts} {flags}"))

@@ -86,9 +86,8 @@ def _hybrid(args: Args) -> Iterator[str]:
         yield "The E layers of --hybrid-layer-pattern need --num-experts."
     if "*" in args.symbols and args.multi_latent_attention:
         yield "--hybrid-layer-pattern cannot have * layers beside latent attention. Write + for them."
-    if args.mtp_num_layers:
-        for name in flags_on(args, "tp_comm_overlap", "overlap_moe_expert_parallel_comm"):
-            yield f"{name} cannot be used with MTP in --hybrid-layer-pattern. Keep one."
+    if args.mtp_num_layers and args.tp_comm_overlap:
+        yield "--tp-comm-overlap cannot be used with MTP in --hybrid-layer-pattern. Keep one."
 
 
 def _mamba(args: Args, parallel: Parallel) -> Iterator[str]:

@@ -54,6 +54,10 @@ def _expert_overlap(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "Transformer Engine cannot use --delay-wgrad-compute with --tp-comm-overlap. Keep one."
     if args.delay_wgrad_compute and args.transformer_impl == "local":
         yield "--delay-wgrad-compute needs --transformer-impl transformer_engine."
+    if args.delay_wgrad_compute and args.lora_rank:
+        yield "Megatron fails on --delay-wgrad-compute with <lora_rank>: adapters cannot delay it. Keep one."
+    if args.hybrid_layer_pattern:
+        yield f"Megatron fails on {name} with --hybrid-layer-pattern, for which it has no schedule. Keep one."
     frequency = args.moe_layer_freq
     ends_dense = not frequency[-1] if isinstance(frequency, tuple) else frequency and (args.num_layers - 1) % frequency
     if ends_dense and (args.overlap_grad_reduce or args.mtp_num_layers):

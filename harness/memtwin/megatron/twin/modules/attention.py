@@ -64,7 +64,9 @@ def _norm_across_heads(model: Model, tape: Tape, self: Module, x: Tensor) -> Ten
 
 
 def _l2_norm(model: Model, tape: Tape, _: Module, x: Tensor) -> Tensor:
-    return tape.op(x.size, x, saves=(x, tape.floats(x.size // model.item // model.settings.kv_channels)))
+    """It is compiled, and stores each head's length only for a backward pass."""
+    lengths = x.size // model.item // model.settings.kv_channels if tape.recording else 0
+    return tape.op(x.size, x, saves=(x, tape.floats(lengths)))
 
 
 def project(tape: Tape, model: Model, attention: Module, context: Tensor) -> Tensor:
