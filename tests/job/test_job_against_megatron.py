@@ -339,7 +339,7 @@ def test_a_probes_flags_mean_what_the_users_did(answers):
             continue
         added = {name for name, value in probe["args"].items() if value != given["args"][name]}
         # A probe goes through the phases of a checkpoint itself, so Megatron does not get their flags.
-        added -= {"finetune", "no_load_optim", "no_save_optim"}
+        added -= {"finetune", "no_load_optim", "no_save_optim", "dist_ckpt_optim_fully_reshardable"}
         assert added <= {"no_persist_layer_norm", "eval_global_batch_size"}, random_job(seed)
 
 
