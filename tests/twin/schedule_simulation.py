@@ -25,7 +25,8 @@ class Stage:
     def forward(self, chunk, received):
         """Gives the output, and its graph, which refers to the input."""
         passes, self.latest_input[chunk] = self.chunks[chunk], received
-        self.peaks.append(self.level() + passes.forward.peak)
+        is_very_first = self.first and not self.peaks and len(self.chunks) == 1
+        self.peaks.append(self.level() + (self.first.forward if is_very_first else passes.forward.peak))
         self.in_flight[chunk].append((received, self.tape.storage(passes.in_flight - self.size * passes.receives)))
         return self.tensor() if passes.sends else None, [received]
 

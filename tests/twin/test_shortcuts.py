@@ -48,7 +48,8 @@ def random_passes(rng, receives, sends):
 def random_first_use(rng, chunks):
     needs = [HIDDEN * rng.choice([0, 1, 30]) for _ in chunks]
     peaks = [passes.backward.peak + rng.randint(0, need) for passes, need in zip(chunks[::-1], needs, strict=True)]
-    return FirstUse([sum(needs[begun:]) for begun in range(len(chunks) + 1)], peaks)
+    absent = [sum(needs[begun:]) for begun in range(len(chunks) + 1)]
+    return FirstUse(absent, peaks, chunks[-1].forward.peak - HIDDEN * rng.randint(0, 1))
 
 
 def first_peak(schedule, first):

@@ -201,6 +201,8 @@ def _latent_attention(args: Args, stack: Stack) -> Iterator[str]:
         yield "Megatron fails on --multi-latent-attention with --position-embedding-type yarn. Use --rope-type yarn."
     if args.experimental_attention_variant == "dsa" and args.qk_layernorm and not args.q_lora_rank:
         yield "<experimental_attention_variant> with --qk-layernorm needs --q-lora-rank."
+    if args.tp_comm_overlap and args.qk_layernorm and not args.q_lora_rank:
+        yield "Transformer Engine has no --tp-comm-overlap for latent attention's --qk-layernorm without --q-lora-rank."
     if args.apply_rope_fusion and args.rope_type == "rope":
         yield "--multi-latent-attention fuses only YaRN. Add --no-rope-fusion, or use --rope-type yarn."
 
@@ -312,6 +314,11 @@ def _crashes(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         yield from bias_problems(args)
     if uses_torch_norm(args) and args.num_experts and versions.LOCAL_EXPERTS_NEED_LAYER_NORM.holds(stack):
         yield "Megatron fails on --num-experts with --transformer-impl local and --normalization RMSNorm."
+    pads_in_place = args.moe_router_padding_for_quantization and args.moe_token_dispatcher_type == "alltoall"
+    pads_in_place = pads_in_place and not (args.enable_experimental and args.moe_permute_fusion)
+    is_sinkhorn = args.num_experts and "sinkhorn" in args.moe_router_load_balancing_type
+    if pads_in_place and is_sinkhorn and versions.PADDING_OVERWRITES_CHOICES.holds(stack):
+        yield "Megatron fails on --moe-router-padding-for-quantization with Sinkhorn routing. Keep one."
     uneven_ends = args.decoder_first_pipeline_num_layers and args.decoder_last_pipeline_num_layers
     if uneven_ends and parallel.pipeline == 2 and parallel.virtual > 1:
         yield (

@@ -54,6 +54,8 @@ def derive_hybrid(args: Args) -> None:
     args.hybrid_layer_pattern = "/".join([decoder, *depths])
     args.num_layers, args.mtp_num_layers = len(decoder.replace("|", "")) or None, len(depths) or None
     args.multi_latent_attention |= bool(args.symbols & set("+D"))
+    if args.symbols & set("+D") and args.qk_layernorm and args.transformer_impl == "local":
+        raise InputError("Latent attention with --qk-layernorm needs --transformer-impl transformer_engine.")
     # The hybrid stack has one spec, whatever these two say.
     args.transformer_impl, args.moe_grouped_gemm = "transformer_engine", True
 

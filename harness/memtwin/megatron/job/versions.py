@@ -52,8 +52,8 @@ OFFLOAD_REFUSES_VIEWS = Span(since=(0, 21))
 FSDP_REFUSES_NARROW_GRADIENTS = Span(since=(0, 21))
 # The offloading optimizer copies FSDP's distributed gradients into plain tensors, which torch refuses.
 FSDP_CANNOT_OFFLOAD = Span(since=(0, 19))
-# Without sharding FSDP has no buffer of weights, where it now looks for the FP8 ones.
-FSDP_FP8_NEEDS_SHARDING = Span(since=(0, 21))
+# Without sharding FSDP has no buffer of weights, where it looks for the FP8 ones.
+FSDP_FP8_NEEDS_SHARDING = Span(since=(0, 19))
 # FSDP reduces a layer's buckets in one call, and now checks that they are of one dtype.
 FSDP_REFUSES_MIXED_GRADIENTS = Span(since=(0, 21))
 # The loss scaler reads every parameter's gradient, and FSDP gives none to one of which a rank holds nothing.
@@ -64,6 +64,8 @@ DISTRIBUTED_MUON_NEEDS_BF16 = Span(since=(0, 19))
 MXFP8_GATHER_NEEDS_REUSE = Span(until=(0, 20))
 # TE 2.16 has no all-gather attention for packed sequences, and 2.21 has. The versions between are given the benefit.
 GATHERED_ATTENTION_IS_UNPACKED = Span(until=(2, 16), package="transformer_engine")
+# Padding changes the router's choices in place, and Sinkhorn's backward pass needs them. Later versions pad a copy.
+PADDING_OVERWRITES_CHOICES = Span(until=(0, 19))
 # Evaluation takes the --global-batch-size as given, before --decrease-batch-size-if-needed applies.
 EVALUATION_CHECKS_ITS_BATCH = Span(since=(0, 19))
 # Since 0.19, sparse attention absorbs the keys' up projection into the queries.

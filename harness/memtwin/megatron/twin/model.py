@@ -13,9 +13,12 @@ ITEM_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 FUSED_EXPERT_ALIGNMENT = 256
 
 
-def _row_alignment(settings: Settings, recipe: Recipe | None) -> int:
+def _row_alignment(settings: Settings, rules: Rules, recipe: Recipe | None) -> int:
     """Of each expert's rows, as its matrix products want them."""
-    return 1 if not recipe else FUSED_EXPERT_ALIGNMENT if settings.use_transformer_engine_op_fuser else recipe.alignment
+    always_pads = rules.fused_experts_always_pad and settings.moe_grouped_gemm
+    if settings.use_transformer_engine_op_fuser and (recipe or always_pads):
+        return FUSED_EXPERT_ALIGNMENT
+    return recipe.alignment if recipe else 1
 
 
 class Model(NamedTuple):
@@ -105,7 +108,7 @@ class Model(NamedTuple):
             rotary_width=turned + turned % 2 if rotates else 0,
             key_channels=key_channels(settings),
             value_channels=settings.v_head_dim if latent else settings.kv_channels,
-            experts=Experts.of(settings, parallel, item, _row_alignment(settings, recipe))
+            experts=Experts.of(settings, parallel, item, _row_alignment(settings, rules, recipe))
             if settings.num_experts
             else None,
             recipe=recipe,
@@ -141,7 +144,11 @@ class Model(NamedTuple):
     def padded_splits(self) -> Sequence[int]:
         """Each local expert's rows, as its matrix products want them."""
         assert self.experts
-        experts, settings, multiple = self.experts, self.settings, _row_alignment(self.settings, self.recipe)
+        experts, settings, multiple = (
+            self.experts,
+            self.settings,
+            _row_alignment(self.settings, self.rules, self.recipe),
+        )
         splits = [-(-split // multiple) * multiple for split in experts.splits]
         if (factor := settings.moe_expert_rank_capacity_factor) is not None:
             # The rank's tensors then have a fixed number of rows. What the stash keeps of them is its size's share.

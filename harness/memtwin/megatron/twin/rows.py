@@ -48,7 +48,9 @@ def _run(trees: Trees, chunk: Chunk, earlier: OwnerTape | None = None, keeps: bo
                 inputs = 2 if "mtp" in holder and model.settings.recompute_granularity == "full" else 1
             # The gradient of a graph's input is that graph's buffer.
             copies = 1 if checkpoint is None and is_graphed(model, "attn") else 2
-            tape.released_with_graph[holder] = copies * inputs * rounded(model.hidden)
+            # The first checkpoint's input is the chunk's, which the graph of a later layer holds for longer.
+            is_shared = checkpoint == 0 and None in earlier.graph_holders
+            tape.released_with_graph[holder] = (copies * inputs - is_shared) * rounded(model.hidden)
     micro_batch(tape, trees, chunk, None if chunk.is_first else tape.new(model.hidden * chunk.depths_in))
     if model.settings.cuda_graph_impl != "none":
         # A graphed layer's own `forward` is not called, so what it allocates falls to its parent.

@@ -47,6 +47,8 @@ class Rules:
         """Ring attention keeps two steps' buffers and outputs, where it used to keep those of every step."""
         self.te_workspace_comes_first = te >= (2, 20)
         """TE's layers allocate it as they are built."""
+        self.norm_overlaps_without_gradients = te >= (2, 21)
+        """A layer with a norm used to overlap its gathering only where there would be a backward pass."""
 
         # Megatron
 
@@ -57,12 +59,16 @@ class Rules:
         self.cross_entropy_gradient_is_bf16 = megatron < (0, 20)
         """The native fusion casts to bf16 whatever the model's dtype, and autograd casts again."""
         self.moe_releases_early = megatron >= (0, 20)
-        """A MoE layer drops the tokens that it received once its experts are done, and its probabilities at its end."""
-        self.overlapped_expert_adds_offset = megatron >= (0, 20)
-        """The overlapped shared expert has its own copy of unfused SwiGLU, which lacked the offset."""
+        """A MoE layer drops the tokens that it received once its experts are done, and its probabilities at its end.
+        Grouped experts drop their inner results before they take the padding off."""
+        self.overlapped_expert_has_whole_glu = megatron >= (0, 20)
+        """The overlapped shared expert has its own copy of unfused SwiGLU, which lacked the clamps and the offset."""
+        self.fused_experts_always_pad = megatron >= (0, 21)
+        """Under the op fuser, each expert's rows are padded even where they are not quantized."""
         self.muon_has_buffers = megatron >= (0, 20)
         """Distributed Muon gathers matrices in a padded buffer, and leaves the rest to the distributed optimizer."""
         self.mamba_scan_is_module = megatron >= (0, 21)
+        """It runs in a method of its own too, whose tensors go out of scope before the last projection."""
         self.mamba_transposes_hidden = megatron >= (0, 21)
         """Mamba puts the batch first before its projection, and not after it."""
         self.mamba_projection_uses_muon = megatron < (0, 21)

@@ -5,12 +5,14 @@ import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch.distributed as dist
 from deepspeed.runtime.zero import utils
+from torch.utils._python_dispatch import _disable_current_modes
 
 from memtwin.errors import ProbeError
 from memtwin.probes import peers
@@ -29,6 +31,17 @@ def _all_gather(output_tensor: Any, input_tensor: Any, group: Any = None, async_
     return peers.Work()
 
 
+def _reduce_a_copy(
+    all_reduce: Any, tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, **_: Any
+) -> peers.Work:
+    """Gloo's thread lets go of a tensor some time after the call returns, so it gets one that the meter never sees."""
+    with _disable_current_modes():
+        copy = tensor.detach().clone()
+        all_reduce(copy, op, group)
+        tensor.data.copy_(copy)
+    return peers.Work()
+
+
 @contextmanager
 def joined(rank: int, world_size: int, real: bool) -> Iterator[None]:
     """With `real`, every other rank is a fork of this process, which runs the same block and ends with it."""
@@ -43,6 +56,7 @@ def joined(rank: int, world_size: int, real: bool) -> Iterator[None]:
         return
     if world_size > MAX_REAL_RANKS:
         raise ProbeError(f"--check-loss starts every rank, and {world_size} are more than {MAX_REAL_RANKS}.")
+    dist.all_reduce = partial(_reduce_a_copy, dist.all_reduce)
     with tempfile.TemporaryDirectory() as folder:
         store, children = str(Path(folder) / "store"), []
         for other in (other for other in range(world_size) if other != rank):

@@ -28,29 +28,29 @@ def dropout(model: Model, probability: float) -> Module:
     return Module("Dropout", lambda tape, _, x: _drop(tape, model, x, probability))
 
 
-def _drop(tape: Tape, model: Model, x: Tensor, probability: float, has_bias: bool = False) -> Tensor:
+def _drop(tape: Tape, model: Model, x: Tensor, probability: float, trains_bias: bool = False) -> Tensor:
     if not probability:
         return x
-    return tape.op(x.size, x, saves=(_mask(tape, model, x, has_bias),))
+    return tape.op(x.size, x, saves=(_mask(tape, model, x, trains_bias),))
 
 
-def _mask(tape: Tape, model: Model, x: Tensor, has_bias: bool) -> Storage:
+def _mask(tape: Tape, model: Model, x: Tensor, trains_bias: bool) -> Storage:
     mask = tape.storage(x.size // model.item)
-    if has_bias and not tape.recording:
+    if trains_bias and not tape.recording:
         # Megatron enables gradients for the residual sum even in a checkpoint, and saves the mask for the bias's sake.
         tape.hold_through_checkpoint(mask)
     return mask
 
 
-def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, has_bias: bool) -> Tensor:
-    settings = model.settings
+def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, bias: Parameter | None) -> Tensor:
+    settings, trains_bias = model.settings, bool(bias and bias.requires_grad)
     if not settings.bias_dropout_fusion:
-        biased = tape.copy(x) if has_bias else x
-        dropped = _drop(tape, model, biased, settings.hidden_dropout, has_bias)
+        biased = tape.copy(x) if bias else x
+        dropped = _drop(tape, model, biased, settings.hidden_dropout, trains_bias)
         return tape.op(x.size, residual, dropped, backward=pass_on)
     if not settings.hidden_dropout:
         return tape.op(x.size, residual, x, backward=pass_on)
-    size, mask = x.size, _mask(tape, model, x, has_bias)
+    size, mask = x.size, _mask(tape, model, x, trains_bias)
     return tape.op(size, residual, x, saves=(mask,), backward=lambda grads, _: (grads[0], tape.storage(size)))
 
 

@@ -95,13 +95,19 @@ def _grouped(model: Model, experts: Experts, tape: Tape, self: Module, rows: Ten
     tape.keep("grouped GEMM", GROUPED_GEMM_STREAMS * rounded(model.rules.te_workspace))
     given, wanted = rows.size // model.item // model.settings.hidden_size, sum(model.padded_splits)
     if given == wanted:
-        return _grouped_layers(tape, model, experts, self, rows, probs)
+        return _grouped_layers(tape, model, experts, self, rows, probs, [])
     rows, probs = (self.call(tape, "quantization_padding", x, given, wanted) for x in (rows, probs))
-    output = _grouped_layers(tape, model, experts, self, rows, probs)
+    inner: list[Tensor] = []
+    output = _grouped_layers(tape, model, experts, self, rows, probs, inner)
+    if model.rules.moe_releases_early:
+        inner.clear()
     return self.call(tape, "quantization_unpadding", output, wanted, given)
 
 
-def _grouped_layers(tape: Tape, model: Model, experts: Experts, mlp: Module, rows: Tensor, probs: Tensor) -> Tensor:
+def _grouped_layers(
+    tape: Tape, model: Model, experts: Experts, mlp: Module, rows: Tensor, probs: Tensor, inner: list[Tensor]
+) -> Tensor:
+    """The results of the first layer and of the activation go into `inner`."""
     channels, activate = model.settings.hidden_size, partial(_weighted_activation, tape, model, experts)
     if model.settings.use_transformer_engine_op_fuser:
         return fused_layers(tape, model, mlp, rows, probs)
@@ -117,6 +123,7 @@ def _grouped_layers(tape: Tape, model: Model, experts: Experts, mlp: Module, row
     else:
         activated, discard = activate(x, probs), None
     group.end()
+    inner += x, *activated
     output = mlp.call(tape, "linear_fc2", *activated)
     output = discard(output) if discard else output
     group.commit(x)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
 from memtwin.tape.autograd import Tape, Tensor
 
 
@@ -12,17 +13,17 @@ def by_heads(tape: Tape, model: Model, x: Tensor, size: int) -> Tensor:
     if model.parallel.context == 1:
         return x
     _parts_and_joined = tape.storage(size), tape.storage(size)
-    return _exchanged(tape, x, size)
+    return _exchanged(tape, model, x, size)
 
 
 def by_sequence(tape: Tape, model: Model, x: Tensor) -> Tensor:
     if model.parallel.context == 1:
         return x
     _reordered_and_received = tape.storage(x.size), tape.storage(x.size)
-    return _exchanged(tape, x, x.size)
+    return _exchanged(tape, model, x, x.size)
 
 
-def _exchanged(tape: Tape, x: Tensor, size: int) -> Tensor:
+def _exchanged(tape: Tape, model: Model, x: Tensor, size: int) -> Tensor:
     given = x.size
 
     def backward(grads: list[Any], _: list[Any]) -> Sequence[Any]:
@@ -30,4 +31,6 @@ def _exchanged(tape: Tape, x: Tensor, size: int) -> Tensor:
         grads.clear()
         return (tape.storage(given),)
 
-    return tape.op(size, x, backward=backward)
+    # Packed sequences are put in order by an index.
+    order = tape.storage(INDEX_BYTES * model.tokens * model.parallel.context * model.settings.packs_sequences)
+    return tape.op(size, x, saves=(order,), backward=backward)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.module import IDENTITY, Module
+from memtwin.megatron.twin.module import IDENTITY, Module, Parameter
 from memtwin.megatron.twin.modules import schedule_nodes
 from memtwin.megatron.twin.modules.attention import self_attention
 from memtwin.megatron.twin.modules.basic import bias_dropout_add, norm
@@ -38,22 +38,22 @@ class Block(NamedTuple):
     """Its name in `--cuda-graph-modules`."""
     holds_norm: bool = True
     """With TE, its first linear layer holds its norm."""
-    returns_bias: bool = True
-    """It leaves its last linear layer's bias to the residual sum."""
+    bias_of: str = ""
+    """The linear layer whose bias it leaves to the residual sum."""
 
 
 _ATTENTION = Slot("self_attention", "input_layernorm", "attn_norm")
 _MLP = Slot("mlp", "pre_mlp_layernorm", "mlp_norm")
 MIXERS = {
-    "attention": Block(self_attention, _ATTENTION, "attn"),
-    "latent_attention": Block(latent_attention, _ATTENTION, "attn", holds_norm=False),
-    "sparse_attention": Block(sparse_attention, _ATTENTION, "attn", holds_norm=False),
-    "gated_delta_net": Block(gated_delta_net, _ATTENTION, "attn", returns_bias=False),
-    "mamba": Block(mamba, Slot("mixer", "norm", ""), "mamba", returns_bias=False),
+    "attention": Block(self_attention, _ATTENTION, "attn", bias_of="linear_proj"),
+    "latent_attention": Block(latent_attention, _ATTENTION, "attn", holds_norm=False, bias_of="linear_proj"),
+    "sparse_attention": Block(sparse_attention, _ATTENTION, "attn", holds_norm=False, bias_of="linear_proj"),
+    "gated_delta_net": Block(gated_delta_net, _ATTENTION, "attn"),
+    "mamba": Block(mamba, Slot("mixer", "norm", ""), "mamba"),
 }
 FEED_FORWARDS = {
-    "mlp": Block(mlp, _MLP, "mlp"),
-    "moe": Block(moe, _MLP, "moe", holds_norm=False, returns_bias=False),
+    "mlp": Block(mlp, _MLP, "mlp", bias_of="linear_fc2"),
+    "moe": Block(moe, _MLP, "moe", holds_norm=False),
 }
 _NO_SUM = Module("IdentityFuncOp")
 
@@ -98,10 +98,19 @@ def layer(model: Model, kind: Kind) -> Module:
     return Module(name, forward, (), children, is_fsdp_unit=True)
 
 
+def _bias(linear: Module) -> Parameter:
+    return linear.children.get("to_wrap", linear).parameters[-1]
+
+
 def _residual(
     tape: Tape, model: Model, layer: Module, block: Block, inputs: Sequence[Tensor | None], x: Tensor
 ) -> Tensor:
-    slot, has_bias = block.slot, block.returns_bias and model.settings.add_bias_linear
+    slot = block.slot
+    bias = (
+        _bias(layer.children[slot.name].children[block.bias_of])
+        if block.bias_of and model.settings.add_bias_linear
+        else None
+    )
 
     def normalize(x: Tensor) -> tuple[Tensor]:
         return (layer.call(tape, slot.norm, x),)
@@ -112,10 +121,10 @@ def _residual(
 
     run = partial(checkpoint, tape, call) if block.scope == "mlp" and "mlp" in model.recomputed else call
     if layer.children[slot.norm] is IDENTITY:
-        return bias_dropout_add(tape, model, run(x), x, has_bias)
+        return bias_dropout_add(tape, model, run(x), x, bias)
     if block.scope == "moe" and graphs_router(model):
         output = run(replayed(tape, partial(layer.call, tape, slot.norm), x))
-        return bias_dropout_add(tape, model, output, schedule_nodes.carried(tape, model, x), has_bias)
+        return bias_dropout_add(tape, model, output, schedule_nodes.carried(tape, model, x), bias)
     group = Group(tape, model, slot.offload_group)
     (normed,), discard = (
         checkpoint_without_output(tape, normalize, x) if "layernorm" in model.recomputed else (normalize(x), None)
@@ -123,6 +132,6 @@ def _residual(
     group.end()
     output = discard(run(normed)) if discard else run(normed)
     residual = schedule_nodes.carried(tape, model, x) if block.scope == "moe" else x
-    output = bias_dropout_add(tape, model, output, residual, has_bias)
+    output = bias_dropout_add(tape, model, output, residual, bias)
     group.commit(x)
     return output

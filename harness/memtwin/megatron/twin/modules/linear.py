@@ -1,7 +1,7 @@
 """Tensor-parallel linear layers, TE's and Megatron's own: first the modules, then the ops that they run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -149,6 +149,8 @@ def _te_norm_column(tape: Tape, model: Model, weight: Parameter, x: Tensor, want
     """It saves its share of the norm's output and gathers it again in backward."""
     tape.keep("te", model.rules.te_workspace)
     x, (width, channels) = tape.contiguous(x), weight.shape
+    if model.tp_comm_overlap and not (tape.recording or model.rules.norm_overlaps_without_gradients):
+        model = model._replace(settings=replace(model.settings, tp_comm_overlap=False))
     if wanted:
         return _with_norm_output(tape, model, weight, x, wanted)
     if model.recipe:
@@ -212,7 +214,11 @@ def _te_row(tape: Tape, model: Model, weight: Parameter, x: Tensor, saves_origin
     def backward(grads: list[Any], saved: list[Any]) -> Sequence[Any]:
         all_tokens = _te_gathered(tape, model, model.hidden)
         delay(tape, model, all_tokens or grads[0], saved[0])
-        return tape.storage(model.wide(weight.shape[1])), _weight_gradient(tape, model, weight)
+        grad = tape.storage(model.wide(weight.shape[1]))
+        if model.settings.gradient_accumulation_fusion:
+            # The placeholder comes last, when the product is done.
+            del all_tokens
+        return grad, _weight_gradient(tape, model, weight)
 
     tape.keep("te", model.rules.te_workspace)
     if model.recipe:

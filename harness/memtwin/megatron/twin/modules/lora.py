@@ -108,8 +108,16 @@ def _one_for_each_expert(model: Model, weight: Parameter, is_row: bool) -> Modul
         return picked, quantized_linear(tape, model, recipe, matrix(rows, columns), x, shape, list)
 
     def forward(tape: Tape, self: Module, x: Tensor) -> Tensor:
-        x = self.call(tape, "dropout", x)
+        start, x = len(tape.nodes), self.call(tape, "dropout", x)
         size = x.size
+
+        def joined(part: Tensor) -> Tensor:
+            """Bridge gathers outside autograd, so the graph up to here is lost."""
+            whole = _joined(tape, part, ranks)
+            if ranks > 1:
+                del tape.nodes[start:]
+                whole.edge.requires_grad = False
+            return whole
 
         def one_slice_at_a_time(*_: list[Any]) -> Sequence[Any]:
             total = tape.storage(size)
@@ -119,9 +127,9 @@ def _one_for_each_expert(model: Model, weight: Parameter, is_row: bool) -> Modul
         # Each expert's rows are cut out, and put together again.
         together = tape.op(size, x, backward=one_slice_at_a_time) if local > 1 else x
         _first, hidden = product(tape, self, "linear_in", together)
-        hidden = hidden if is_row else _joined(tape, hidden, ranks)
+        hidden = hidden if is_row else joined(hidden)
         _second, output = product(tape, self, "linear_out", hidden)
-        output = _joined(tape, output, ranks) if is_row else output
+        output = joined(output) if is_row else output
         return tape.op(output.size, output)
 
     def pick(tape: Tape, self: Module) -> Tensor:

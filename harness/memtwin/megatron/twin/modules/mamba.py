@@ -42,7 +42,7 @@ def mamba(model: Model, _: Kind) -> Module:
     outside = model.rules.mamba_transposes_hidden and is_whole and 4 * channels < 2 * own.projected + own.inner
     transposes_hidden, transposes_inner = model.batch > 1 and outside, model.batch > 1 and not outside
 
-    def mix(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
+    def mix(tape: Tape, self: Module, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         hidden = tape.copy(hidden) if transposes_hidden else hidden
         projected = self.call(tape, "in_proj", hidden)
         projected = by_heads(tape, model, projected, model.wide(scanned.projected * parallel.context))
@@ -53,12 +53,12 @@ def mamba(model: Model, _: Kind) -> Module:
             y = _scan(tape, model, scanned, x, self.parameters)
         y = tape.copy(y) if transposes_inner else y
         y = by_sequence(tape, model, y)
-        return self.call(tape, "norm", y)
+        return self.call(tape, "norm", y), None if model.rules.mamba_scan_is_module else projected
 
     def forward(tape: Tape, self: Module, hidden: Tensor, _mask: Tensor | None) -> Tensor:
         if model.rules.mamba_has_inference_cache:
             tape.cached += sum(rounded(4 * each.elements) for each in self.parameters[:3])
-        y = mix(tape, self, hidden)
+        y, _projected = mix(tape, self, hidden)
         output = self.call(tape, "out_proj", y)
         return tape.op(output.size, output) if transposes_hidden else output
 

@@ -47,12 +47,12 @@ def fused_layers(tape: Tape, model: Model, mlp: Module, hidden: Tensor, *probs: 
     return tape.holding_gradient(mlp.run_inline(tape, "linear_fc2", activated), held)
 
 
-def activation(tape: Tape, model: Model, x: Tensor, adds_offset: bool = True) -> Tensor:
+def activation(tape: Tape, model: Model, x: Tensor, is_whole: bool = True) -> Tensor:
     settings = model.settings
     if model.fuses_activation:
         return tape.op(x.size // model.gating, x, saves=(x,))
     if model.gating == 2:
-        return swiglu(tape, x, adds_offset, clamps=settings.activation_func_clamp_value is not None)
+        return swiglu(tape, x, is_whole, clamps=is_whole and settings.activation_func_clamp_value is not None)
     return (squared_relu if settings.squared_relu else gelu)(tape, x)
 
 

@@ -91,17 +91,18 @@ def _all_gather(
         everyone = Tensor(tape.storage(0), hidden.size * ranks)
         tape.record((everyone,), (hidden,), (), None)
     own_choices = tape.storage(cells) if ranks > 1 else choices
+    tape.remember(with_graph=True)
     rows, _, mapping = permute(tape, model, everyone, None, experts.local, experts.rows)
     # Picking the probabilities saves transposed copies of all those for this rank's experts, and of their mask.
     mask = tape.storage(cells) if experts.local > 1 else own_choices
     row_probs = tape.op(
         experts.rows * experts.score_item, probs, saves=(tape.storage(cells * experts.score_item), mask)
     )
-    tape.remember(own_choices, mapping, row_probs.storage, with_graph=True)
+    tape.remember(own_choices, mapping, row_probs.storage)
     results = moe.call(tape, "experts", rows, row_probs)
     output = unpermute(tape, model, results, mapping, everyone.size)
     del rows, results
-    return _summed(tape, model, experts, output, ranks), (sent_probs, probs)
+    return _summed(tape, model, experts, output, ranks), (hidden, sent_probs, probs)
 
 
 def _all_to_all(
@@ -196,7 +197,7 @@ def _deep_ep(
     del received
     output = tape.op(hidden.size, output)
     shared.second_half()
-    return shared.add_to(output), held
+    return shared.add_to(output), (hidden, held)
 
 
 def _hybrid_ep(
@@ -225,7 +226,7 @@ def _hybrid_ep(
     output = tape.op(hidden.size, results)
     del results
     shared.second_half()
-    return shared.add_to(output), None if model.rules.moe_releases_early else rows
+    return shared.add_to(output), (hidden, None if model.rules.moe_releases_early else rows)
 
 
 _DISPATCHERS = {"allgather": _all_gather, "alltoall": _all_to_all, "deepep": _deep_ep, "hybridep": _hybrid_ep}

@@ -90,7 +90,9 @@ def quantized_linear(
         if transposes and gathers > 1:
             gathered.append(by_columns(gathers))
         weight_grads = weight_gradients()
-        delay(tape, model, grad, again or gathered or saved[0])
+        if not delay(tape, model, grad, again or gathered or saved[0]) and not saves_original:
+            # TE empties its quantized copy, whoever else holds it.
+            saved[0].resize(0)
         del saved[0], again, gathered
         return tape.storage(size) if has_norm else input_grads[-1], *weight_grads
 
@@ -109,11 +111,12 @@ def quantized_linear(
     output = tape.storage(product)
     del gathered
     result = Tensor(output if scatters == 1 else tape.storage(product // scatters), product // scatters)
+    also_rows = recipe.name == "nvfp4" and gathers > 1 and not saves_original
     for_weight = x if saves_original else columns or rows
     tape.record(
         (result,),
         (x,),
-        (has_norm and x, statistics, recipe.name == "nvfp4" and gathers > 1 and rows, saved_weights),
+        (has_norm and x, statistics, also_rows and rows, saved_weights),
         backward,
         (weight,),
         (for_weight,),

@@ -139,7 +139,8 @@ def _other_groups(tape: Tape, model: Model, experts: Experts, item: int) -> Stor
         return None
     by_group, best_groups = tokens * settings.moe_router_num_groups * item, tokens * settings.moe_router_group_topk
     # The groups' scores, the best of them and their mask; that mask for every expert, and the masked scores.
-    held = by_group, INDEX_BYTES * best_groups, by_group, cells * item, cells * item
+    spread = cells * item if experts.total > settings.moe_router_num_groups else 0
+    held = by_group, INDEX_BYTES * best_groups, by_group, spread, cells * item
     best = (item + INDEX_BYTES) * tokens * experts.topk
     mask = tape.storage(cells) if tape.recording else None
     # Which experts gave each group its score is saved for as long as those scores live.

@@ -80,7 +80,7 @@ class OverlappedSharedExpert:
         tape, model = self._tape, self._model
         if self._is_on:
             x = self._moe.call_item(tape, "shared_experts", "linear_fc1", self._held.pop())
-            self._held = [activation(tape, model, x, model.rules.overlapped_expert_adds_offset)]
+            self._held = [activation(tape, model, x, model.rules.overlapped_expert_has_whole_glu)]
 
     def second_half(self) -> None:
         tape, model = self._tape, self._model

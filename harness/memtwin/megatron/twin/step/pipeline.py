@@ -59,7 +59,7 @@ def run_chunk(tape: Tape, trees: Trees, chunk: Chunk, defers: bool, follows: boo
         _for_next_chunk = fetch_ahead(tape.state(Offloading))
         forward = forward._replace(peak=forward.peak + sum(tape.log[start:]))
     tape.backward()
-    left_over = sum(getattr(kept, "storage", kept).bytes for kept in tape.left_over)
+    left_over = sum(storage.bytes for storage in {getattr(kept, "storage", kept) for kept in tape.left_over})
     if left_over:
         # What is kept holds on to its graph, and that to the chunk's input and its gradient.
         left_over += 2 * rounded(model.hidden)
@@ -168,6 +168,7 @@ class Pipeline:
         """Every chunk has run forward by the time that the first runs backward."""
         existing = _union(*(self._first_run(chunk, {})[1].state(ForwardWorkspaces) for chunk, _ in chunks))
         absent, peaks = [workspace - sum(existing.values())], []
+        forward = self._first_run(chunks[-1][0], {})[0].forward.peak - sum(existing.values())
         for chunk, number in reversed(chunks):
             for _ in range(number):
                 passes, tape = self._first_run(chunk, existing)
@@ -176,7 +177,7 @@ class Pipeline:
                 peaks.append(passes.backward.peak + passes.in_flight - self._run(chunk, False)[0].in_flight)
         if self._pairs_alone() and passes.cuts and (steady := self._run(chunk, False)[0].cuts):
             peaks = [paired(steady[0], passes.cuts[1])[0]]
-        return FirstUse(absent, peaks)
+        return FirstUse(absent, peaks, forward)
 
     def _pairs_alone(self) -> bool:
         return self.model.runs_in_nodes and self.model.parallel.pipeline == 1 and self.job.micro_batches > 1

@@ -60,6 +60,8 @@ class FirstUse(NamedTuple):
     """Their bytes, once so many chunks have been through a backward pass."""
     backward: Sequence[int]
     """The peak of each chunk's first backward pass, which allocates its own as it goes."""
+    forward: int
+    """The peak of the last chunk's first forward pass, less the workspaces that exist at its end."""
 
 
 _NOTHING: tuple[int, str, Path] = 0, "forward", ()
@@ -105,7 +107,8 @@ class OneForwardOneBackward:
         return self.finished > 0
 
     def first_peak(self, first: FirstUse) -> int:
-        early = max(self.forward + self.passes.forward.peak, self.backward + first.backward[0]) - first.absent[0]
+        forward = self.passes.forward.peak if self.in_flight > 1 else first.forward
+        early = max(self.forward + forward, self.backward + first.backward[0]) - first.absent[0]
         return max(early, self._cooling_down()) if self.in_flight > 1 else early
 
 

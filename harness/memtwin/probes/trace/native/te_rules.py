@@ -154,6 +154,16 @@ def scaled_dswiglu(grad: Any, x: Any, scales: Any, quantizer: Any, interleaving:
 
 
 @rule()
+def scaled_srelu(x: Any, scales: Any, quantizer: Any) -> Any:
+    return _activation(x, quantizer)
+
+
+@rule()
+def scaled_dsrelu(grad: Any, x: Any, scales: Any, quantizer: Any, for_scales: bool) -> Any:
+    return scaled_dswiglu(grad, x, scales, quantizer, 0, for_scales)
+
+
+@rule()
 def te_general_grouped_gemm(*arguments: Any) -> Any:
     """Its caller has allocated the outputs and the biases' gradients."""
     return arguments[7]
