@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from memtwin.gpus import GPUS
 from memtwin.megatron.job import versions
 from memtwin.megatron.job.arguments import Args, flags_on, refusal
 from memtwin.megatron.job.experts import bias_problems, expert_problems, has_dense_layers
@@ -33,7 +34,7 @@ def check(args: Args, parallel: Parallel, stack: Stack) -> None:
         *_attention(args, parallel, stack),
         *expert_problems(args, parallel),
         *_latent_attention(args, stack),
-        *mixer_problems(args, parallel),
+        *mixer_problems(args, parallel, stack),
         *_batches(args, parallel),
         *_pipeline(args, parallel),
         *_recompute(args, parallel),
@@ -201,6 +202,9 @@ def _latent_attention(args: Args, stack: Stack) -> Iterator[str]:
         yield "Megatron fails on --multi-latent-attention with --position-embedding-type yarn. Use --rope-type yarn."
     if args.experimental_attention_variant == "dsa" and args.qk_layernorm and not args.q_lora_rank:
         yield "<experimental_attention_variant> with --qk-layernorm needs --q-lora-rank."
+    is_too_wide = args.qk_head_dim + args.qk_pos_emb_head_dim > 128 and GPUS[args.gpu].capability < (9, 0)
+    if is_too_wide and args.attention_backend == "fused" and "D" not in args.symbols:
+        yield "On <gpu>, --attention-backend fused takes keys of up to 128 channels, and these have more. Use auto."
     if args.tp_comm_overlap and args.qk_layernorm and not args.q_lora_rank:
         yield "Transformer Engine has no --tp-comm-overlap for latent attention's --qk-layernorm without --q-lora-rank."
     if args.apply_rope_fusion and args.rope_type == "rope":
@@ -299,6 +303,12 @@ def _fine_tuning(args: Args, parallel: Parallel) -> Iterator[str]:
         yield (
             "Megatron fails on --overlap-grad-reduce where --recompute-granularity full follows a frozen embedding: "
             "the recomputed layers get no gradients. Train the embedding, or use selective recompute."
+        )
+    has_cut_adapters = args.lora_rank and args.lora_expert_adapters == "each" and parallel.expert_tensor > 1
+    if has_cut_adapters and args.num_experts and args.moe_grouped_gemm and reduces_early and parallel.pipeline == 1:
+        yield (
+            "Megatron fails on --overlap-grad-reduce with <lora_expert_adapters> and <etp>: some adapters get no "
+            "gradients. Use --expert-tensor-parallel-size 1."
         )
     if args.lora_rank and args.lora_rank % parallel.tensor:
         yield "<lora_rank> must be a multiple of <tp>."

@@ -54,13 +54,12 @@ def derive_hybrid(args: Args) -> None:
     args.hybrid_layer_pattern = "/".join([decoder, *depths])
     args.num_layers, args.mtp_num_layers = len(decoder.replace("|", "")) or None, len(depths) or None
     args.multi_latent_attention |= bool(args.symbols & set("+D"))
-    if args.symbols & set("+D") and args.qk_layernorm and args.transformer_impl == "local":
-        raise InputError("Latent attention with --qk-layernorm needs --transformer-impl transformer_engine.")
-    # The hybrid stack has one spec, whatever these two say.
+    # The hybrid stack has one spec, whatever these two say. A few of Megatron's checks still read them.
+    args.asks_for_local, args.asks_for_grouped_gemm = args.transformer_impl == "local", args.moe_grouped_gemm
     args.transformer_impl, args.moe_grouped_gemm = "transformer_engine", True
 
 
-def mixer_problems(args: Args, parallel: Parallel) -> Iterator[str]:
+def mixer_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     for dest in _PER_LAYER:
         value = getattr(args, dest)
         if value == 0 or (isinstance(value, tuple) and len(value) != args.num_layers):
@@ -77,19 +76,28 @@ def mixer_problems(args: Args, parallel: Parallel) -> Iterator[str]:
         if parallel.context > 1 and set(args.cp_comm_type) != {"a2a"}:
             yield "<cp> with <softmax_type> needs --cp-comm-type a2a."
     if args.hybrid_layer_pattern:
-        yield from _hybrid(args)
+        yield from _hybrid(args, stack)
     for symbol, problems in (("M", _mamba), ("G", _gated_delta_net), ("D", _sparse_attention)):
         if symbol in args.symbols:
             yield from problems(args, parallel)
 
 
-def _hybrid(args: Args) -> Iterator[str]:
+def _hybrid(args: Args, stack: Stack) -> Iterator[str]:
     if "E" in args.symbols and not args.num_experts:
         yield "The E layers of --hybrid-layer-pattern need --num-experts."
     if "*" in args.symbols and args.multi_latent_attention:
         yield "--hybrid-layer-pattern cannot have * layers beside latent attention. Write + for them."
     if args.mtp_num_layers and args.tp_comm_overlap:
         yield "--tp-comm-overlap cannot be used with MTP in --hybrid-layer-pattern. Keep one."
+    if args.defer_embedding_wgrad_compute:
+        yield "Megatron fails on --defer-embedding-wgrad-compute with --hybrid-layer-pattern. Keep one."
+    if args.asks_for_local and args.fine_grained_activation_offloading:
+        yield "--fine-grained-activation-offloading needs --transformer-impl transformer_engine."
+    if args.asks_for_local and args.qk_layernorm and args.symbols & set("+D"):
+        yield "Latent attention with --qk-layernorm needs --transformer-impl transformer_engine."
+    fuses_experts = args.use_transformer_engine_op_fuser and "E" in args.symbols
+    if fuses_experts and not args.asks_for_grouped_gemm and versions.FUSED_EXPERTS_NEED_GROUPED_GEMM.holds(stack):
+        yield "--use-transformer-engine-op-fuser with a hybrid's experts needs --moe-grouped-gemm."
 
 
 def _mamba(args: Args, parallel: Parallel) -> Iterator[str]:

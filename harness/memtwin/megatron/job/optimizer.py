@@ -111,5 +111,7 @@ def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         )
     if args.optimizer_cpu_offload and versions.FSDP_CANNOT_OFFLOAD.holds(stack):
         yield "Megatron fails on --use-megatron-fsdp with --optimizer-cpu-offload. Keep one."
+    if args.distribute_saved_activations and strategy != "no_shard":
+        yield "Megatron fails on --use-megatron-fsdp with --distribute-saved-activations. Keep one."
     if parallel.pipeline > 1:
         yield "Megatron fails on --use-megatron-fsdp with --pipeline-model-parallel-size 2 or more. Keep one."

@@ -87,6 +87,8 @@ def _offload(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     modules = args.offload_modules or ()
     if not modules:
         yield "--fine-grained-activation-offloading needs --offload-modules."
+    if args.cuda_graph_impl != "none" and not args.cuda_graph_warmup_steps:
+        yield "--fine-grained-activation-offloading with CUDA graphs needs --cuda-graph-warmup-steps 1 or more."
     if "attn_proj" in modules and "core_attn" not in modules:
         yield "--offload-modules attn_proj needs core_attn too, which saves the same tensor."
     has_own_keys = args.multi_latent_attention or args.qk_layernorm or args.position_embedding_type == "rope"

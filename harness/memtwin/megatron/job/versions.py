@@ -66,6 +66,8 @@ MXFP8_GATHER_NEEDS_REUSE = Span(until=(0, 20))
 GATHERED_ATTENTION_IS_UNPACKED = Span(until=(2, 16), package="transformer_engine")
 # Padding changes the router's choices in place, and Sinkhorn's backward pass needs them. Later versions pad a copy.
 PADDING_OVERWRITES_CHOICES = Span(until=(0, 19))
+# The op fuser takes grouped tensors, which only --moe-grouped-gemm turns on.
+FUSED_EXPERTS_NEED_GROUPED_GEMM = Span(since=(0, 21))
 # Evaluation takes the --global-batch-size as given, before --decrease-batch-size-if-needed applies.
 EVALUATION_CHECKS_ITS_BATCH = Span(since=(0, 19))
 # Since 0.19, sparse attention absorbs the keys' up projection into the queries.

@@ -65,7 +65,7 @@ def uncounted_pool(job: Job) -> int:
         stage, replayed = twin.stage(number), graphed.step(number, chunks)
         replaying = Stage(stage.trees, chunks, stage.state, replayed, replayed)
         need = highest([moment for phase in PHASES for moment in phase(replaying) if moment.step == 2]).bytes
-        need += sum(capture(graphed.trees, number, job.micro_batches, chunks))
+        need += sum(capture(graphed.trees, number, job.micro_batches, chunks)[:2])
         most = max(most, need - highest([moment for phase in PHASES for moment in phase(stage) if moment.step]).bytes)
     return most
 
@@ -83,13 +83,18 @@ class Twin:
 
     def stage(self, number: int) -> Stage:
         trees, chunks = self.second.trees, self.stages[number]
-        first = second = self.second.step(number, chunks)
+        state = self.planner.state(chunks)
+        building = state.build_peak - state.weights - state.gradients - state.optimizer.main
+        first = second = self.second.step(number, chunks, hidden_below=max(state.optimizer.moments, building))
         pool = None
         if self.second is not self.eager:
-            static, pool = capture(trees, number, self.job.micro_batches, chunks)
+            static, pool, used = capture(trees, number, self.job.micro_batches, chunks)
             second = second._replace(workspace=second.workspace + static)
+            if self.replays_from == 1:
+                # Nothing else has run by the time of the capture.
+                pool -= sum(size for name, size in second.workspaces.items() if name not in used)
             first = second if self.replays_from == 1 else self.eager.step(number, chunks)
-        return Stage(trees, chunks, self.planner.state(chunks), first, second, pool, self.evaluating)
+        return Stage(trees, chunks, state, first, second, pool, self.evaluating)
 
     def rank(self, rank: int) -> RankProfile:
         number = self.job.parallel.stage_of(rank)

@@ -138,8 +138,9 @@ def stages_of(job: Job) -> list[Chunks]:
 def _mtp_layers(settings: Settings, own: Sequence[Kind], kinds: Sequence[Kind]) -> tuple[Kind, ...]:
     """A GPT's MTP copies its chunk's last layer. Where there is none, it has experts if the model has."""
     if settings.hybrid_layer_pattern:
-        depth = settings.hybrid_layer_pattern.rpartition("/")[2]
-        return tuple([Kind(*_SYMBOLS[symbol], settings.cp_comm_type[0], False) for symbol in depth])
+        # Its layers are numbered from 1, and so have the window and RoPE of the decoder's first layers.
+        depth = zip(settings.hybrid_layer_pattern.rpartition("/")[2], cycle(kinds))
+        return tuple([Kind(*_SYMBOLS[symbol], settings.cp_comm_type[0], False, like.changes) for symbol, like in depth])
     if own:
         # Its layer has the number 1, and so that layer's window and RoPE.
         return (own[-1]._replace(stays_bf16=False, changes=kinds[0].changes),)

@@ -160,7 +160,7 @@ class Model(NamedTuple):
 
     @property
     def in_op_fuser(self) -> Self:
-        return self._replace(recipe=self.recipe and self.recipe._replace(caches_weights=False))
+        return self._replace(recipe=self.recipe and self.recipe._replace(caches_weights=False, saves_both_copies=False))
 
     @property
     def checkpoint_ranks(self) -> int:

@@ -19,6 +19,8 @@ class Parameter(NamedTuple):
     is_expert: bool = False
     """It is replicated over the experts' data-parallel group, and so has buffers and an optimizer of its own."""
     is_tied_across_stages: bool = False
+    is_whole: bool = False
+    """Tensor ranks do not split this matrix."""
 
 
 def vector(length: int, is_expert: bool = False) -> Parameter:
@@ -27,6 +29,10 @@ def vector(length: int, is_expert: bool = False) -> Parameter:
 
 def matrix(rows: int, columns: int, is_fp8: bool = False, is_expert: bool = False) -> Parameter:
     return Parameter(rows * columns, (rows, columns), True, True, is_fp8, is_expert)
+
+
+def whole_matrix(rows: int, columns: int) -> Parameter:
+    return matrix(rows, columns)._replace(is_whole=True)
 
 
 Forward = Callable[..., Tensor]

@@ -89,6 +89,8 @@ class Rules:
         """Latent attention makes its keys' latent contiguous itself, where TE used to."""
         self.mtp_releases_logits = megatron >= (0, 21)
         """A prediction depth's logits go as soon as its loss is known."""
+        self.hybrid_keeps_own_hidden = megatron >= (0, 21)
+        """A hybrid's main loss reads the decoder's output itself, and not its copy among MTP's depths."""
         self.expert_offloads_join = megatron >= (0, 21)
         """Where both of the experts' groups are offloaded, their inputs are released together, at the end."""
         self.fsdp_keeps_refetched_layers = megatron < (0, 21)

@@ -72,6 +72,8 @@ def install(tracer: Tracer) -> None:
 
         return compiled
 
+    # Each shape is compiled apart here. A real run turns to dynamic shapes, and so never falls back on eager code.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
     trace_rules.get_torch_obj_rule_map = cache(lambda: _RULES)
     # The compiler works on fake tensors, which take no memory.
     convert_frame._compile = tracer.unseen(convert_frame._compile)

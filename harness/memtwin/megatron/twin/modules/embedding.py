@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.module import Module, Parameter, matrix
+from memtwin.megatron.twin.module import Module, Parameter, whole_matrix
 from memtwin.megatron.twin.modules.basic import dropout
 from memtwin.tape.autograd import Tape, Tensor, pass_on
 
@@ -37,7 +37,7 @@ def embedding(model: Model) -> Module:
     table = vocabulary_table(model, bool(settings.mtp_num_layers) or not settings.untie_embeddings_and_output_weights)
     children = {"word_embeddings": Module("VocabParallelEmbedding", partial(_words, model), (table,))}
     if model.learned_positions:
-        table = matrix(settings.max_position_embeddings, settings.hidden_size)
+        table = whole_matrix(settings.max_position_embeddings, settings.hidden_size)
         children["position_embeddings"] = Module("Embedding", partial(_positions, model), (table,))
     children["embedding_dropout"] = dropout(model, settings.hidden_dropout)
     return Module("LanguageModelEmbedding", forward, (), children)

@@ -31,11 +31,13 @@ def routed_experts(model: Model, experts: Experts) -> Module:
         }
         each = module_list([Module("MLP", partial(_expert, model, experts), (), children)] * experts.local)
         return Module("SequentialMLP", partial(_one_by_one, model, experts), (), {"local_experts": each})
+    offloads = settings.fine_grained_activation_offloading and "expert_fc1" in (settings.offload_modules or ())
+    saves_rows = bool(offloads and model.recipe and model.recipe.name not in ("mxfp8", "nvfp4"))
     saves_original = "moe_act" in model.recomputed
     if settings.use_transformer_engine_op_fuser:
-        model, saves_original = model.in_op_fuser, False
+        model, saves_rows, saves_original = model.in_op_fuser, False, False
     children = {
-        "linear_fc1": linear.plain(model, "TEColumnParallelGroupedLinear", fc1, False, model.padded_splits),
+        "linear_fc1": linear.plain(model, "TEColumnParallelGroupedLinear", fc1, saves_rows, model.padded_splits),
         "linear_fc2": linear.plain(model, "TERowParallelGroupedLinear", fc2, saves_original, model.padded_splits),
     }
     if settings.fp8 or settings.fp4 or settings.use_transformer_engine_op_fuser:
@@ -49,8 +51,7 @@ def _weighted_input(tape: Tape, model: Model, rows: Tensor, probs: Tensor) -> tu
         return rows, probs
     ones = tape.new(probs.size)
     ones.edge.requires_grad = False
-    item = _product_item(model, probs, rows, model.settings.hidden_size)
-    product = tape.op(rows.size // model.item * item, rows, probs, saves=(rows, probs))
+    product, item = _weighted(tape, model, model.settings.hidden_size, rows, probs, probs_first=True)
     return cast(tape, product, item, model.item), ones
 
 
@@ -166,7 +167,7 @@ def _expert(model: Model, experts: Experts, tape: Tape, self: Module, rows: Tens
         (x,) = _weighted_activation(tape, model, experts, x, probs)
     else:
         x = activation(tape, model, x)
-        x, item = _weighted(tape, model, experts, x, probs)
+        x, item = _weighted(tape, model, experts.width, x, probs)
         x = cast(tape, x, item, model.item)
     output = self.call(tape, "linear_fc2", x)
     if has_bias:
@@ -190,18 +191,22 @@ def _weighted_activation(tape: Tape, model: Model, experts: Experts, x: Tensor, 
     if model.fuses_activation or is_fused_relu:
         return (tape.op(x.size // model.gating, x, probs, saves=(x, probs)),)
     x = activation(tape, model, x)
-    x, item = _weighted(tape, model, experts, x, probs)
+    x, item = _weighted(tape, model, experts.width, x, probs)
     return (cast(tape, x, item, model.item),)
 
 
-def _weighted(tape: Tape, model: Model, experts: Experts, x: Tensor, probs: Tensor) -> tuple[Tensor, int]:
+def _weighted(
+    tape: Tape, model: Model, channels: int, x: Tensor, probs: Tensor, probs_first: bool = False
+) -> tuple[Tensor, int]:
     """The product with the probabilities, and the bytes of its elements."""
-    size, probs_size, item = x.size, probs.size, _product_item(model, probs, x, experts.width)
+    size, probs_size, item = x.size, probs.size, _product_item(model, probs, x, channels)
     product = size // model.item * item
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         # Both factors first get a gradient of the product's shape and dtype.
         _for_probs, grad = tape.storage(product), tape.storage(product)
+        if probs_first:
+            del _for_probs
         return grad if product == size else tape.storage(size), tape.storage(probs_size)
 
     return tape.op(product, x, probs, saves=(probs.edge.requires_grad and x, probs), backward=backward), item

@@ -102,7 +102,7 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Modu
             return output
         if settings.mtp_num_layers:
             head = head or _weight_used_again(tape, model, self)
-            output = attach_losses(tape, model, output, labels, project)
+            output = attach_losses(tape, model, output, decoded, labels, project)
         return token_losses(tape, model, project(output), labels)
 
     children = {}

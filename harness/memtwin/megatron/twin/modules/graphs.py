@@ -1,6 +1,6 @@
 """CUDA graphs. A graph's activations and outputs lie in its private pool, which PyTorch does not count as allocated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from memtwin.megatron.twin.model import Model
 from memtwin.tape.autograd import Span, Tape, Tensor
@@ -8,6 +8,8 @@ from memtwin.tape.autograd import Span, Tape, Tensor
 
 class Captured(list[Span]):
     """For each graph that a tape has met, what it holds between its two passes, and its peak."""
+
+    workspaces: frozenset[Hashable] = frozenset()
 
 
 def is_graphed(model: Model, scope: str) -> bool:
@@ -26,6 +28,7 @@ def replayed(tape: Tape, block: Callable[[Tensor], Tensor], x: Tensor, size: int
     tape.state(Captured).append(span)
     if "cublas" in workspaces:
         workspaces["cublas, on the streams of warm-up and capture"] = 2 * workspaces.pop("cublas")
+    tape.state(Captured).workspaces |= frozenset(workspaces)
     for name, workspace in workspaces.items():
         tape.keep(name, workspace)
     output = Tensor(tape.storage(0), size or x.size)

@@ -92,6 +92,9 @@ def layer(model: Model, kind: Kind) -> Module:
             if block is blocks[0] or block.scope == "mlp":
                 hidden = schedule_nodes.begin(tape, model, "attention" if block is blocks[0] else "mlp", hidden)
             run = partial(_residual, tape, model, self, block, [] if block.slot is _MLP else [mask])
+            if block.scope == "attn" and is_graphed(model, "attn") and not mask:
+                # Megatron makes a mask to replay the graph with.
+                tape.scratch(model.tokens * model.settings.seq_length)
             hidden = replayed(tape, run, hidden) if is_graphed(model, block.scope) else run(hidden)
         return hidden
 

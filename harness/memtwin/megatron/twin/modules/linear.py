@@ -80,6 +80,8 @@ def plain(
     model: Model, kind: str, own: tuple[Parameter, ...], saves_original: bool = False, splits: Sequence[int] = ()
 ) -> Module:
     """A layer that talks to no other rank. With `splits` it has several matrices, each for so many of the rows."""
+    if kind == "TELinear":
+        own = tuple(each._replace(is_whole=True) for each in own)
     return _module(kind, _plain, model, own * (len(splits) or 1), saves_original, splits)
 
 

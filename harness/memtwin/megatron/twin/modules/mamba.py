@@ -8,7 +8,7 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module, Parameter, vector
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.head_parallel import by_heads, by_sequence
-from memtwin.tape.autograd import Storage, Tape, Tensor, rounded
+from memtwin.tape.autograd import Storage, Tape, Tensor, pass_on, rounded
 
 CHUNK = 128
 CONVOLUTION_WIDTH = 4
@@ -47,6 +47,9 @@ def mamba(model: Model, _: Kind) -> Module:
         projected = self.call(tape, "in_proj", hidden)
         projected = by_heads(tape, model, projected, model.wide(scanned.projected * parallel.context))
         x = tape.op(projected.size, projected) if transposes_inner else projected
+        if parallel.context > 1:
+            # It joins its slices of the convolution's weight and bias, and the scan saves those.
+            tape.record((), (), [tape.storage(scanned.convolved * (CONVOLUTION_WIDTH + 1) * model.item)], pass_on)
         if model.rules.mamba_scan_is_module:
             y = self.call(tape, "split_conv1d_scan", x, self.parameters)
         else:

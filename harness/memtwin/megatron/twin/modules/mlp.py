@@ -21,7 +21,9 @@ def mlp(model: Model, _: Kind) -> Module:
     def fused(tape: Tape, self: Module, hidden: Tensor) -> Tensor:
         return fused_layers(tape, model, self, hidden)
 
-    if is_fused := settings.use_transformer_engine_op_fuser and not (model.experts or settings.hybrid_layer_pattern):
+    # The spec of a model with experts has no fused dense layer, unless it is that of a variant of attention.
+    has_fused_spec = settings.experimental_attention_variant or not (model.experts or settings.hybrid_layer_pattern)
+    if is_fused := settings.use_transformer_engine_op_fuser and has_fused_spec:
         model = model.in_op_fuser
     children = {
         "linear_fc1": linear.norm_column(model, settings.hidden_size, model.fc1_width, settings.add_bias_linear),
@@ -36,6 +38,9 @@ def fused_layers(tape: Tape, model: Model, mlp: Module, hidden: Tensor, *probs: 
     tape.before_backward(held.clear)
     x = mlp.run_inline(tape, "linear_fc1", hidden)
     size = x.size // model.gating
+    if model.settings.add_bias_linear and model.item == 4 and not (model.recipe or probs):
+        # Only a 16-bit product takes its bias along.
+        x = tape.copy(x)
     if model.recipe and not probs:
         # The activation writes its result quantized, which the second layer accounts for.
         tape.scratch(size // model.item)

@@ -27,7 +27,9 @@ def multi_token_prediction(model: Model, layer: Module) -> Module:
 
     def forward(tape: Tape, self: Module, embed: Embed, hidden: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
         """The hidden states of every depth, end to end, the decoder's first."""
-        depths, remembered, left_over = [hidden], len(tape.attributes), len(tape.left_over)
+        # It takes a view of the decoder's output, whose gradient waits until all depths are done.
+        depths, remembered, left_over = [Tensor(hidden.storage, hidden.size)], len(tape.attributes), len(tape.left_over)
+        tape.record(depths, (hidden,), (), pass_on)
         for index in range(count):
             cached, earlier = (
                 tape.cached,
@@ -93,11 +95,13 @@ def _join(tape: Tape, model: Model, depth: Module, hidden: Tensor, embedded: Ten
 
 
 def attach_losses(
-    tape: Tape, model: Model, joined: Tensor, labels: Tensor, project: Callable[[Tensor], Tensor]
+    tape: Tape, model: Model, joined: Tensor, decoded: Tensor, labels: Tensor, project: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Hangs each depth's loss on the decoder's hidden states, so that their gradient sets it off."""
     main, *ahead = parts = [Tensor(joined.storage, model.hidden) for _ in range(joined.size // model.hidden)]
     tape.record(parts, (joined,), (), None)
+    if model.settings.hybrid_layer_pattern and model.rules.hybrid_keeps_own_hidden:
+        main = decoded
 
     def backward(grads: list[Any], _: list[Any]) -> Sequence[Any]:
         return grads[0], tape.storage(4 * model.tokens)

@@ -111,7 +111,7 @@ def quantized_linear(
     output = tape.storage(product)
     del gathered
     result = Tensor(output if scatters == 1 else tape.storage(product // scatters), product // scatters)
-    also_rows = recipe.name == "nvfp4" and gathers > 1 and not saves_original
+    also_rows = recipe.name == "nvfp4" and gathers > 1 and has_norm and weight.requires_grad and not in_fuser
     for_weight = x if saves_original else columns or rows
     tape.record(
         (result,),

@@ -6,7 +6,7 @@ from math import ceil
 from typing import Any
 
 from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.module import Module, matrix, vector
+from memtwin.megatron.twin.module import Module, vector, whole_matrix
 from memtwin.megatron.twin.modules.basic import cast
 from memtwin.megatron.twin.modules.embedding import INDEX_BYTES
 from memtwin.megatron.twin.modules.linear import use_cublas
@@ -30,7 +30,7 @@ def _fuses(model: Model) -> bool:
 
 
 def router(model: Model, experts: Experts) -> Module:
-    weight = matrix(experts.total, model.settings.hidden_size)
+    weight = whole_matrix(experts.total, model.settings.hidden_size)
     own = (weight, vector(experts.total)) if model.settings.add_bias_linear else (weight,)
     return Module("TopKRouter", partial(_route, model, experts), own)
 

@@ -38,6 +38,9 @@ def sparse_attention(model: Model, _: Kind) -> Module:
         def core(query: Tensor, key: Tensor) -> Tensor:
             return self.call(tape, "core_attention", query, key, hidden, query_latent, weights)
 
+        if settings.tp_comm_overlap:
+            # As in latent attention, the first output projection was built with overlap.
+            linear.use_overlapping_streams(tape, model)
         context = checkpoint(tape, core, *absorbed) if "core_attn" in model.recomputed else core(*absorbed)
         return self.call(tape, "linear_proj", discard(context) if discard else context)
 
@@ -183,7 +186,8 @@ def _choose(tape: Tape, model: Model, index: Tensor, query: Tensor, key: Tensor)
         product(chunk, chunk, queries, queries, 3 * wide_keys)
         return (tape.storage(size),)
 
-    product(pairs, index_scores(INDEX_SCORE_BYTES), 2 * size)
+    # With several sequences the queries are put batch first, in a second fp32 copy.
+    product(pairs, index_scores(INDEX_SCORE_BYTES), 2 * size * min(model.batch, 2))
     chosen = tape.storage(indices)
     if not tape.recording:
         return chosen, []

@@ -76,7 +76,10 @@ def moments(model: Model, pieces: Pieces) -> tuple[int, int]:
     if settings.fp8_param_gather and settings.fp8_recipe != "mxfp8":
         # New FP8 weights are made from copies in the model's dtype, all at once.
         quantized = {piece: count for piece, count in pieces.items() if piece.is_fp8}
-        scratch = max(scratch, size_of(quantized, model.item) * (model.item < 4))
+        # Where one scale covers a weight and products need its transpose, the cast of each piece makes one.
+        transposes = model.recipe and model.recipe.is_per_tensor and not model.recipe.one_copy
+        transpose = rounded(max((piece.elements for piece in quantized), default=0)) if transposes else 0
+        scratch = max(scratch, size_of(quantized, model.item) * (model.item < 4) + transpose)
     return state, scratch
 
 
@@ -113,7 +116,7 @@ def _orthogonalizing(model: Model, matrices: Pieces) -> int:
     def scratch(matrix: Parameter) -> int:
         ranks = parallel.expert_tensor if matrix.is_expert else parallel.tensor
         whole, gathered, side = matrix.elements, 0, min(matrix.shape)
-        if settings.muon_tp_mode == "duplicated":
+        if settings.muon_tp_mode == "duplicated" and not matrix.is_whole:
             whole *= ranks
             gathered, side = 8 * whole, min(settings.hidden_size, whole // settings.hidden_size)
         # Newton-Schulz has the matrix twice in bf16, two squares of its shorter side, and cuBLAS's workspace.

@@ -1,6 +1,7 @@
 """The capture of CUDA graphs, which runs the graphed parts once in the schedule's order, and counts as allocated."""
 
 from collections import Counter
+from collections.abc import Hashable, Set
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -21,6 +22,8 @@ class Capture(NamedTuple):
     """The tensors that graphs read their inputs from. They stay allocated."""
     pool: int
     """The highest that the graphs' activations come."""
+    workspaces: Set[Hashable]
+    """Those that the graphs use."""
 
 
 def first_replayed_step(job: Job) -> float:
@@ -70,10 +73,12 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
     mask = model.tokens * settings.seq_length * is_graphed(model, "attn")
     inputs = Counter[Kind]()
     held = excess = weight_gradients = 0
+    workspaces: set[Hashable] = {"te"}
     for kind, count in layers.items():
         tape, layer = Tape(), trees.layer(kind)
         layer.forward(tape, layer, tape.new(hidden), tape.new(mask) if mask else None)
         graphs = tape.state(Captured)
+        workspaces |= graphs.workspaces
         inputs[kind] = (hidden + rounded(mask)) * bool(graphs)
         if not settings.gradient_accumulation_fusion:
             # The graphs of like layers write their weights' gradients to the same tensors.
@@ -95,4 +100,4 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
         each_chunk += [sum(inputs[kind] for kind in chunk.layers + chunk.mtp_layers * depths)] * number
     static = _most_in_flight(Order(model, micro_batches), each_chunk, input_sets)
     static += (2 + more) * hidden * any(each_chunk) + weight_gradients
-    return Capture(static, held * in_flight // parallel.virtual + excess)
+    return Capture(static, held * in_flight // parallel.virtual + excess, workspaces)

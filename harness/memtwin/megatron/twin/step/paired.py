@@ -14,6 +14,7 @@ TURNS = (
     (BACKWARD, "mlp"),
     (FORWARD, "dispatch"),
     (BACKWARD, "mlp weights"),
+    (BACKWARD, "combine weights"),
     (BACKWARD, "dispatch"),
     (FORWARD, "mlp"),
     (FORWARD, "combine"),

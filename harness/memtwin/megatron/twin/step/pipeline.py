@@ -60,15 +60,15 @@ def run_chunk(tape: Tape, trees: Trees, chunk: Chunk, defers: bool, follows: boo
         forward = forward._replace(peak=forward.peak + sum(tape.log[start:]))
     tape.backward()
     left_over = sum(storage.bytes for storage in {getattr(kept, "storage", kept) for kept in tape.left_over})
+    is_graphs_buffer = received and received.edge.grad and not received.edge.grad.bytes
     if left_over:
         # What is kept holds on to its graph, and that to the chunk's input and its gradient.
-        left_over += 2 * rounded(model.hidden)
+        left_over += (1 if is_graphs_buffer else 2) * rounded(model.hidden)
     kept_by_graph = sum(storage.bytes for storage in tape.kept_by_graph)
     receives, sends = chunk.depths_in * (not chunk.is_first), chunk.depths_out * (not chunk.is_last)
     passes = Passes(
         forward, tape.span(start), in_flight, left_over, receives, sends, *remembered, kept_by_graph, cached
     )
-    is_graphs_buffer = received and received.edge.grad and not received.edge.grad.bytes
     return passes._replace(
         has_own_gradient=not is_graphs_buffer,
         input_kept_by_graph=rounded(model.hidden) if received and received.edge.grad in tape.kept_by_graph else 0,
@@ -96,6 +96,8 @@ class Step(NamedTuple):
     workspace: int
     lingering: int
     """Activations that outlast the step."""
+    workspaces: Mapping[Hashable, int]
+    """The part of `workspace` that ops allocate as they first run."""
     gathered: int = 0
     unreduced: int = 0
     """The parts of the activations' peak that are FSDP's buckets, of weights and of gradients."""
@@ -114,8 +116,9 @@ class Pipeline:
         self._buckets: dict[tuple[str, Path], tuple[int, int]] = {}
         self._passes: dict[tuple[Chunk, bool, bool], tuple[Passes, dict[Hashable, int]]] = {}
 
-    def step(self, stage: int, chunks: Chunks) -> Step:
-        step = self._schedule(stage, chunks)
+    def step(self, stage: int, chunks: Chunks, hidden_below: int = 0) -> Step:
+        """Where step 1 adds less than `hidden_below`, another phase holds its peak, and an upper bound will do."""
+        step = self._schedule(stage, chunks, hidden_below)
         gathered, unreduced = self._buckets.get((step.activations.phase, step.activations.place), (0, 0))
         is_part = gathered + unreduced <= step.activations.bytes
         return step._replace(gathered=gathered, unreduced=unreduced) if is_part else step
@@ -189,7 +192,7 @@ class Pipeline:
             return Paired(self.job.micro_batches, runs[0][0])
         return OneForwardOneBackward(self.model, stage, self.job.micro_batches, runs[0][0])
 
-    def _schedule(self, stage: int, chunks: Chunks) -> Step:
+    def _schedule(self, stage: int, chunks: Chunks, hidden_below: int) -> Step:
         model, settings, micro_batches = self.model, self.model.settings, self.job.micro_batches
         defers = settings.defer_embedding_wgrad_compute and chunks[-1][0].is_last
         defers_some = defers and 0 < settings.wgrad_deferral_limit < micro_batches
@@ -211,35 +214,38 @@ class Pipeline:
             workspaces.setdefault("cublas", model.rules.cublas_workspace)
         workspace, schedule = sum(workspaces.values()), self._ordered(stage, runs, defers)
         peak = schedule.peak()
-        if settings.fine_grained_activation_offloading:
-            # Step 1 finds out what the groups are, and meanwhile offloads them all.
-            schedule = self._ordered(
-                stage,
-                [(self._keeping_none(chunk, defers, has_later_batch), number) for chunk, number in chunks],
-                defers,
-            )
-        is_late = self._quick or schedule.peaks_late() or settings.cuda_graph_impl != "none"
-        first_peak = schedule.peak().bytes if is_late else 0
-        # What FSDP fetches again at the first loss can outweigh the optimizer's state only where little is trained.
-        shows_refetch = model.rules.fsdp_keeps_refetched_layers or settings.lora_rank or settings.freeze_parameters
-        # The first backward pass has zeros for each cached FP8 weight, and without fusion no placeholder to spare.
-        has_zeros = model.recipe and not (settings.gradient_accumulation_fusion or settings.fp8_param_gather)
-        shows_zeros = has_zeros and not self._quick and settings.cuda_graph_impl == "none"
-        if not is_late or shows_zeros or (settings.use_megatron_fsdp and shows_refetch):
-            first_peak = max(first_peak, schedule.first_peak(self._first_use(chunks, workspace)))
-        if settings.use_megatron_fsdp and shows_refetch:
-            first_peak = max(first_peak, self._first_run(chunks[0][0], {})[0].forward.peak - workspace)
-        saving = peak.bytes - first_peak
-        if defers_some:
-            deferred = settings.wgrad_deferral_limit * self._run(chunks[-1][0], True)[0].left_over
-            peak = peak._replace(bytes=peak.bytes + deferred)
         remembered = sum(passes.remembered * number for passes, number in runs)
         # What the latest micro-batch has also saved is counted with it.
-        peak = peak._replace(bytes=peak.bytes + remembered - sum(passes.also_saved * number for passes, number in runs))
-        kept_by_graph = sum((passes.kept_by_graph - passes.input_kept_by_graph) * number for passes, number in runs)
+        more = remembered - sum(passes.also_saved * number for passes, number in runs)
+        if defers_some:
+            more += settings.wgrad_deferral_limit * self._run(chunks[-1][0], True)[0].left_over
         cached = sum(passes.cached * number for passes, number in runs)
-        # Each chunk caches RoPE's angles, and deferred inputs are gathered into two buffers by turns.
-        angles = sum(rope_tables(model, chunk) * number for chunk, number in chunks)
+        # Each chunk caches RoPE's angles, and as a step ends, deferred inputs are gathered into two buffers by turns.
+        cached += sum(rope_tables(model, chunk) * number for chunk, number in chunks)
         gather_buffers = 2 * rounded(model.full_hidden) * (defers and model.parallel.sequence)
+        if settings.fine_grained_activation_offloading:
+            # Step 1 finds out what the groups are, and meanwhile offloads them all.
+            offloading = [(self._keeping_none(chunk, defers, has_later_batch), number) for chunk, number in chunks]
+            schedule = self._ordered(stage, offloading, defers)
+        saving = peak.bytes - self._first_peak(schedule, chunks, workspace, hidden_below - more - workspace - cached)
+        saving, cached = saving + gather_buffers, cached + gather_buffers
+        kept_by_graph = sum((passes.kept_by_graph - passes.input_kept_by_graph) * number for passes, number in runs)
         lingering = last_inputs(model, runs) + remembered + kept_by_graph
-        return Step(peak, saving, workspace + cached + angles + gather_buffers, lingering)
+        return Step(peak._replace(bytes=peak.bytes + more), saving, workspace + cached, lingering, workspaces)
+
+    def _first_peak(self, schedule: Schedule, chunks: Chunks, workspace: int, hidden_below: int) -> int:
+        """The activations' peak in step 1, less the workspaces that it has yet to allocate."""
+        model, settings, steady = self.model, self.model.settings, schedule.peak().bytes
+        is_eager = settings.cuda_graph_impl == "none"
+        is_late = self._quick or steady <= hidden_below or not is_eager or schedule.peaks_late()
+        peak = steady if is_late else 0
+        # What FSDP fetches again at the first loss can outweigh the optimizer's state only where little is trained.
+        shows_refetch = model.rules.fsdp_keeps_refetched_layers or settings.lora_rank or settings.freeze_parameters
+        shows_refetch = shows_refetch and settings.use_megatron_fsdp
+        # The first backward pass has zeros for each cached FP8 weight, and without fusion no placeholder to spare.
+        has_zeros = model.recipe and not (settings.gradient_accumulation_fusion or settings.fp8_param_gather)
+        if not is_late or shows_refetch or (has_zeros and is_eager and not self._quick):
+            peak = max(peak, schedule.first_peak(self._first_use(chunks, workspace)))
+        if shows_refetch:
+            peak = max(peak, self._first_run(chunks[0][0], {})[0].forward.peak - workspace)
+        return peak

@@ -5,10 +5,16 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from memtwin.megatron.twin.module import Parameter
 from memtwin.megatron.twin.state.fsdp import Sharding
 from memtwin.megatron.twin.state.planner import beside_buffer
 from memtwin.tape.autograd import Path, Storage, Tape
 from memtwin.tape.rows import dotted
+
+
+def _with_transposes(name: str, module: Callable[..., Any], tape: "ShardedTape", *args: Any) -> Any:
+    tape.transpose(name)
+    return module(tape, *args)
 
 
 class ShardedTape(Tape):
@@ -18,7 +24,12 @@ class ShardedTape(Tape):
         """The most bytes of gathered weights and of unreduced gradients, in each phase and place."""
         self._sharding, self._phase = sharding, "forward"
         self._weights: dict[int, Storage] = {}
-        self._transposes: dict[int, Storage] = {}
+        self._transposes: dict[str, Storage] = {}
+        self._quantized: dict[str, Counter[Parameter]] = {}
+        for bucket in sharding.buckets:
+            for path, parameter in bucket.members if bucket.unit and sharding.drops_transposes else ():
+                if parameter.is_fp8:
+                    self._quantized.setdefault(path, Counter())[parameter] += 1
         self._gradients: dict[int, Storage] = {}
         self._queue: deque[int] = deque()
         self._wanted: list[int] = []
@@ -50,6 +61,8 @@ class ShardedTape(Tape):
         if unit:
             self._gather(unit, 1 if self._phase == "forward" else 0)
             self.before_backward(partial(self._release, unit))
+        if name in self._quantized:
+            module = partial(_with_transposes, name, module)
         if own:
             self.before_backward(partial(self._reduce, name))
         output = super().call_at(path, module, *args)
@@ -120,17 +133,22 @@ class ShardedTape(Tape):
         self._fetch(self._fetched_again)
 
     def _gather(self, unit: list[int], direction: int) -> None:
-        sharding, model = self._sharding, self._sharding.model
+        sharding = self._sharding
         self._fetch(sharding.with_prefetch(unit, direction) if direction else unit)
-        if sharding.drops_transposes:
-            for index in set(unit) - self._transposes.keys():
-                own = Counter(parameter for _, parameter in sharding.buckets[index].members)
-                self._transposes[index] = self.storage(beside_buffer(model, own))
+        if self._phase == "backward":
+            for name in {path for index in unit for path, _ in sharding.buckets[index].members}:
+                self.transpose(name)
+
+    def transpose(self, name: str) -> None:
+        """A module's FP8 weights get their second copy: forward as it runs, and backward with its whole layer."""
+        if name in self._quantized and name not in self._transposes:
+            self._transposes[name] = self.storage(beside_buffer(self._sharding.model, self._quantized[name]))
 
     def _release(self, unit: list[int]) -> None:
         for index in unit:
             self._weights.pop(index, None)
-            self._transposes.pop(index, None)
+            for path, _ in self._sharding.buckets[index].members if self._transposes else ():
+                self._transposes.pop(path, None)
 
     def _collect(self, indices: Iterable[int]) -> None:
         for index in indices:

@@ -32,6 +32,11 @@ def _arrivals(group: Any) -> Any:
     return own[own.any(dim=1)].repeat(group.size(), 1)
 
 
+def _in_bf16(x: Any) -> None:
+    if x.dtype != torch.bfloat16:
+        raise RuntimeError(f"DeepEP combines tokens in bf16 only, and these are in {x.dtype}.")
+
+
 class Buffer:
     """DeepEP sends a token once to each rank that has any of its experts, and leaves the sorting to Megatron."""
 
@@ -60,6 +65,7 @@ class Buffer:
         return received, indices, weights, arrivals.sum(dim=0).tolist(), handle, _Event()
 
     def combine(self, x: Any, handle: _Handle, topk_weights: Any = None, **_: Any) -> Any:
+        _in_bf16(x)
         weights = None if topk_weights is None else topk_weights.new_empty((handle.sent, topk_weights.shape[1]))
         return x.new_empty((handle.sent, x.shape[1])), weights, _Event()
 
@@ -94,6 +100,7 @@ class HybridEPBuffer:
         return hidden.new_empty((rows, hidden.shape[1])), probs.new_empty(rows), None, counts, handle
 
     def combine_with_unpermute(self, hidden: Any, handle: _Handle, probs: Any = None, **_: Any) -> Any:
+        _in_bf16(hidden)
         weights = None if probs is None else probs.new_empty((handle.sent, self.group.size() * self.local_experts))
         return hidden.new_empty((handle.sent, hidden.shape[1])), weights
 

@@ -305,6 +305,11 @@ def fa_prepare_bwd(query: Any, key: Any, value: Any) -> Any:
 
 
 @rule()
+def thd_get_partitioned_indices(starts: Any, tokens: int, ranks: int, _rank: int) -> Any:
+    return starts.new_empty(tokens // ranks)
+
+
+@rule()
 def thd_read_half_tensor(x: Any, *_: Any) -> Any:
     return x.new_empty((*x.shape[:-3], x.shape[-3] // 2, *x.shape[-2:]))
 
