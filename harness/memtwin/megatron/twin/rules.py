@@ -99,6 +99,8 @@ class Rules:
         """Each layer has buckets of its own at every level of sharding, and not only where its weights are sharded."""
         self.fsdp_splits_by_row = megatron >= (0, 21)
         """Matrices whose rows differ in length get separate buckets, where one used to be padded to suit them all."""
+        self.fsdp_reduces_lone_buckets_last = megatron >= (0, 21)
+        """A bucket that no other rank shares is reduced with the last micro-batch only."""
         self.fsdp_caps_communication = megatron >= (0, 21)
         """FSDP holds at most a billion elements in flight, where it used to hold at least that many."""
 

@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = {
 _COPIES = {aten.clone.default, aten._to_copy.default}
 _COUNT_TOKENS = {aten.copy_, aten.clone, aten.ne, aten.sum}
 # Padding a routing map for FP8 takes these as well.
-_COUNT_TOKENS |= {aten.clone, aten.eq, aten.cumsum, aten.le, aten.index_put_, aten._to_copy}
+_COUNT_TOKENS |= {aten.eq, aten.cumsum, aten.le, aten.index_put_, aten.masked_fill_, aten._to_copy}
 _SIZED_BY_CONTENTS = {aten.nonzero, aten.bincount, aten._unique2, aten.unique_consecutive, aten.unique_dim}
 _IN_PLACE_IN_BACKWARD = {
     aten.add.Tensor,

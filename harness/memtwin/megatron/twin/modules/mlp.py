@@ -5,7 +5,7 @@ from memtwin.megatron.twin.model import Model
 from memtwin.megatron.twin.module import Module
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.quantized_linear import HeldByFuser
-from memtwin.tape.autograd import Tape, Tensor
+from memtwin.tape.autograd import Storage, Tape, Tensor
 
 
 def mlp(model: Model, _: Kind) -> Module:
@@ -35,7 +35,9 @@ def mlp(model: Model, _: Kind) -> Module:
 def fused_layers(tape: Tape, model: Model, mlp: Module, hidden: Tensor, *probs: Tensor) -> Tensor:
     """TE's op fuser runs both layers and the activation as one autograd node."""
     held = tape.state(HeldByFuser)
+    saved: list[Tensor | Storage] = []
     tape.before_backward(held.clear)
+    tape.before_backward(saved.clear)
     x = mlp.run_inline(tape, "linear_fc1", hidden)
     size = x.size // model.gating
     if model.settings.add_bias_linear and model.item == 4 and not (model.recipe or probs):
@@ -48,6 +50,13 @@ def fused_layers(tape: Tape, model: Model, mlp: Module, hidden: Tensor, *probs: 
     else:
         activated = tape.new(size)
     tape.record((activated,), (x, *probs), (x, probs), None)
+    if probs and not model.recipe and tape.recording:
+        # A grouped product does not empty its input once it is done with it.
+        saved.append(activated)
+    if not model.settings.gradient_accumulation_fusion:
+        trained = [each for each in mlp.children["linear_fc2"].all_parameters() if each.requires_grad]
+        gradients = sum(each.elements for each in trained) * model.item
+        tape.before_backward(lambda: saved.append(tape.storage(gradients)))
     del x
     return tape.holding_gradient(mlp.run_inline(tape, "linear_fc2", activated), held)
 

@@ -35,6 +35,7 @@ def begin(tape: Tape, model: Model, name: str, x: Tensor, frees_input: bool = Fa
     if nodes.to_free:
         nodes.to_free.resize(0)
     nodes.to_free = x.storage if frees_input else None
+    edge = x.edge
     nodes.forward.append((name, len(tape.log)))
 
     def hand_on(grads: list[Any], _: list[Any]) -> Sequence[Any]:
@@ -44,6 +45,8 @@ def begin(tape: Tape, model: Model, name: str, x: Tensor, frees_input: bool = Fa
         return grads
 
     def finish() -> None:
+        if not edge.requires_grad:
+            hand_on([], [])
         nodes.backward.append((name, len(tape.log)))
         nodes.delayed.clear()
         nodes.backward.append((f"{name} weights", len(tape.log)))

@@ -166,6 +166,8 @@ class ShardedTape(Tape):
             members = (member for index in own for member in sharding.buckets[index].members)
             self.scratch(*(parameter.elements * model.item for path, parameter in members if path == name))
         self._note()
+        if model.rules.fsdp_reduces_lone_buckets_last and model.job.micro_batches > 1:
+            own = [index for index in own if sharding.buckets[index].ranks > 1]
         for group in {tuple(sharding.together(index)) for index in own}:
             if any(self._owed[index] for index in group):
                 continue
