@@ -80,8 +80,8 @@ class Judge(ExitStack):
         return Outcome("miss" if details else "within", details)
 
     def _judge_refusal(self, flags, refusal, traced):
-        """One stage's failure stops the whole job, so the first and the last rank get a hearing too."""
-        for place in (0, 0.999):
+        """One stage's failure stops the whole job, so the first, the last and a middle rank get a hearing too."""
+        for place in (0, 0.999, 0.5):
             if not isinstance(traced, MemtwinError):
                 traced = self.trace(flags, random_jobs.command(flags, place)[0])
         is_only_slow = "ran past" in str(traced) and "never ends" not in refusal

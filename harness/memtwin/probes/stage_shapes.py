@@ -17,13 +17,16 @@ def announce(args: Any, chunks: Sequence[Any], mtp_stage: int) -> None:
     stage, config = parallel_state.get_pipeline_model_parallel_rank(), chunks[0].config
     length = args.seq_length // args.context_parallel_size
     length //= args.tensor_model_parallel_size if args.sequence_parallel else 1
+    batch = args.micro_batch_size
+    if args.dataloader_inter_document_masking:
+        length, batch = length * batch, 1
     group = config.microbatch_group_size_per_vp_stage or 1
     turns = [turn for _, turn in schedules.get_schedule_table(get_num_microbatches(), len(chunks), group)]
 
     def shapes(wide_turn: int | None) -> Iterator[list[int]]:
         for turn in cycle(turns):
             depths = 1 + args.mtp_num_layers * (turn == wide_turn)
-            yield [length * depths, args.micro_batch_size, args.hidden_size]
+            yield [length * depths, batch, args.hidden_size]
 
     # Only last chunks are affected. Their turn comes last in the forward direction, and first in the backward.
     inputs = shapes(len(chunks) - 1 if stage > mtp_stage else None)

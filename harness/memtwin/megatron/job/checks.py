@@ -37,7 +37,7 @@ def check(args: Args, parallel: Parallel, stack: Stack) -> None:
         *mixer_problems(args, parallel, stack),
         *_batches(args, parallel),
         *_pipeline(args, parallel),
-        *_recompute(args, parallel),
+        *_recompute(args, parallel, stack),
         *optimizer_problems(args, parallel, stack),
         *precision_problems(args, parallel),
         *overlap_problems(args, parallel, stack),
@@ -165,7 +165,7 @@ def _attention(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         yield "<cp> cannot be used with --transformer-impl local. Use transformer_engine."
     elif backend == "unfused":
         yield "<cp> cannot be used with --attention-backend unfused. Use auto, fused or flash."
-    elif backend == "auto" and args.params_dtype == "fp32":
+    elif backend == "auto" and args.params_dtype == "fp32" and set("*+D").intersection(args.symbols):
         yield "<cp> needs fused or flash attention, which have no fp32 kernel. Add --bf16 or --fp16."
     if len(args.cp_comm_type) not in (1, args.num_layers):
         yield f"--cp-comm-type has {len(args.cp_comm_type)} values. Give one, or one for each of <num_layers>."
@@ -252,9 +252,10 @@ def _pipeline(args: Args, parallel: Parallel) -> Iterator[str]:
             yield "--defer-embedding-wgrad-compute cannot be used with --no-gradient-accumulation-fusion. Keep one."
 
 
-def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
+def _recompute(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     if args.recompute_granularity == "full":
-        has_mtp_checkpoint = args.mtp_num_layers and not args.hybrid_layer_pattern
+        recomputes_itself = versions.HYBRID_MTP_RECOMPUTES_ITSELF.holds(stack)
+        has_mtp_checkpoint = args.mtp_num_layers and not (args.hybrid_layer_pattern and recomputes_itself)
         if args.recompute_method is None:
             yield "--recompute-granularity full needs --recompute-method uniform or block."
         if args.recompute_num_layers is None:
@@ -280,6 +281,8 @@ def _recompute(args: Args, parallel: Parallel) -> Iterator[str]:
             yield "--distribute-saved-activations needs --tensor-model-parallel-size 2 or more."
         if args.recompute_granularity != "full":
             yield "--distribute-saved-activations needs --recompute-granularity full."
+        if args.hybrid_layer_pattern and args.micro_batch_size == 1 and not args.hidden_dropout:
+            yield "Megatron fails on --distribute-saved-activations in a hybrid with <micro_batch_size> and no dropout."
         if parallel.sequence:
             yield "--distribute-saved-activations cannot be used with --sequence-parallel. Keep one."
 
@@ -338,6 +341,8 @@ def _crashes(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     if args.defer_embedding_wgrad_compute:
         if args.transformer_impl == "local":
             yield "Megatron fails on --defer-embedding-wgrad-compute with --transformer-impl local. Keep one."
+        if args.lora_rank:
+            yield "Megatron fails on --defer-embedding-wgrad-compute with <lora_rank>, which freezes that weight."
         if args.wgrad_deferral_limit == 1 or args.global_batch_size == args.micro_batch_size * parallel.data:
             yield (
                 "Megatron fails on --defer-embedding-wgrad-compute with one micro-batch to defer. "

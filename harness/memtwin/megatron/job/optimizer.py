@@ -63,6 +63,8 @@ def _other_optimizers(args: Args) -> Iterator[str]:
     if args.optimizer_cpu_offload:
         if not args.use_precision_aware_optimizer and not args.skip_argument_checks:
             yield "--optimizer-cpu-offload needs --use-precision-aware-optimizer."
+        if args.fp8_param_gather and args.fp8 and args.fp8_recipe != "delayed":
+            yield "--optimizer-cpu-offload with --fp8-param-gather needs --fp8-recipe delayed."
         if not 0 <= args.optimizer_offload_fraction <= 1:
             yield f"--optimizer-offload-fraction must be from 0 to 1, not {args.optimizer_offload_fraction}."
 
@@ -75,9 +77,7 @@ def _quantized_weights(args: Args, stack: Stack) -> Iterator[str]:
     is_reused = args.reuse_grad_buf_for_mxfp8_param_ag or not versions.MXFP8_GATHER_NEEDS_REUSE.holds(stack)
     if args.fp8_recipe == "mxfp8" and not is_reused:
         yield f"Transformer Engine fails on {gather}. Add --reuse-grad-buf-for-mxfp8-param-ag."
-    if args.optimizer_cpu_offload:
-        yield f"--optimizer-cpu-offload cannot be used with {gather}. Use --fp8-recipe delayed."
-    elif args.main_params_dtype != "fp32" and args.params_dtype != "fp32":
+    if args.main_params_dtype != "fp32" and args.params_dtype != "fp32":
         yield f"Megatron fails on {gather} and <main_params_dtype>. Use fp32 main weights, or --fp8-recipe delayed."
     elif args.main_params_dtype == args.params_dtype == "fp32" and args.fp8_recipe == "tensorwise":
         yield f"Transformer Engine's Adam fails on {gather} in fp32, where it has no main weights. Add --bf16."

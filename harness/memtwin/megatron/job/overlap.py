@@ -62,6 +62,8 @@ def _expert_overlap(args: Args, parallel: Parallel) -> Iterator[str]:
     ends_dense = not frequency[-1] if isinstance(frequency, tuple) else frequency and (args.num_layers - 1) % frequency
     if ends_dense and (args.overlap_grad_reduce or args.mtp_num_layers):
         yield f"Megatron fails on {name} where the last layer is dense. Change --moe-layer-freq."
+    if args.mtp_use_repeated_layer and (args.mtp_num_layers or 0) > 1:
+        yield f"{name} cannot be used with --mtp-use-repeated-layer and <mtp_num_layers>. Keep one."
     if args.packs_sequences and args.mtp_num_layers:
         yield f"Megatron fails on {name} with --mtp-num-layers and packed sequences. Keep one."
     for other in flags_on(args, "moe_shared_expert_overlap", "fsdp_double_buffer"):
@@ -91,9 +93,13 @@ def _offload(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         yield "--fine-grained-activation-offloading with CUDA graphs needs --cuda-graph-warmup-steps 1 or more."
     if "attn_proj" in modules and "core_attn" not in modules:
         yield "--offload-modules attn_proj needs core_attn too, which saves the same tensor."
-    has_own_keys = args.multi_latent_attention or args.qk_layernorm or args.position_embedding_type == "rope"
+    always_rotates = args.position_embedding_type == "rope" and not args.no_rope_freq
+    has_own_keys = args.multi_latent_attention or args.qk_layernorm or always_rotates
     if "core_attn" in modules and not has_own_keys and versions.OFFLOAD_REFUSES_VIEWS.holds(stack):
         yield "Megatron fails on --offload-modules core_attn without RoPE or --qk-layernorm. Offload other modules."
+    is_delayed = args.fp8 and args.fp8_recipe == "delayed"
+    if "expert_fc1" in modules and is_delayed and args.num_experts and args.moe_grouped_gemm:
+        yield "--offload-modules expert_fc1 needs another --fp8-recipe than delayed."
     if "moe" in args.recomputed and {"expert_fc1", "moe_act"}.intersection(modules):
         yield "--offload-modules expert_fc1 and moe_act cannot be used with --recompute-modules moe. Keep one."
 
@@ -126,6 +132,8 @@ def _graphs(args: Args) -> Iterator[str]:
     is_unbounded = args.packs_sequences and not args.cuda_graph_thd_max_packed_sequences
     if is_unbounded and args.cuda_graph_impl == "transformer_engine" and "attn" in (scopes or ["attn"]):
         yield f"Megatron fails on {name} around attention with packed sequences. Change --cuda-graph-scope."
+    elif args.packs_sequences and args.micro_batch_size > 1 and args.cuda_graph_impl == "transformer_engine":
+        yield f"Megatron fails on {name} with packed sequences and <micro_batch_size>. Use 1."
     if args.recompute_granularity == "full":
         yield f"{name} cannot be used with --recompute-granularity full. Use selective."
     if scopes & {"moe", "moe_router"} and not args.num_experts:

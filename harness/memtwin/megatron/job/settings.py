@@ -246,6 +246,7 @@ class Settings:
     )
     use_layer_wise_distributed_optimizer: bool
     muon_nesterov: bool = flag(gates="optimizer", since="0.18", alias="--muon-use-nesterov")
+    muon_split_qkv: bool = flag(True, name="--muon-no-split-qkv", gates="optimizer")
     muon_tp_mode: str = flag("duplicated", gates="optimizer", modelled="blockwise,duplicated,distributed")
     optimizer_cpu_offload: bool = flag()
     optimizer_offload_fraction: float = flag(1.0, gates="optimizer_cpu_offload")

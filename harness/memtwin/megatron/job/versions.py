@@ -68,6 +68,8 @@ GATHERED_ATTENTION_IS_UNPACKED = Span(until=(2, 16), package="transformer_engine
 PADDING_OVERWRITES_CHOICES = Span(until=(0, 19))
 # The op fuser takes grouped tensors, which only --moe-grouped-gemm turns on.
 FUSED_EXPERTS_NEED_GROUPED_GEMM = Span(since=(0, 21))
+# A hybrid's MTP leaves recompute to its own stack of layers, where it used to have a checkpoint around the whole.
+HYBRID_MTP_RECOMPUTES_ITSELF = Span(since=(0, 20))
 # Evaluation takes the --global-batch-size as given, before --decrease-batch-size-if-needed applies.
 EVALUATION_CHECKS_ITS_BATCH = Span(since=(0, 19))
 # Since 0.19, sparse attention absorbs the keys' up projection into the queries.

@@ -144,7 +144,8 @@ def _mtp_layers(settings: Settings, own: Sequence[Kind], kinds: Sequence[Kind]) 
     if own:
         # Its layer has the number 1, and so that layer's window and RoPE.
         return (own[-1]._replace(stays_bf16=False, changes=kinds[0].changes),)
-    return (Kind(kinds[-1].mixer, "moe" if settings.num_experts else "mlp", settings.cp_comm_type[-1], False),)
+    feed_forward = "moe" if settings.num_experts else "mlp"
+    return (Kind(kinds[-1].mixer, feed_forward, settings.cp_comm_type[-1], False, kinds[0].changes),)
 
 
 def with_keeper(settings: Settings, chunks: Chunks) -> list[tuple[Chunk, int, bool]]:

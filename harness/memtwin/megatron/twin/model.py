@@ -14,7 +14,6 @@ FUSED_EXPERT_ALIGNMENT = 256
 
 
 def _row_alignment(settings: Settings, rules: Rules, recipe: Recipe | None) -> int:
-    """Of each expert's rows, as its matrix products want them."""
     always_pads = rules.fused_experts_always_pad and settings.moe_grouped_gemm
     if settings.use_transformer_engine_op_fuser and (recipe or always_pads):
         return FUSED_EXPERT_ALIGNMENT
@@ -59,10 +58,13 @@ class Model(NamedTuple):
     experts: Experts | None
     recipe: Recipe | None
     """How TE's linear layers quantize, if they do."""
+    row_alignment: int
+    """Of each expert's rows. Megatron pads them by the job's recipe, even in layers that are not quantized."""
     runs_in_nodes: bool
     """Expert-parallel overlap calls the parts of each layer itself."""
     recomputed: Sequence[str]
     """The modules of selective recompute."""
+    is_in_op_fuser: bool = False
 
     @classmethod
     def of(cls, job: Job, context_rank: int) -> Self:
@@ -81,6 +83,7 @@ class Model(NamedTuple):
         turned = int(settings.kv_channels * share)
         rules = Rules(job)
         recipe = Recipe.of(settings, rules.fp8_in_any_layout)
+        alignment = _row_alignment(settings, rules, recipe)
         return cls(
             job=job,
             settings=settings,
@@ -108,10 +111,9 @@ class Model(NamedTuple):
             rotary_width=turned + turned % 2 if rotates else 0,
             key_channels=key_channels(settings),
             value_channels=settings.v_head_dim if latent else settings.kv_channels,
-            experts=Experts.of(settings, parallel, item, _row_alignment(settings, rules, recipe))
-            if settings.num_experts
-            else None,
-            recipe=recipe,
+            experts=Experts.of(settings, parallel, item, alignment) if settings.num_experts else None,
+            recipe=recipe if settings.transformer_impl != "local" else None,
+            row_alignment=alignment,
             runs_in_nodes=settings.overlap_moe_expert_parallel_comm,
             recomputed=settings.recompute_modules or ("core_attn",) if selective else (),
         )
@@ -147,7 +149,7 @@ class Model(NamedTuple):
         experts, settings, multiple = (
             self.experts,
             self.settings,
-            _row_alignment(self.settings, self.rules, self.recipe),
+            self.row_alignment,
         )
         splits = [-(-split // multiple) * multiple for split in experts.splits]
         if (factor := settings.moe_expert_rank_capacity_factor) is not None:
@@ -160,7 +162,8 @@ class Model(NamedTuple):
 
     @property
     def in_op_fuser(self) -> Self:
-        return self._replace(recipe=self.recipe and self.recipe._replace(caches_weights=False, saves_both_copies=False))
+        recipe = self.recipe and self.recipe._replace(caches_weights=False, saves_both_copies=False)
+        return self._replace(recipe=recipe, is_in_op_fuser=True)
 
     @property
     def checkpoint_ranks(self) -> int:

@@ -21,6 +21,8 @@ class Parameter(NamedTuple):
     is_tied_across_stages: bool = False
     is_whole: bool = False
     """Tensor ranks do not split this matrix."""
+    parts: tuple[int, ...] = ()
+    """The rows of the matrices that it joins, where Muon takes those one by one."""
 
 
 def vector(length: int, is_expert: bool = False) -> Parameter:

@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, any_layout: bool) -> Self | None:
-        if not (settings.fp8 or settings.fp4) or settings.transformer_impl == "local":
+        if not (settings.fp8 or settings.fp4):
             return None
         name = "nvfp4" if settings.fp4 else settings.fp8_recipe
         return cls(name, any_layout and name in ("delayed", "tensorwise"))

@@ -67,6 +67,8 @@ class Rules:
         """Under the op fuser, each expert's rows are padded even where they are not quantized."""
         self.muon_has_buffers = megatron >= (0, 20)
         """Distributed Muon gathers matrices in a padded buffer, and leaves the rest to the distributed optimizer."""
+        self.muon_copies_part_by_part = megatron >= (0, 21)
+        """Muon copies Q, K and V out of their matrix as it comes to each, and not all at first."""
         self.mamba_scan_is_module = megatron >= (0, 21)
         """It runs in a method of its own too, whose tensors go out of scope before the last projection."""
         self.mamba_transposes_hidden = megatron >= (0, 21)
@@ -77,6 +79,8 @@ class Rules:
         """Each mixer keeps fp32 room for its convolution, even in training."""
         self.delta_net_releases_early = megatron >= (0, 20)
         """Gated DeltaNet runs in stages, and each one's tensors go out of scope before the next."""
+        self.indexer_works_in_chunks = megatron >= (0, 20)
+        """Sparse attention's indexer scores some of the queries at a time, and works on those scores in place."""
         self.idle_indexer_is_frozen = megatron >= (0, 20)
         """Without a loss of its own, sparse attention's indexer gets no gradients and no optimizer state."""
         self.embedding_keeps_lookup = megatron >= (0, 21)

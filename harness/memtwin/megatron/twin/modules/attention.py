@@ -34,6 +34,10 @@ def self_attention(model: Model, kind: Kind) -> Module:
 
     children, bias = core_and_projection(model, kind), settings.add_qkv_bias
     children["linear_qkv"] = linear.norm_column(model, settings.hidden_size, model.qkv_width, bias, adds_bias=bias)
+    if settings.optimizer == "muon" and settings.muon_split_qkv and not model.shares_groups:
+        counts = [model.heads] * (1 + settings.attention_output_gate) + [model.groups] * 2
+        parts, qkv = tuple(count * settings.kv_channels for count in counts), children["linear_qkv"]
+        qkv.parameters = tuple(each._replace(parts=parts) if each.uses_muon else each for each in qkv.parameters)
     if settings.qk_l2_norm:
         children["q_layernorm"] = children["k_layernorm"] = Module("L2Norm", partial(_l2_norm, model))
     elif settings.qk_layernorm_across_heads:

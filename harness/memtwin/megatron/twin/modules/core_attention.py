@@ -52,7 +52,8 @@ def _flash(model: Model, cp_comm_type: str) -> Module:
 
     def forward(tape: Tape, _: Module, query: Tensor, key: Tensor, value: Tensor, _mask: Tensor | None) -> Tensor:
         if model.settings.packs_sequences:
-            query, key, value = map(tape.contiguous, (query, key, value))
+            if model.parallel.context > 1:
+                query, key, value = map(tape.contiguous, (query, key, value))
             return _attend(tape, model, query, key, value, cp_comm_type)
         if query.strided and model.settings.kv_channels == 128 and model.tokens >= 512:
             query, key, value = _transpose_together(tape, query, key, value)

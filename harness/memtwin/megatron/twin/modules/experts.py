@@ -200,11 +200,11 @@ def _weighted(
 ) -> tuple[Tensor, int]:
     """The product with the probabilities, and the bytes of its elements."""
     size, probs_size, item = x.size, probs.size, _product_item(model, probs, x, channels)
-    product = size // model.item * item
+    product, probs_edge = size // model.item * item, probs.edge
 
     def backward(*_: list[Any]) -> Sequence[Any]:
         # Both factors first get a gradient of the product's shape and dtype.
-        _for_probs, grad = tape.storage(product), tape.storage(product)
+        _for_probs, grad = tape.storage(product if probs_edge.requires_grad else 0), tape.storage(product)
         if probs_first:
             del _for_probs
         return grad if product == size else tape.storage(size), tape.storage(probs_size)

@@ -31,10 +31,16 @@ def rope_tables(model: Model, chunk: Chunk) -> int:
         if model.item == 4:
             # The first table is in fp32, and stays if it is long enough.
             positions = max(positions, unused)
-        turned = settings.qk_pos_emb_head_dim
+        turned = _turned_channels(model)
     else:
         count, positions, turned = 1, unused * (settings.position_embedding_type == "yarn"), model.rotary_width
     return count * (rounded(4 * model.positions * turned) + 2 * rounded(positions * turned * model.item))
+
+
+def _turned_channels(model: Model) -> int:
+    """YaRN turns every channel."""
+    settings = model.settings
+    return int(settings.qk_pos_emb_head_dim * (min(settings.rotary_percent, 1) if settings.rope_type == "rope" else 1))
 
 
 def rotary_embedding(model: Model) -> Module:
@@ -125,8 +131,8 @@ def _expand(
 
 
 def _rotate_and_join(tape: Tape, model: Model, query: Tensor, pair: Tensor, position: Tensor) -> Sequence[Tensor]:
-    size, turned = query.size, position.size * model.heads
-    table = model.length * model.settings.qk_pos_emb_head_dim * model.item
+    size, turned = query.size, model.wide(_turned_channels(model) * model.heads)
+    table = model.length * _turned_channels(model) * model.item
     cosines_and_sines = [tape.storage(table) for _ in range(4 if tape.recording else 0)]
 
     def backward(*_: list[Any]) -> Sequence[Any]:
@@ -135,7 +141,7 @@ def _rotate_and_join(tape: Tape, model: Model, query: Tensor, pair: Tensor, posi
         return (tape.storage(size),)
 
     tape.scratch(turned, turned, turned, turned)
-    _rotated = tape.storage(turned), tape.storage(position.size)
+    _rotated = tape.storage(position.size * model.heads), tape.storage(position.size)
     query = tape.op(size, query, saves=cosines_and_sines, backward=backward)
     key, value = tape.new(size), tape.new(model.context)
     tape.record((key, value), (pair, position), (), None)

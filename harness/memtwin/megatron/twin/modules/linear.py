@@ -99,7 +99,8 @@ def _weight_gradient(tape: Tape, model: Model, weight: Parameter) -> Storage | N
         return None
     if model.settings.gradient_accumulation_fusion:
         tape.before_weight_gradient()
-        tape.keep(("placeholder", weight.shape), weight.elements * model.item)
+        if not (model.is_in_op_fuser and model.settings.use_megatron_fsdp):
+            tape.keep(("placeholder", weight.shape), weight.elements * model.item)
         return None
     return tape.storage(weight.elements * model.item)
 
@@ -111,6 +112,9 @@ def _weight_gradients(tape: Tape, model: Model, weight: Parameter, count: int) -
 def _local_weight_gradient(tape: Tape, model: Model, weight: Parameter) -> Storage | None:
     if grad := _weight_gradient(tape, model, weight):
         use_cublas(tape, model)
+    elif weight.requires_grad and model.settings.use_megatron_fsdp:
+        # TE's product writes it into FSDP's bucket.
+        tape.keep("te", model.rules.te_workspace)
     return grad
 
 
@@ -184,6 +188,10 @@ def _with_norm_output(tape: Tape, model: Model, weight: Parameter, x: Tensor, wa
     saved = tape.storage(0) if model.recipe else normed.storage
     size = model.recipe.copy(rows, weight.shape[1]) if model.recipe else saved.bytes
     tape.record((normed,), (x,), (x, statistics, saved), None, (weight,))
+    if model.recipe and not (normed.edge.requires_grad or model.settings.fp8_param_gather):
+        # A layer with a norm caches both copies of its weight, whatever its input.
+        width, channels = weight.shape
+        tape.cached += model.recipe.both(width, channels, True) - model.recipe.copy(width, channels, True)
     if not wanted.is_gathered:
         wanted.tensor.append(normed)
         # TE does not overlap the gathering of a norm's output that it has to return.

@@ -65,6 +65,11 @@ Result = tuple[Tensor, object]
 """A dispatcher's output, and whatever the layer's variables hold until it returns."""
 
 
+def _quantizes(model: Model) -> bool:
+    """Whether the job does, whatever this layer does."""
+    return bool(model.settings.fp8 or model.settings.fp4)
+
+
 def _moved(tape: Tape, x: Tensor, size: int, ranks: int) -> Tensor:
     """A collective between so many ranks."""
     return tape.op(size, x) if ranks > 1 else x
@@ -101,8 +106,9 @@ def _all_gather(
     tape.remember(own_choices, mapping, row_probs.storage)
     results = moe.call(tape, "experts", rows, row_probs)
     output = unpermute(tape, model, results, mapping, everyone.size)
-    del rows, results
-    return _summed(tape, model, experts, output, ranks), (hidden, sent_probs, probs)
+    held = hidden, sent_probs, None if model.rules.moe_releases_early else probs
+    del rows, results, probs
+    return _summed(tape, model, experts, output, ranks), held
 
 
 def _all_to_all(
@@ -127,7 +133,7 @@ def _all_to_all(
     received = [_moved(tape, sent, own_rows * row, parallel.expert)]
     shared.first_half()
     received.append(_moved(tape, sent_probs, own_rows * experts.score_item, parallel.expert))
-    received[0] = schedule_nodes.begin(tape, model, "mlp", received[0], experts.local > 1 or bool(model.recipe))
+    received[0] = schedule_nodes.begin(tape, model, "mlp", received[0], experts.local > 1 or _quantizes(model))
     output = _on_own_experts(tape, model, experts, moe, *received)
     output = schedule_nodes.begin(tape, model, "combine", output, frees_input=True)
     if model.rules.moe_releases_early:
@@ -161,8 +167,8 @@ def _deep_ep(
     settings, tokens, distinct = model.settings, experts.tokens, experts.distinct
     topk, cells = experts.topk * model.parallel.expert_tensor, experts.distinct * experts.local
     indices = tape.storage(INDEX_BYTES * tokens * topk)
-    # Indices are made safe before they pick the probabilities, which saves all of those and a mask.
-    picking = (probs, tape.storage(indices.bytes), tape.storage(tokens * topk)) if gives_indices(model) else (indices,)
+    # Indices are made safe before they pick the probabilities, which saves them with a mask.
+    picking = (tape.storage(indices.bytes), tape.storage(tokens * topk)) if gives_indices(model) else (indices,)
     chosen_probs = tape.op(4 * tokens * topk, probs, saves=picking)
     if settings.moe_expert_capacity_factor is not None:
         indices = tape.storage(indices.bytes)
@@ -221,7 +227,7 @@ def _hybrid_ep(
     shared = OverlappedSharedExpert(tape, model, moe)
     shared.gather(hidden)
     shared.first_half()
-    rows = schedule_nodes.begin(tape, model, "mlp", rows, frees_input=bool(model.recipe))
+    rows = schedule_nodes.begin(tape, model, "mlp", rows, frees_input=_quantizes(model))
     results = schedule_nodes.begin(tape, model, "combine", moe.call(tape, "experts", rows, row_probs), frees_input=True)
     output = tape.op(hidden.size, results)
     del results

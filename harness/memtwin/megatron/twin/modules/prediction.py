@@ -78,9 +78,9 @@ def _project_and_attend(
 
 
 def _join(tape: Tape, model: Model, depth: Module, hidden: Tensor, embedded: Tensor) -> Tensor:
-    halves = depth.call(tape, "enorm", embedded), depth.call(tape, "hnorm", hidden)
+    first, x = depth.call(tape, "enorm", embedded), depth.call(tape, "hnorm", hidden)
     # Each half's gradient is a strided view, which its norm copies.
-    x = tape.op(2 * hidden.size, *halves)
+    x = tape.op(2 * hidden.size, first, x)
     x = depth.call(tape, "eh_proj", x)
     if model.parallel.tensor == 1:
         return x

@@ -51,7 +51,9 @@ def quantized_linear(
     (splits, gathers, scatters), (width, channels) = shape, weight.shape
     size, product = x.size, x.size // channels * width * gathers
     weights = len(splits) * (not model.settings.fp8_param_gather)
-    tape.cached += weights * recipe.both(width, channels, is_weight=True) * recipe.caches_weights
+    # The second copy serves the input's gradient.
+    cache = recipe.both if has_norm or x.edge.requires_grad else recipe.copy
+    tape.cached += weights * cache(width, channels, is_weight=True) * recipe.caches_weights
     # Without a cache, each pass quantizes the weights anew, and saves the copy that backward needs.
     is_whole, in_fuser = recipe.saves_both_copies, not (recipe.caches_weights or recipe.saves_both_copies)
     each = recipe.both(width, channels, is_weight=True) if is_whole else recipe.copy(channels, width, is_weight=True)
@@ -68,12 +70,12 @@ def quantized_linear(
         return tape.storage(sum(recipe.copy(channels, rows * times) for rows in splits))
 
     def backward(_: list[Any], saved: list[Any]) -> Sequence[Any]:
+        _zeros = tape.storage(weights * weight.elements * model.item if makes_cache else 0)
         if not weight.requires_grad:
             _grad = tape.storage(sum(recipe.copy(rows * gathers, width) for rows in splits))
             _all_tokens = tape.storage(size * gathers * (gathers > 1 and not overlaps))
             _for_norm = tape.storage(size * has_norm)
             return (tape.storage(size),)
-        _zeros = tape.storage(weights * weight.elements * model.item if makes_cache else 0)
         if in_fuser:
             tape.state(HeldByFuser).append(saved[-1])
         grad = _quantized_gradient(tape, recipe, shape, width, overlaps)

@@ -164,7 +164,7 @@ def _choose(tape: Tape, model: Model, index: Tensor, query: Tensor, key: Tensor)
 
     def index_scores(limit: int) -> int:
         row = 4 * model.batch * heads * keys
-        return row * min(model.length, max(limit // row, 1))
+        return row * (min(model.length, max(limit // row, 1)) if model.rules.indexer_works_in_chunks else model.length)
 
     def product(*sizes: int) -> None:
         _operands_and_result = [tape.storage(each) for each in sizes]
@@ -179,7 +179,7 @@ def _choose(tape: Tape, model: Model, index: Tensor, query: Tensor, key: Tensor)
         _zeros_and_mask = tape.storage(indices), tape.storage(pairs // 4 // model.batch)
         teacher()
         _grad, chunk = (tape.storage(pairs), tape.storage(2 * size)), index_scores(4 * INDEX_SCORE_BYTES)
-        tape.scratch(chunk, chunk, chunk // 4)
+        tape.scratch(chunk, chunk, chunk // 4, 0 if model.rules.indexer_works_in_chunks else chunk)
         # The keys' gradient takes the scores' and the queries in fp32, and a reordered copy of each.
         channels = settings.dsa_indexer_head_dim or settings.kv_channels
         queries, wide_keys = chunk // keys * channels, 4 * model.batch * keys * channels
@@ -188,6 +188,8 @@ def _choose(tape: Tape, model: Model, index: Tensor, query: Tensor, key: Tensor)
 
     # With several sequences the queries are put batch first, in a second fp32 copy.
     product(pairs, index_scores(INDEX_SCORE_BYTES), 2 * size * min(model.batch, 2))
+    if not model.rules.indexer_works_in_chunks:
+        tape.scratch(*[index_scores(INDEX_SCORE_BYTES)] * 2)
     chosen = tape.storage(indices)
     if not tape.recording:
         return chosen, []

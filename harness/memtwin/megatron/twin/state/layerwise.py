@@ -50,7 +50,7 @@ def padded(
             insort(least_busy, (work[owner], owner))
             own[matrix] += owner == rank
         total += ranks * round_up(max(ends), multiple)
-    return total, +own
+    return total, {matrix: own[matrix] for matrix in matrices if own[matrix]}
 
 
 def _cost(matrix: Parameter) -> int:

@@ -113,7 +113,7 @@ def _orthogonalizing(model: Model, matrices: Pieces) -> int:
     """
     settings, parallel = model.settings, model.parallel
 
-    def scratch(matrix: Parameter) -> int:
+    def one(matrix: Parameter) -> int:
         ranks = parallel.expert_tensor if matrix.is_expert else parallel.tensor
         whole, gathered, side = matrix.elements, 0, min(matrix.shape)
         if settings.muon_tp_mode == "duplicated" and not matrix.is_whole:
@@ -123,10 +123,19 @@ def _orthogonalizing(model: Model, matrices: Pieces) -> int:
         iterating = (
             4 * whole + 4 * side**2 + (0 if model.rules.cublas_workspace_lasts else model.rules.cublas_workspace)
         )
-        most = max(12 * matrix.elements, gathered + max(6 * whole, iterating))
-        return most + 4 * matrix.elements * settings.muon_nesterov
+        return max(12 * matrix.elements, gathered + max(6 * whole, iterating))
 
-    if not settings.use_layer_wise_distributed_optimizer and not settings.num_experts:
+    def scratch(matrix: Parameter) -> int:
+        size, columns, most, done = 4 * matrix.elements, matrix.shape[-1], 0, 0
+        for rows in matrix.parts:
+            # Each part is copied out, and its result kept until all are joined.
+            copies = 4 * rows * columns if model.rules.muon_copies_part_by_part else size
+            most = max(most, copies + done + one(matrix._replace(elements=rows * columns, shape=(rows, columns))))
+            done += 4 * rows * columns
+        return (most or one(matrix)) + size * settings.muon_nesterov
+
+    is_dealt = settings.use_layer_wise_distributed_optimizer and parallel.data * parallel.context > 1
+    if not is_dealt and not settings.num_experts:
         # They are listed last first, and like layers only once.
         listed = list(matrices)
         pairs = zip(listed, [*listed[1:], *listed[:1]], strict=True)

@@ -142,7 +142,9 @@ class Pipeline:
             if keeps and (groups := tape.state(Offloading).groups):
                 keeping = self.tape_for(chunk)
                 keeping.state(Offloading).kept_groups = groups
-                passes = _keeping_last_groups(chunk, passes, run_chunk(keeping, self.trees, chunk, defers))
+                kept = run_chunk(keeping, self.trees, chunk, defers)
+                # Where each backward pass runs beside the next forward pass, every micro-batch keeps them.
+                passes = kept if self._pairs_alone() else _keeping_last_groups(chunk, passes, kept)
             self._passes[key] = passes, tape.workspaces
         return self._passes[key]
 
@@ -236,15 +238,15 @@ class Pipeline:
     def _first_peak(self, schedule: Schedule, chunks: Chunks, workspace: int, hidden_below: int) -> int:
         """The activations' peak in step 1, less the workspaces that it has yet to allocate."""
         model, settings, steady = self.model, self.model.settings, schedule.peak().bytes
-        is_eager = settings.cuda_graph_impl == "none"
-        is_late = self._quick or steady <= hidden_below or not is_eager or schedule.peaks_late()
+        is_late = self._quick or steady <= hidden_below or schedule.peaks_late()
         peak = steady if is_late else 0
         # What FSDP fetches again at the first loss can outweigh the optimizer's state only where little is trained.
-        shows_refetch = model.rules.fsdp_keeps_refetched_layers or settings.lora_rank or settings.freeze_parameters
-        shows_refetch = shows_refetch and settings.use_megatron_fsdp
+        has_frozen = bool(settings.lora_rank or settings.freeze_parameters)
+        shows_refetch = settings.use_megatron_fsdp and (model.rules.fsdp_keeps_refetched_layers or has_frozen)
         # The first backward pass has zeros for each cached FP8 weight, and without fusion no placeholder to spare.
-        has_zeros = model.recipe and not (settings.gradient_accumulation_fusion or settings.fp8_param_gather)
-        if not is_late or shows_refetch or (has_zeros and is_eager and not self._quick):
+        has_zeros = model.recipe and not settings.fp8_param_gather and settings.cuda_graph_impl == "none"
+        has_zeros = has_zeros and (has_frozen or not settings.gradient_accumulation_fusion)
+        if not is_late or shows_refetch or (has_zeros and not self._quick):
             peak = max(peak, schedule.first_peak(self._first_use(chunks, workspace)))
         if shows_refetch:
             peak = max(peak, self._first_run(chunks[0][0], {})[0].forward.peak - workspace)
