@@ -29,6 +29,12 @@ def checkpoint(tape: Tape, function: Callable[..., Tensor], *inputs: Tensor | No
         tape.backward()
         tape.nodes = outer
         results: list[Any] = [tensor.edge.grad for tensor in detached if tensor]
+        # Gradients that are views of one storage are copied as the inputs take them.
+        sizes = [tensor.size for tensor in detached if tensor]
+        results = [
+            tape.storage(size) if grad and results.count(grad) > 1 else grad
+            for grad, size in zip(results, sizes, strict=True)
+        ]
         if keeps_graph:
             # The input is about to be released, so a storage of its size stands in for it.
             del again

@@ -158,6 +158,8 @@ def _sparse_attention(args: Args, parallel: Parallel) -> Iterator[str]:
             yield f"{name} needs {need}."
     if "mla_up_proj" in args.recomputed and (args.fp8 or args.fp4):
         yield f"{name} cannot recompute mla_up_proj in FP8 or FP4. Recompute other modules."
+    if args.delay_wgrad_compute:
+        yield f"Megatron fails on {name} with --delay-wgrad-compute. Keep one."
     trains_fp8_indexer = args.fp8 and args.fp8_param_gather and args.dsa_indexer_loss_coeff
     if trains_fp8_indexer and "core_attn" in args.recomputed and args.gradient_accumulation_fusion:
         # The second pass runs without FP8, on copies of the indexer's weights that have no gradient buffer.

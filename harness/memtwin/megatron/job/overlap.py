@@ -24,7 +24,7 @@ def overlap_problems(args: Args, parallel: Parallel, stack: Stack) -> Iterator[s
         yield "--tp-comm-overlap needs --sequence-parallel and --tensor-model-parallel-size 2 or more."
     yield from _expert_overlap(args, parallel)
     yield from _offload(args, parallel, stack)
-    yield from _op_fuser(args, parallel)
+    yield from _op_fuser(args, parallel, stack)
     yield from _graphs(args)
     if args.transformer_impl == "local":
         for name in flags_on(args, "use_transformer_engine_op_fuser", "fine_grained_activation_offloading"):
@@ -104,7 +104,7 @@ def _offload(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
         yield "--offload-modules expert_fc1 and moe_act cannot be used with --recompute-modules moe. Keep one."
 
 
-def _op_fuser(args: Args, parallel: Parallel) -> Iterator[str]:
+def _op_fuser(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     name = "--use-transformer-engine-op-fuser"
     if not args.use_transformer_engine_op_fuser:
         return
@@ -116,6 +116,9 @@ def _op_fuser(args: Args, parallel: Parallel) -> Iterator[str]:
             yield f"{name} with grouped experts needs --expert-tensor-parallel-size 1."
         if not (args.swiglu or args.quick_geglu or (args.squared_relu and args.use_fused_weighted_squared_relu)):
             yield f"{name} with grouped experts needs --swiglu."
+        is_gated = (args.swiglu or args.quick_geglu) and not args.squared_relu
+        if "moe_act" in args.recomputed and is_gated and versions.FUSED_GLU_CANNOT_RECOMPUTE.holds(stack):
+            yield f"{name} cannot recompute a gated moe_act. Keep one."
         if args.add_bias_linear and args.deterministic_mode:
             yield f"{name} has no kernel for the biases of grouped experts under --deterministic-mode. Keep one."
 

@@ -70,6 +70,8 @@ PADDING_OVERWRITES_CHOICES = Span(until=(0, 19))
 FUSED_EXPERTS_NEED_GROUPED_GEMM = Span(since=(0, 21))
 # A hybrid's MTP leaves recompute to its own stack of layers, where it used to have a checkpoint around the whole.
 HYBRID_MTP_RECOMPUTES_ITSELF = Span(since=(0, 20))
+# TE's op fuser recomputes no gated activation, and now says so.
+FUSED_GLU_CANNOT_RECOMPUTE = Span(since=(2, 20), package="transformer_engine")
 # Evaluation takes the --global-batch-size as given, before --decrease-batch-size-if-needed applies.
 EVALUATION_CHECKS_ITS_BATCH = Span(since=(0, 19))
 # Since 0.19, sparse attention absorbs the keys' up projection into the queries.

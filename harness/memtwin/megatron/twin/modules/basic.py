@@ -50,7 +50,8 @@ def bias_dropout_add(tape: Tape, model: Model, x: Tensor, residual: Tensor, bias
         return tape.op(x.size, residual, dropped, backward=pass_on)
     if not settings.hidden_dropout:
         return tape.op(x.size, residual, x, backward=pass_on)
-    size, mask = x.size, _mask(tape, model, x, trains_bias)
+    # It is compiled, so it makes a mask only to save it.
+    size, mask = x.size, (tape.recording or trains_bias) and _mask(tape, model, x, trains_bias)
     return tape.op(size, residual, x, saves=(mask,), backward=lambda grads, _: (grads[0], tape.storage(size)))
 
 

@@ -136,8 +136,10 @@ def _grouped_layers(
     size, wide = output.size, output.size // model.item * item
 
     def backward(*_: list[Any]) -> Sequence[Any]:
+        # A lone expert's gradient needs no joining, and comes first.
+        grad = tape.storage(size) if experts.local == 1 else None
         tape.scratch(*[wide // experts.local] * 2)
-        return (tape.storage(size),)
+        return (grad or tape.storage(size),)
 
     joined = tape.copy(tape.op(wide, output, backward=backward))
     return cast(tape, joined, item, model.item)

@@ -77,9 +77,8 @@ def _gpt(model: Model, chunk: Chunk, layers: list[Module], mtp_layers: list[Modu
     ) -> Tensor:
         root = tape.path
         # Only within one graph do a table's gradients wait for each other.
-        waits = uses > 1 and not fuses_gradient(model) and not model.runs_in_nodes
-        table = _weight_used_again(tape, model, self) if waits else []
-        head = table if is_tied else []
+        table = _weight_used_again(tape, model, self) if uses > 1 and not model.runs_in_nodes else []
+        head, table = table if is_tied else [], [] if fuses_gradient(model) else table
 
         def embed(tokens: Tensor) -> Tensor:
             module = self.children["embedding"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from memtwin.megatron.twin.model import Model
+from memtwin.megatron.twin.modules.schedule_nodes import Nodes
 from memtwin.tape.autograd import Span, Tape, Tensor
 
 
@@ -24,7 +25,13 @@ def graphs_router(model: Model) -> bool:
 
 def replayed(tape: Tape, block: Callable[[Tensor], Tensor], x: Tensor, size: int | None = None) -> Tensor:
     """`size` is the output's, where that is not the input's."""
-    span, workspaces = tape.run_aside(block, x.size)
+
+    def captured(given: Tensor) -> Tensor:
+        # What it delays of its weights' gradients lies in the pool too.
+        tape.before_backward(tape.state(Nodes).delayed.clear)
+        return block(given)
+
+    span, workspaces = tape.run_aside(captured, x.size)
     tape.state(Captured).append(span)
     if "cublas" in workspaces:
         workspaces["cublas, on the streams of warm-up and capture"] = 2 * workspaces.pop("cublas")

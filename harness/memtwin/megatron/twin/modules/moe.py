@@ -55,6 +55,8 @@ def _forward(tape: Tape, model: Model, experts: Experts, moe: Module, hidden: Te
     tokens = [moe.call(tape, "fc1_latent_proj", hidden) if settings.moe_latent_size else hidden]
     output, _variables = dispatcher(tape, model, experts, moe, tokens.pop(), probs.pop(), choices.pop())
     if settings.moe_latent_size:
+        # A variable holds what the dispatcher combined. All-to-all has since put that in order, as a new tensor.
+        _combined = output if kind != "alltoall" else None
         output = moe.call(tape, "fc2_latent_proj", output)
     if not shared:
         return output

@@ -25,6 +25,7 @@ class Nodes:
         self.until_layer_is_done: list[Any] = []
         self.delayed: list[Any] = []
         self.plan: list[Any] = []
+        self.follows_sent_output = False
 
 
 def begin(tape: Tape, model: Model, name: str, x: Tensor, frees_input: bool = False, keeps: bool = True) -> Tensor:
@@ -42,6 +43,10 @@ def begin(tape: Tape, model: Model, name: str, x: Tensor, frees_input: bool = Fa
         nodes.gradient = list(grads)
         if is_outermost:
             nodes.until_layer_is_done = list(grads)
+        if nodes.follows_sent_output:
+            # The schedule holds the output that it sent, so that node's graph, and so its input's gradient.
+            nodes.plan += grads
+        nodes.follows_sent_output = not keeps
         return grads
 
     def finish() -> None:

@@ -80,7 +80,11 @@ def _absorb(
     """The keys' up projection is applied to the queries, so all heads share one key."""
     settings = model.settings
     query = attention.call(tape, "linear_q_up_proj" if settings.q_lora_rank else "linear_q_proj", query_latent)
-    content = _by_weight(tape, model, query, settings.kv_lora_rank, attention.children["linear_kv_up_proj"].parameters)
+    weights = attention.children["linear_kv_up_proj"].parameters
+    if weights and weights[0].is_fp8:
+        # The products save a copy of it in the model's dtype.
+        tape.record((), (), [tape.storage(weights[0].elements * model.item)], pass_on)
+    content = _by_weight(tape, model, query, settings.kv_lora_rank, weights)
     pairs = (content, _rotate(tape, model, query, model.heads)), (latent, _rotate(tape, model, position, 1))
     return [tape.op(first.size + second.size, first, second, backward=pass_on) for first, second in pairs]
 

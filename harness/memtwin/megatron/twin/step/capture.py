@@ -91,13 +91,14 @@ def capture(trees: Trees, stage: int, micro_batches: int, chunks: Chunks) -> Cap
         excess = max([excess, *(span.peak - span.net for span in graphs)])
     in_flight = chunks_in_flight(model, stage, micro_batches)
     # The gradients of a graph's output and input take turns in two buffers.
-    # Expert-parallel overlap has inputs for one more pass. It alternates layer by layer, so the pool does not grow.
-    input_sets = min(in_flight + model.runs_in_nodes, micro_batches * parallel.virtual)
     # One that ends at the router has one more for the norm's output, and another with attention or a shared expert.
     more = graphs_router(model) * (1 + bool(is_graphed(model, "attn") or settings.moe_shared_expert_intermediate_size))
     depths, each_chunk = settings.mtp_num_layers or 0, list[int]()
     for chunk, number in chunks:
         each_chunk += [sum(inputs[kind] for kind in chunk.layers + chunk.mtp_layers * depths)] * number
-    static = _most_in_flight(Order(model, micro_batches), each_chunk, input_sets)
+    static = _most_in_flight(Order(model, micro_batches), each_chunk, in_flight)
+    if model.runs_in_nodes and any(each_chunk) and in_flight < micro_batches * parallel.virtual:
+        # Expert-parallel overlap alternates layer by layer, so it needs one more layer's inputs and no larger pool.
+        static += max(inputs.values()) + hidden * (parallel.virtual > 1)
     static += (2 + more) * hidden * any(each_chunk) + weight_gradients
     return Capture(static, held * in_flight // parallel.virtual + excess, workspaces)

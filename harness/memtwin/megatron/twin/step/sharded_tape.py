@@ -81,7 +81,10 @@ class ShardedTape(Tape):
         return output
 
     def hold_through_checkpoint(self, storage: Storage) -> None:
-        self._hooked.append(storage)
+        if self._sharding.units:
+            self._hooked.append(storage)
+        else:
+            super().hold_through_checkpoint(storage)
 
     def record(self, *op: Any, **options: Any) -> None:
         super().record(*op, **options)

@@ -143,24 +143,20 @@ def _activation_gradient(grad: Any, x: Any, quantizer: Any, *_: Any) -> Any:
     return _activation(x, quantizer)
 
 
-@rule()
-def scaled_swiglu(x: Any, scales: Any, quantizer: Any, *_: Any) -> Any:
+@rule("scaled_swiglu", "scaled_clamped_swiglu")
+def _scaled_gated_activation(x: Any, scales: Any, quantizer: Any, *_: Any) -> Any:
     return _gated_activation(x, quantizer)
 
 
-@rule()
-def scaled_dswiglu(grad: Any, x: Any, scales: Any, quantizer: Any, interleaving: int, for_scales: bool) -> Any:
-    return _activation(x, quantizer), torch.empty_like(scales) if for_scales else None
+@rule("scaled_dswiglu", "scaled_clamped_dswiglu", "scaled_dsrelu")
+def _scaled_activation_gradient(grad: Any, x: Any, scales: Any, quantizer: Any, *options: Any) -> Any:
+    """The last option says whether the scales need a gradient."""
+    return _activation(x, quantizer), torch.empty_like(scales) if options[-1] else None
 
 
 @rule()
 def scaled_srelu(x: Any, scales: Any, quantizer: Any) -> Any:
     return _activation(x, quantizer)
-
-
-@rule()
-def scaled_dsrelu(grad: Any, x: Any, scales: Any, quantizer: Any, for_scales: bool) -> Any:
-    return scaled_dswiglu(grad, x, scales, quantizer, 0, for_scales)
 
 
 @rule()
