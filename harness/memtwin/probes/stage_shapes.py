@@ -13,12 +13,12 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.pipeline_parallel import p2p_communication, schedules
 
 
-def announce(args: Any, chunks: Sequence[Any], mtp_stage: int) -> None:
+def announce(args: Any, chunks: Sequence[Any], mtp_stage: int, is_packed: bool) -> None:
     stage, config = parallel_state.get_pipeline_model_parallel_rank(), chunks[0].config
     length = args.seq_length // args.context_parallel_size
     length //= args.tensor_model_parallel_size if args.sequence_parallel else 1
     batch = args.micro_batch_size
-    if args.dataloader_inter_document_masking:
+    if is_packed:
         length, batch = length * batch, 1
     group = config.microbatch_group_size_per_vp_stage or 1
     turns = [turn for _, turn in schedules.get_schedule_table(get_num_microbatches(), len(chunks), group)]

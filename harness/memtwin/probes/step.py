@@ -41,7 +41,7 @@ def run(request: Request, meter: Meter) -> Outcome:
     def prepare(model: Sequence[Any], optimizer: Any) -> None:
         built.append(Phases(meter, model, optimizer))
         if peers.are_absent() and job.settings.mtp_stage is not None:
-            stage_shapes.announce(args, loop.chunks, job.settings.mtp_stage)
+            stage_shapes.announce(args, loop.chunks, job.settings.mtp_stage, args.dataloader_inter_document_masking)
 
     loop.preparations.append(prepare)
     loop.further_peaks = lambda: dict(built[0].peaks(job.settings, args, _forward))

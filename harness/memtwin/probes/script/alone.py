@@ -60,4 +60,5 @@ def _announce_shapes(layout: Layout, model: Sequence[Any], _optimizer: Any) -> N
     config = chunks[0].config
     stages = list(range(config.pipeline_model_parallel_size))
     sizes = vars(config) | layout.settings | {"mtp_num_layers": config.mtp_num_layers or 0}
-    stage_shapes.announce(SimpleNamespace(**sizes), chunks, min(get_mtp_ranks(stages, config) or stages[-1:]))
+    mtp_stage = min(get_mtp_ranks(stages, config) or stages[-1:])
+    stage_shapes.announce(SimpleNamespace(**sizes), chunks, mtp_stage, sizes.get("packs_sequences", False))
