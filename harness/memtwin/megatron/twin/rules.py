@@ -97,8 +97,6 @@ class Rules:
         """A hybrid's main loss reads the decoder's output itself, and not its copy among MTP's depths."""
         self.expert_offloads_join = megatron >= (0, 21)
         """Where both of the experts' groups are offloaded, their inputs are released together, at the end."""
-        self.fsdp_keeps_refetched_layers = megatron < (0, 21)
-        """What the final norm's hook fetches ahead in the very first pass stays through the backward pass."""
         self.fsdp_has_layer_buckets = megatron >= (0, 21)
         """Each layer has buckets of its own at every level of sharding, and not only where its weights are sharded."""
         self.fsdp_splits_by_row = megatron >= (0, 21)

@@ -240,9 +240,10 @@ class Pipeline:
         model, settings, steady = self.model, self.model.settings, schedule.peak().bytes
         is_late = self._quick or steady <= hidden_below or schedule.peaks_late()
         peak = steady if is_late else 0
-        # What FSDP fetches again at the first loss can outweigh the optimizer's state only where little is trained.
+        # What FSDP fetches again at the first loss shows only where little is trained, or much is fetched ahead.
         has_frozen = bool(settings.lora_rank or settings.freeze_parameters)
-        shows_refetch = settings.use_megatron_fsdp and (model.rules.fsdp_keeps_refetched_layers or has_frozen)
+        fetches_much = settings.suggested_communication_unit_size or not model.rules.fsdp_caps_communication
+        shows_refetch = settings.use_megatron_fsdp and (has_frozen or fetches_much)
         # The first backward pass has zeros for each cached FP8 weight, and without fusion no placeholder to spare.
         has_zeros = model.recipe and not settings.fp8_param_gather and settings.cuda_graph_impl == "none"
         has_zeros = has_zeros and (has_frozen or not settings.gradient_accumulation_fusion)

@@ -8,7 +8,7 @@ from typing import Any
 from memtwin.megatron.twin.module import Parameter
 from memtwin.megatron.twin.state.fsdp import Sharding
 from memtwin.megatron.twin.state.planner import beside_buffer
-from memtwin.tape.autograd import Path, Storage, Tape
+from memtwin.tape.autograd import Path, Storage, Tape, Tensor
 from memtwin.tape.rows import dotted
 
 
@@ -34,7 +34,8 @@ class ShardedTape(Tape):
         self._queue: deque[int] = deque()
         self._wanted: list[int] = []
         self._hooked: list[Storage] = []
-        self._fetched_again: list[int] = []
+        self._until_next_fetch: list[int] = []
+        """Gathered buckets that FSDP has marked for release, and releases only as it gathers another."""
         self._owed = [
             Counter(path for path, each in bucket.members if each.requires_grad) for bucket in sharding.buckets
         ]
@@ -58,8 +59,10 @@ class ShardedTape(Tape):
         is_final_norm = name == "decoder.final_layernorm" and sharding.units
         if is_final_norm and self.logs_workspaces:
             self._fetch_again(name)
+        is_recomputed = self._phase != "forward"
+        seems_recomputed = bool(unit) and not is_recomputed and self._was_left_in_backward(args)
         if unit:
-            self._gather(unit, 1 if self._phase == "forward" else 0)
+            self._gather(unit, 0 if is_recomputed or seems_recomputed else 1)
             self.before_backward(partial(self._release, unit))
         if name in self._quantized:
             module = partial(_with_transposes, name, module)
@@ -76,7 +79,9 @@ class ShardedTape(Tape):
         if unit:
             self.before_backward(partial(self._gather, unit, -1))
             # A layer that is recomputed keeps its weights for the backward pass that follows.
-            if self._phase == "forward":
+            if seems_recomputed:
+                self._until_next_fetch = unit
+            elif not is_recomputed:
                 self._release(unit)
         return output
 
@@ -103,7 +108,8 @@ class ShardedTape(Tape):
 
     def backward(self) -> None:
         outermost, self._phase = self._phase == "forward", "backward"
-        self._release(self._fetched_again if outermost else [])
+        if outermost:
+            self._until_next_fetch = list(self._weights)
         super().backward()
         if outermost:
             self._collect(index for index, paths in enumerate(self._owed) if paths)
@@ -115,28 +121,31 @@ class ShardedTape(Tape):
         """Whether the module writes its gradient straight into the bucket."""
         return self._sharding.model.settings.gradient_accumulation_fusion and "embedding" not in name
 
+    def _was_left_in_backward(self, inputs: Iterable[Any]) -> bool:
+        """Only its input's gradient tells FSDP that a layer's backward pass is over. Frozen embeddings need none."""
+        is_told = any(isinstance(each, Tensor) and each.edge.requires_grad for each in inputs)
+        return not is_told and not self.logs_workspaces
+
     def _note(self) -> None:
         weights, gradients = (sum(each.bytes for each in held.values()) for held in (self._weights, self._gradients))
         key = self._phase, self.path
         self.buckets_held[key] = max(self.buckets_held.get(key, (0, 0)), (weights, gradients), key=sum)
 
     def _fetch(self, indices: Iterable[int]) -> None:
-        for index in indices:
-            if index not in self._weights and (bucket := self._sharding.buckets[index]).unit:
-                self._weights[index] = self.storage(self._sharding.gathered(bucket))
+        buckets = self._sharding.buckets
+        for index in [index for index in indices if index not in self._weights and buckets[index].unit]:
+            self._release(self._until_next_fetch)
+            self._until_next_fetch = []
+            self._weights[index] = self.storage(self._sharding.gathered(buckets[index]))
 
     def _fetch_again(self, name: str) -> None:
         """In the very first pass, the final norm's hook fetches the first layers ahead as the embedding's did."""
-        sharding = self._sharding
-        if sharding.model.rules.fsdp_keeps_refetched_layers:
-            self._gather(next(iter(sharding.units.values())), 1)
-            return
-        own = [index for index, bucket in enumerate(sharding.buckets) if name in dict(bucket.members)]
-        self._fetched_again = list(sharding.with_prefetch(own, 1))
-        self._fetch(self._fetched_again)
+        own = [index for index, bucket in enumerate(self._sharding.buckets) if name in dict(bucket.members)]
+        self._fetch(self._sharding.with_prefetch(own, 1))
 
     def _gather(self, unit: list[int], direction: int) -> None:
         sharding = self._sharding
+        self._until_next_fetch = [index for index in self._until_next_fetch if index not in unit]
         self._fetch(sharding.with_prefetch(unit, direction) if direction else unit)
         if self._phase == "backward":
             for name in {path for index in unit for path, _ in sharding.buckets[index].members}:
