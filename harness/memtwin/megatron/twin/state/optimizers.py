@@ -50,7 +50,7 @@ def needs(model: Model, pieces: Pieces, gradient_item: int) -> Needs:
     state, scratch = moments(model, pieces)
     if not keeps_main_weights(model):
         adams = {each: count for each, count in pieces.items() if settings.optimizer == "muon" and not each.uses_muon}
-        return Needs(main, state, copies, scratch, 2 * size_of(adams, 4) or _made_later(model, pieces, scratch))
+        return Needs(main, state, copies, scratch, 2 * size_of(adams, 4) + _made_later(model, pieces, scratch))
     if settings.main_params_dtype != "fp32":
         state, scratch = _narrow_adam(model, pieces, settings.main_params_dtype)
     elif settings.params_dtype == "bf16":
@@ -65,10 +65,11 @@ def _made_later(model: Model, pieces: Pieces, scratch: int) -> int:
     """Experts have an optimizer of their own, which in step 1 makes its state once the first is done."""
     experts = {each: count for each, count in pieces.items() if each.is_expert}
     settings = model.settings
-    if len(experts) in (0, len(pieces)) or not settings.use_precision_aware_optimizer or settings.use_megatron_fsdp:
+    scratch_is_own = settings.use_precision_aware_optimizer or settings.optimizer == "muon"
+    if len(experts) in (0, len(pieces)) or not scratch_is_own or settings.use_megatron_fsdp:
         return 0
     own = needs(model, experts, 4)
-    return min(own.moments, scratch - own.scratch)
+    return min(own.moments - own.after_scratch, scratch - own.scratch)
 
 
 def moments(model: Model, pieces: Pieces) -> tuple[int, int]:
