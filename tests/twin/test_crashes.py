@@ -12,6 +12,10 @@ SPARSE = (
     "--bf16 --disable-bias-linear --multi-latent-attention --experimental-attention-variant dsa --no-rope-fusion "
     "--dsa-indexer-n-heads 16 --dsa-indexer-head-dim 128 --dsa-indexer-topk 256 --dsa-indexer-loss-coeff 0.01"
 )
+PADDED = (
+    "--bf16 --disable-bias-linear --num-experts 4 --moe-token-dispatcher-type alltoall --fp8-format hybrid "
+    "--moe-router-padding-for-quantization"
+)
 FUSED_EXPERTS = (
     "--bf16 --swiglu --num-experts 4 --no-bias-swiglu-fusion --no-bias-dropout-fusion --deterministic-mode "
     "--use-transformer-engine-op-fuser"
@@ -24,6 +28,8 @@ FUSED_EXPERTS = (
         ("--use-distributed-optimizer --optimizer muon", "0.21", "muon with --use-distributed", "--bf16"),
         (f"--fp16 {FSDP}", "0.21", "unscales", "--data-parallel-sharding-strategy no_shard"),
         (f"{FSDP} {GATHER} delayed", "0.21", "two dtypes", "--no-gradient-reduce-div-fusion"),
+        (f"--bf16 {FSDP} --megatron-fsdp-main-params-dtype bf16", "0.19", "clips", "--use-precision-aware-optimizer"),
+        (f"{PADDED} --moe-router-fusion", "0.19", "--moe-router-fusion", "--enable-experimental --moe-permute-fusion"),
         (f"{GATHER} tensorwise", "0.21", "no main weights", "--bf16"),
         (
             f"--bf16 {GATHER} blockwise --use-precision-aware-optimizer --main-params-dtype fp16",

@@ -330,8 +330,10 @@ def _crashes(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     pads_in_place = args.moe_router_padding_for_quantization and args.moe_token_dispatcher_type == "alltoall"
     pads_in_place = pads_in_place and not (args.enable_experimental and args.moe_permute_fusion)
     is_sinkhorn = args.num_experts and "sinkhorn" in args.moe_router_load_balancing_type
-    if pads_in_place and is_sinkhorn and versions.PADDING_OVERWRITES_CHOICES.holds(stack):
-        yield "Megatron fails on --moe-router-padding-for-quantization with Sinkhorn routing. Keep one."
+    if pads_in_place and versions.PADDING_OVERWRITES_CHOICES.holds(stack):
+        readers = ["Sinkhorn routing"] if is_sinkhorn else []
+        for name in [*readers, *flags_on(args, "moe_router_fusion", "moe_expert_capacity_factor")]:
+            yield f"Megatron fails on --moe-router-padding-for-quantization with {name}. Keep one."
     uneven_ends = args.decoder_first_pipeline_num_layers and args.decoder_last_pipeline_num_layers
     if uneven_ends and parallel.pipeline == 2 and parallel.virtual > 1:
         yield (

@@ -109,6 +109,13 @@ def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
             "--use-megatron-fsdp with --fp8-param-gather reduces gradients of two dtypes unless the model is in bf16. "
             "Add --bf16, or --no-gradient-reduce-div-fusion."
         )
+    main = args.params_dtype if args.megatron_fsdp_main_params_dtype == "auto" else args.megatron_fsdp_main_params_dtype
+    clips_narrow = args.clip_grad and main != "fp32" and not args.use_precision_aware_optimizer
+    if clips_narrow and versions.CLIPPING_NEEDS_FP32.holds(stack):
+        yield (
+            "Megatron fails on <megatron_fsdp_main_params_dtype> as it clips gradients. "
+            "Use fp32, or add --use-precision-aware-optimizer."
+        )
     if args.optimizer_cpu_offload and versions.FSDP_CANNOT_OFFLOAD.holds(stack):
         yield "Megatron fails on --use-megatron-fsdp with --optimizer-cpu-offload. Keep one."
     if args.distribute_saved_activations and strategy != "no_shard":

@@ -58,13 +58,15 @@ FSDP_FP8_NEEDS_SHARDING = Span(since=(0, 19))
 FSDP_REFUSES_MIXED_GRADIENTS = Span(since=(0, 21))
 # The loss scaler reads every parameter's gradient, and FSDP gives none to one of which a rank holds nothing.
 FSDP_CANNOT_UNSCALE = Span(since=(0, 19))
+# Clipping takes only fp32 gradients, and FSDP gives them the dtype of the main weights.
+CLIPPING_NEEDS_FP32 = Span(since=(0, 19), until=(0, 19))
 # Distributed Muon wraps its optimizers only for bf16, and then takes them for wrapped.
 DISTRIBUTED_MUON_NEEDS_BF16 = Span(since=(0, 19))
 # TE cannot move MXFP8 weights into a buffer. Since 0.21, --fp8-param-gather turns on the way round that.
 MXFP8_GATHER_NEEDS_REUSE = Span(until=(0, 20))
 # TE 2.16 has no all-gather attention for packed sequences, and 2.21 has. The versions between are given the benefit.
 GATHERED_ATTENTION_IS_UNPACKED = Span(until=(2, 16), package="transformer_engine")
-# Padding changes the router's choices in place, and Sinkhorn's backward pass needs them. Later versions pad a copy.
+# Padding changes the router's choices in place, which some backward passes need. Later versions pad a copy.
 PADDING_OVERWRITES_CHOICES = Span(until=(0, 19))
 # The op fuser takes grouped tensors, which only --moe-grouped-gemm turns on.
 FUSED_EXPERTS_NEED_GROUPED_GEMM = Span(since=(0, 21))
