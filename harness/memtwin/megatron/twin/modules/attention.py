@@ -6,7 +6,7 @@ from typing import Any
 
 from memtwin.megatron.twin.layout import Kind
 from memtwin.megatron.twin.model import Model
-from memtwin.megatron.twin.module import Module, vector
+from memtwin.megatron.twin.module import IDENTITY, Module, vector
 from memtwin.megatron.twin.modules import linear
 from memtwin.megatron.twin.modules.basic import gated, norm
 from memtwin.megatron.twin.modules.core_attention import core_attention
@@ -38,7 +38,8 @@ def self_attention(model: Model, kind: Kind) -> Module:
         counts = [model.heads] * (1 + settings.attention_output_gate) + [model.groups] * 2
         parts, qkv = tuple(count * settings.kv_channels for count in counts), children["linear_qkv"]
         qkv.parameters = tuple(each._replace(parts=parts) if each.uses_muon else each for each in qkv.parameters)
-    if settings.qk_l2_norm:
+    # Megatron leaves it out of the spec of dense local layers.
+    if settings.qk_l2_norm and (model.uses_te or model.experts):
         children["q_layernorm"] = children["k_layernorm"] = Module("L2Norm", partial(_l2_norm, model))
     elif settings.qk_layernorm_across_heads:
         for name, heads in (("q_layernorm", model.heads), ("k_layernorm", model.groups)):
@@ -46,6 +47,8 @@ def self_attention(model: Model, kind: Kind) -> Module:
             children[name] = Module("_FullDimRMSNorm", partial(_norm_across_heads, model), (weight,))
     elif settings.qk_layernorm:
         children["q_layernorm"] = children["k_layernorm"] = norm(model, settings.kv_channels, model.uses_te)
+    elif settings.qk_l2_norm:
+        children["q_layernorm"] = children["k_layernorm"] = IDENTITY
     return Module("SelfAttention", forward, (), children)
 
 
@@ -112,7 +115,7 @@ def _query_key_value(tape: Tape, model: Model, attention: Module, hidden: Tensor
     if model.heads > model.groups > 1:
         # Each group's queries lie before its key and value, so lining up the heads takes a copy.
         query = tape.copy(query)
-    if "q_layernorm" in attention.children:
+    if attention.children.get("q_layernorm", IDENTITY) is not IDENTITY:
         query = attention.call(tape, "q_layernorm", query)
         key = attention.call(tape, "k_layernorm", key)
     if gate and model.heads > model.groups > 1:

@@ -50,6 +50,9 @@ def mamba(model: Model, _: Kind) -> Module:
         if parallel.context > 1:
             # It joins its slices of the convolution's weight and bias, and the scan saves those.
             tape.record((), (), [tape.storage(scanned.convolved * (CONVOLUTION_WIDTH + 1) * model.item)], pass_on)
+        if model.rules.mamba_scan_is_module and model.settings.packs_sequences:
+            # The number of each token's sequence.
+            tape.record((), (), [tape.storage(4 * model.tokens * parallel.context)], pass_on)
         if model.rules.mamba_scan_is_module:
             y = self.call(tape, "split_conv1d_scan", x, self.parameters)
         else:

@@ -30,8 +30,9 @@ def moe(model: Model, _: Kind) -> Module:
     if latent := settings.moe_latent_size:
         # Tokens travel, and experts work, at the latent width.
         routed, wide = model.with_settings(hidden_size=latent), settings.hidden_size
+        in_te = model.with_settings(transformer_impl="transformer_engine")
         for name, shape in (("fc1_latent_proj", (wide, latent)), ("fc2_latent_proj", (latent, wide))):
-            children[name] = linear.plain(model, "TELinear", linear.parameters(model, *shape, settings.add_bias_linear))
+            children[name] = linear.plain(in_te, "TELinear", linear.parameters(model, *shape, settings.add_bias_linear))
     children["experts"] = routed_experts(routed, experts)
     if settings.moe_shared_expert_intermediate_size:
         children["shared_experts"] = shared_expert(model)

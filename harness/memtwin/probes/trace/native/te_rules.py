@@ -143,6 +143,11 @@ def _activation_gradient(grad: Any, x: Any, quantizer: Any, *_: Any) -> Any:
     return _activation(x, quantizer)
 
 
+@rule("dbias_dgelu", "dbias_drelu")
+def _bias_and_activation_gradients(grad: Any, x: Any, quantizer: Any) -> Any:
+    return grad.new_empty(x.shape[-1]), _activation(x, quantizer)
+
+
 @rule("scaled_swiglu", "scaled_clamped_swiglu")
 def _scaled_gated_activation(x: Any, scales: Any, quantizer: Any, *_: Any) -> Any:
     return _gated_activation(x, quantizer)
