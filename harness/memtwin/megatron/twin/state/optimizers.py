@@ -104,8 +104,11 @@ def _narrow_adam(model: Model, pieces: Pieces, *main: str) -> tuple[int, int]:
     # Matrices have weight decay, and so an optimizer group of their own.
     for is_expert in (False, True):
         group = {each: n for each, n in pieces.items() if len(each.shape) > 1 and each.is_expert == is_expert}
-        # One piece at a time passes through 16 bits: a bf16 moment as it is stored, a main weight as it is made.
-        cast = rounded(2 * max((piece.elements for piece in group), default=0)) * bool("bf16" in widened or main)
+        sizes = [0, *(piece.elements for piece in group)]
+        cast = rounded(2 * max(sizes)) * ("bf16" in widened)
+        if main and len(widened) == 1:
+            # Step 1 makes each main weight through a 16-bit and a 32-bit copy, which outweigh one widened state.
+            cast = rounded(2 * sizes[-1])
         scratch = max(scratch, len(widened) * size_of(group, 4) + cast)
     if model.settings.use_megatron_fsdp:
         # One optimizer then has both groups, and widens the second before it lets go of the first.
