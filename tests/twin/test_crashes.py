@@ -30,6 +30,7 @@ FUSED_EXPERTS = (
         (f"{FSDP} {GATHER} delayed", "0.21", "two dtypes", "--no-gradient-reduce-div-fusion"),
         (f"--bf16 {FSDP} --megatron-fsdp-main-params-dtype bf16", "0.19", "clips", "--use-precision-aware-optimizer"),
         (f"{PADDED} --moe-router-fusion", "0.19", "--moe-router-fusion", "--enable-experimental --moe-permute-fusion"),
+        ("--bf16 --transformer-impl local --fp8-format hybrid --gpu a100", "0.21", "cannot run", "--gpu h100"),
         (f"{GATHER} tensorwise", "0.21", "no main weights", "--bf16"),
         (
             f"--bf16 {GATHER} blockwise --use-precision-aware-optimizer --main-params-dtype fp16",

@@ -17,7 +17,7 @@ def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
         yield "--fp8-param-gather needs --fp8-format and --use-distributed-optimizer."
     if args.fp8_param_gather and not (args.fp8 or args.fp4 or args.skip_argument_checks):
         yield "--fp8-param-gather needs --fp8-format."
-    if not (args.fp8 or args.fp4) or args.transformer_impl == "local":
+    if not (args.fp8 or args.fp4):
         return
     recipe = "nvfp4" if args.fp4 else args.fp8_recipe
     flags = "--fp4-format" if args.fp4 else f"--fp8-format with --fp8-recipe {recipe}"
@@ -25,7 +25,7 @@ def precision_problems(args: Args, parallel: Parallel) -> Iterator[str]:
     able = [name for name, gpu in GPUS.items() if first <= gpu.capability < beyond]
     if args.gpu not in able:
         yield f"<gpu> cannot run {flags}. That takes one of {', '.join(able)}."
-    if args.tp_comm_overlap and recipe in ("blockwise", "nvfp4"):
+    if args.tp_comm_overlap and args.transformer_impl != "local" and recipe in ("blockwise", "nvfp4"):
         yield f"Transformer Engine cannot use --tp-comm-overlap with {flags}. Keep one."
     if recipe == "delayed":
         if args.first_last_layers_bf16:
