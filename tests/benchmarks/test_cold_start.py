@@ -20,7 +20,7 @@ SCRIPT = "from memtwin.cli import main; main()"
 @pytest.mark.xfail(
     strict=True,
     raises=AssertionError,
-    reason="About 10 times: Python and click take 4.3, our imports and flag table 4, and the estimates 1.5.",
+    reason="10 to 12 times: Python and click take over 4, as do our imports and flag table; the rest is estimates.",
 )
 @pytest.mark.benchmark(group="a new process")
 def test_cold_estimate_against_a_bare_python(benchmark, tmp_path):
