@@ -114,7 +114,7 @@ def _fsdp(args: Args, parallel: Parallel, stack: Stack) -> Iterator[str]:
     if clips_narrow and versions.CLIPPING_NEEDS_FP32.holds(stack):
         yield (
             "Megatron fails on <megatron_fsdp_main_params_dtype> as it clips gradients. "
-            "Use fp32, or add --use-precision-aware-optimizer."
+            "Set it to fp32, or add --use-precision-aware-optimizer."
         )
     if args.optimizer_cpu_offload and versions.FSDP_CANNOT_OFFLOAD.holds(stack):
         yield "Megatron fails on --use-megatron-fsdp with --optimizer-cpu-offload. Keep one."

@@ -85,6 +85,10 @@ def _build_loader(build: Callable[..., Any], dataset: Any, *args: Any, **kwargs:
     return dataset if isgenerator(dataset) else build(dataset, *args, **kwargs)
 
 
+def packs_sequences(args: Any) -> bool:
+    return bool(args.sft or getattr(args, "dataloader_inter_document_masking", False))
+
+
 def _batches() -> Iterator[dict[str, Any]]:
     """As Megatron's GPT datasets give them. A packed sequence is one document, the longest that there can be."""
     from megatron.training import get_args
@@ -95,7 +99,7 @@ def _batches() -> Iterator[dict[str, Any]]:
         positions = torch.arange(length).repeat(rows, 1)
         tokens = positions % args.make_vocab_size_divisible_by
         batch = {"tokens": tokens, "labels": tokens, "loss_mask": torch.ones(rows, length), "position_ids": positions}
-        if args.sft or getattr(args, "dataloader_inter_document_masking", False):
+        if packs_sequences(args):
             starts = torch.tensor([[0, length]] * rows, dtype=torch.int32)
             batch |= {"cu_seqlens": starts, "cu_seqlens_padded": starts, "max_seqlen": starts[:, 1].clone()}
         if args.create_attention_mask_in_dataloader:

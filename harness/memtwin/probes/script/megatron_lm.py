@@ -146,7 +146,7 @@ def _validate(
         num_experts=args.num_experts,
         micro_batch_size=args.micro_batch_size,
         global_batch_size=global_batch or args.global_batch_size,
-        packs_sequences=args.sft or getattr(args, "dataloader_inter_document_masking", False),
+        packs_sequences=data.packs_sequences(args),
         padded_vocab_size=getattr(args, "padded_vocab_size", None) or -(-tokens // multiple) * multiple,
     )
     layout.note(f"NullTokenizer stood in for the tokenizer, with {tokens:,} tokens.")

@@ -38,7 +38,7 @@ def self_attention(model: Model, kind: Kind) -> Module:
         counts = [model.heads] * (1 + settings.attention_output_gate) + [model.groups] * 2
         parts, qkv = tuple(count * settings.kv_channels for count in counts), children["linear_qkv"]
         qkv.parameters = tuple(each._replace(parts=parts) if each.uses_muon else each for each in qkv.parameters)
-    # Megatron leaves it out of the spec of dense local layers.
+    # Megatron's spec for dense local layers has no L2 norm, whatever the flag says.
     if settings.qk_l2_norm and (model.uses_te or model.experts):
         children["q_layernorm"] = children["k_layernorm"] = Module("L2Norm", partial(_l2_norm, model))
     elif settings.qk_layernorm_across_heads:

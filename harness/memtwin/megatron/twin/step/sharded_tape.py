@@ -133,9 +133,12 @@ class ShardedTape(Tape):
 
     def _fetch(self, indices: Iterable[int]) -> None:
         buckets = self._sharding.buckets
-        for index in [index for index in indices if index not in self._weights and buckets[index].unit]:
+        # FSDP lists what is missing before it releases anything, so it does not fetch back what it releases here.
+        missing = [index for index in indices if index not in self._weights and buckets[index].unit]
+        if missing:
             self._release(self._until_next_fetch)
             self._until_next_fetch = []
+        for index in missing:
             self._weights[index] = self.storage(self._sharding.gathered(buckets[index]))
 
     def _fetch_again(self, name: str) -> None:
